@@ -1,0 +1,1 @@
+"""Rounding and the epilogue, written once for XLA and for Pallas kernels."""

@@ -1,0 +1,125 @@
+"""`conv`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxconv.ops import arrays, implementations
+from jaxconv.ops.fused import conv_p
+from jaxconv.ops.packing import PackedWeights
+from jaxconv.pallas.target import current_interpreter
+from jaxconv.spec.conv import ConvSpec, build_conv_spec
+from jaxconv.spec.numerics import Numerics
+
+type Padding = int | str | Sequence[int | str | Sequence[int]]
+
+
+def conv(
+    x: ArrayLike,
+    w: ArrayLike | PackedWeights,
+    bias: ArrayLike | None = None,
+    *,
+    stride: int | Sequence[int] = 1,
+    padding: Padding = "valid",
+    padding_mode: str | Sequence[str] = "zeros",
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    layout: str = "channels_last",
+    residual: ArrayLike | None = None,
+    activation: str | tuple[str, float] | None = None,
+    norm: None = None,
+    numerics: Numerics = Numerics(),
+    key: jax.Array | None = None,
+    workspace_limit: int | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """Cross-correlates x with w over 1 to 3 spatial axes: activation(x * w + bias + residual).
+
+    Products are summed in float32 (float64 for float64 input), never in TF32 or half precision.
+    The bias, residual and activation are applied at that width, and the result is rounded once.
+    `numerics` adds other roundings. All of them are straight-through under differentiation.
+
+    Args:
+      x: (N, *S, Cin), or (N, Cin, *S) if channels-first. float64, float32, float16 or bfloat16.
+      w: (*K, Cin/groups, Cout), or (Cout, Cin/groups, *K) if channels-first, or packed weights.
+      bias: (Cout,).
+      stride: One value, or one for each spatial axis.
+      padding: One entry, or one for each spatial axis. An entry is an int, (low, high) where
+        negative amounts crop, "valid", "same" or "causal". A bare "causal" is causal on the first
+        spatial axis and "same" on the rest.
+      padding_mode: "zeros", "replicate", "reflect" or "circular": one, or one for each axis.
+      dilation: The spacing of the kernel's taps: one value, or one for each spatial axis.
+      groups: How many independent groups the channels form.
+      layout: "channels_last" or "channels_first".
+      residual: An array of the output's shape, added after the bias.
+      activation: "relu", "silu", "gelu" (with erf), "leaky_relu" (slope 0.01), or
+        ("leaky_relu", slope).
+      norm: Reserved for a fused normalisation. It must be None.
+      numerics: Where to round, and to what.
+      key: Reserved for stochastic rounding. Rounding to nearest does not read it.
+      workspace_limit: The most temporary memory that the call may use, in bytes.
+      implementation: "reference", "im2col", "xla", "pallas", or None for the best one known to be
+        right. A named one never falls back to another.
+
+    Returns:
+      (N, *out, Cout), or (N, Cout, *out) if channels-first, in `numerics.out_dtype`.
+
+    Raises:
+      ValueError, TypeError: An argument is wrong, or `workspace_limit` cannot be met.
+      NotImplementedError: The implementation cannot run this call.
+    """
+    del key
+    operands, spec = check_call(
+        arrays.as_array,
+        x,
+        w,
+        bias,
+        stride=stride,
+        padding=padding,
+        padding_mode=padding_mode,
+        dilation=dilation,
+        groups=groups,
+        layout=layout,
+        residual=residual,
+        activation=activation,
+        norm=norm,
+        numerics=numerics,
+        workspace_limit=workspace_limit,
+    )
+    name = implementations.implementation_name(implementation)
+    interpreter = current_interpreter.value if name == "pallas" else None
+    return _conv(*operands, spec=spec, implementation=name, interpreter=interpreter)
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "implementation", "interpreter"))
+def _conv(*operands: jax.Array, **params: Any) -> jax.Array:
+    return conv_p.bind(*operands, **params)
+
+
+def check_call(
+    accept: Callable[[str, Any], Any],
+    x: Any,
+    w: Any,
+    bias: Any,
+    *,
+    residual: Any = None,
+    norm: Any = None,
+    **options: Any,
+) -> tuple[list[Any], ConvSpec]:
+    """The arrays that are present, each passed through `accept`, and the call's spec."""
+    if norm is not None:
+        raise NotImplementedError(
+            f"norm={norm!r} is not implemented; leave out norm and activation, and apply both to "
+            "the result."
+        )
+    packed = isinstance(w, PackedWeights)
+    operands = {"x": accept("x", x), "w": accept("w", w.values if packed else w)}
+    for name, addend in (("bias", bias), ("residual", residual)):
+        if addend is not None:
+            operands[name] = accept(name, addend)
+    spec = build_conv_spec(**operands, packed=packed, **options)
+    arrays.require_x64_for(accumulator=spec.numerics.accumulator, out_dtype=spec.numerics.out_dtype)
+    return list(operands.values()), spec

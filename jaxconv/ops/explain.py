@@ -1,0 +1,97 @@
+"""`explain`."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+import jax
+
+from jaxconv.ops import arrays, implementations
+from jaxconv.ops.conv import check_call, conv
+from jaxconv.ops.implementations import IMPLEMENTATIONS
+from jaxconv.pallas import target as targets
+from jaxconv.spec import checks
+from jaxconv.spec.plan import Plan
+
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """What a call to `conv` would do. Print it.
+
+    Attributes:
+      implementation: The one that would run, or None if the call would be refused.
+      plan: How it would run: `method`, `tile`, `workspace_bytes` and `extra_passes`.
+      why_not: For each other implementation, why it would not run.
+    """
+
+    implementation: str | None
+    platform: str
+    out_shape: tuple[int, ...]
+    out_dtype: str
+    flops: int
+    plan: Plan | None
+    why_not: dict[str, str]
+
+    def __str__(self) -> str:
+        lines = [f"output: {self.out_dtype}{list(self.out_shape)}, {self.flops:,} FLOPs"]
+        if self.plan is None:
+            lines.append(f"refused on {self.platform}")
+        else:
+            lines += [
+                f"{self.implementation} on {self.platform}: {self.plan.method}",
+                f"  tile (N, *S, C): {self.plan.tile}",
+                f"  workspace: at most {self.plan.workspace_bytes:,} bytes",
+                *(f"  extra pass over {work}" for work in self.plan.extra_passes),
+            ]
+        return "\n".join(lines + [f"not {name}: {why}" for name, why in self.why_not.items()])
+
+
+def explain(
+    x: Any, w: Any, bias: Any = None, *, platform: str | None = None, **options: Any
+) -> Explanation:
+    """Says which implementation `conv` would run, how, and why not the others. Runs nothing.
+
+    Args:
+      x, w, bias: As for `conv`. Any array may be a `jax.ShapeDtypeStruct`.
+      platform: "cpu", "cuda", "rocm" or "tpu". By default, where x is, or else JAX's default.
+      **options: `conv`'s keyword arguments.
+    """
+    for option in options:
+        checks.choice("option", option, inspect.signature(conv).parameters)
+    options.pop("key", None)
+    requested = options.pop("implementation", None)
+    chosen = implementations.implementation_name(requested)
+    _, spec = check_call(_shaped, x, w, bias, **options)
+    if platform is not None:
+        checks.choice("platform", platform, _PLATFORMS)
+    elif isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
+        platform = targets.platform_of(next(iter(x.devices())))
+    else:
+        platform = targets.default_platform()
+    target = targets.target_for(platform, targets.current_interpreter.value)
+
+    why_not = {}
+    for name, implementation in IMPLEMENTATIONS.items():
+        reason = implementation.why_unsupported(spec, target)
+        if reason is None and name != chosen:
+            reason = f"{chosen!r} was asked for" if requested else implementation.why_not_default
+        if reason is not None:
+            why_not[name] = reason
+    runs = chosen not in why_not
+    return Explanation(
+        chosen if runs else None,
+        platform,
+        spec.out_shape,
+        spec.numerics.out_dtype,
+        spec.geometry.flops,
+        IMPLEMENTATIONS[chosen].plan(spec, target) if runs else None,
+        why_not,
+    )
+
+
+def _shaped(name: str, value: Any) -> Any:
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return jax.ShapeDtypeStruct(value.shape, jax.dtypes.canonicalize_dtype(value.dtype))
+    return arrays.as_array(name, value)

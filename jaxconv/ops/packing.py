@@ -1,0 +1,49 @@
+"""Weights prepared once, for many calls."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxconv.numerics import rounding
+from jaxconv.ops import arrays
+from jaxconv.spec import checks, formats
+from jaxconv.spec.layout import LAYOUTS, Layout
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PackedWeights:
+    """A pytree that `conv` takes as w, with either layout. `values` is (*K, Cin/groups, Cout)."""
+
+    values: jax.Array
+
+
+def pack_weights(w: ArrayLike, *, layout: str = "channels_last", dtype: Any = None) -> PackedWeights:
+    """Puts weights in the order that every implementation reads, so that calls need not.
+
+    Results have the same bits as with the plain weights, and gradients flow through packing.
+
+    Args:
+      w: The weights.
+      layout: The order that w is in: "channels_last" for (*K, Cin/groups, Cout), "channels_first"
+        for (Cout, Cin/groups, *K), or "ggml_packed" for (Cout, *K, Cin/groups).
+      dtype: A type to round the weights to, to nearest. By default they keep theirs.
+    """
+    checks.choice("layout", layout, (*LAYOUTS, "ggml_packed"))
+    if isinstance(w, PackedWeights):
+        raise TypeError("w is already packed; pass it to conv as it is.")
+    values = arrays.as_array("w", w)
+    formats.array_dtype("w", values)
+    if not 3 <= values.ndim <= 5:
+        raise ValueError(
+            f"w has shape {values.shape}; pass 3 to 5 axes: two of channels, and 1 to 3 of taps."
+        )
+    if dtype is not None:
+        dtype = formats.dtype_name("dtype", dtype)
+        arrays.require_x64_for(dtype=dtype)
+        values = rounding.convert(values, dtype)
+    if layout == "ggml_packed":
+        return PackedWeights(values.transpose(*range(1, values.ndim), 0))
+    return PackedWeights(values.transpose(Layout(layout).weight_axes(values.ndim)))

@@ -1,0 +1,70 @@
+"""What jaxconv's primitives share: lowering by platform, eager execution and batching."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+
+def define(name: str, compute: Callable[..., jax.Array]) -> Primitive:
+    """A primitive that becomes `compute(*arrays, platform=..., **params)` when it is lowered.
+
+    Only then is the platform known, so one traced function can be lowered for any of them.
+    """
+    primitive = Primitive(name)
+
+    def opaque(*arrays: jax.Array, **params: Any) -> jax.Array:
+        # Without barriers XLA would skip a caller's rounding of an input, or ours of the output,
+        # wherever the next operation widens the value again.
+        return lax.optimization_barrier(compute(*lax.optimization_barrier(arrays), **params))
+
+    for platform in ("cpu", "cuda", None):
+        rule = functools.partial(opaque, platform=platform or "another platform")
+        mlir.register_lowering(primitive, mlir.lower_fun(rule, multiple_results=False), platform)
+
+    @functools.lru_cache(maxsize=1024)
+    def compiled(**params: Any) -> Callable[..., jax.Array]:
+        return jax.jit(functools.partial(primitive.bind, **params))
+
+    @primitive.def_impl
+    def _(*arrays: jax.Array, **params: Any) -> jax.Array:
+        with jax.disable_jit(False):
+            return compiled(**params)(*arrays)
+
+    return primitive
+
+
+def result_type(like: Any, shape: Sequence[int], dtype: str) -> Any:
+    """An abstract array of this shape and dtype, on the mesh that `like` is on."""
+    return like.update(shape=tuple(shape), dtype=jnp.dtype(dtype), weak_type=False)
+
+
+def batch(
+    primitive: Primitive,
+    arrays: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    has_batch_axis: Sequence[bool],
+    params: dict[str, Any],
+) -> tuple[jax.Array, int]:
+    """The vmap rule: one larger batch if only arrays that have a batch axis are mapped."""
+    size = next(a.shape[dim] for a, dim in zip(arrays, dims, strict=True) if dim is not None)
+    mapped = [index for index, dim in enumerate(dims) if dim is not None]
+    if all(has_batch_axis[index] for index in mapped):
+        merged = [
+            lax.collapse(batching.bdim_at_front(array, dim, size), 0, 2) if merges else array
+            for array, dim, merges in zip(arrays, dims, has_batch_axis, strict=True)
+        ]
+        items = params["spec"].geometry.batch
+        y = primitive.bind(*merged, **params | {"spec": params["spec"].with_batch(size * items)})
+        return y.reshape(size, items, *y.shape[1:]), 0
+
+    def one(slices: dict[int, jax.Array]) -> jax.Array:
+        return primitive.bind(*(slices.get(i, array) for i, array in enumerate(arrays)), **params)
+
+    stacked = {index: batching.bdim_at_front(arrays[index], dims[index], size) for index in mapped}
+    return lax.map(one, stacked), 0

@@ -1,0 +1,1 @@
+"""Mosaic GPU kernels for Hopper. Only `kernel` imports Pallas, and only when it is used."""

@@ -1,0 +1,55 @@
+"""What a call is being lowered for: a platform, and perhaps the kernel interpreter."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Interpreter:
+    """Runs kernels without a GPU. `jaxconv.testing.interpret_pallas` supplies one.
+
+    Attributes:
+      params: Pallas's `interpret` argument.
+      effects: The JAX effects of an interpreted kernel.
+      after_kernel: Traced after each kernel, to report what the interpreter found.
+    """
+
+    params: Any
+    effects: frozenset[Any]
+    after_kernel: Callable[[], None]
+
+
+# Part of jit's cache key, so a function traced inside the context is not reused outside it.
+current_interpreter = jax.make_user_context(None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """`compute_capability` is None unless this host has an NVIDIA GPU to ask."""
+
+    platform: str
+    interpreter: Interpreter | None = None
+    compute_capability: str | None = None
+
+
+def target_for(platform: str, interpreter: Interpreter | None) -> Target:
+    if platform == "cuda" and default_platform() == "cuda":
+        return Target(platform, interpreter, jax.local_devices()[0].compute_capability)
+    return Target(platform, interpreter)
+
+
+def platform_of(device: Any) -> str:
+    """A device's platform as lowering names it, which tells "cuda" from "rocm"."""
+    if device.platform != "gpu":
+        return device.platform
+    return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+
+
+def default_platform() -> str:
+    device = jax.config.jax_default_device
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    return platform_of(device)

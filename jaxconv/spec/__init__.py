@@ -1,0 +1,1 @@
+"""What a call asks for: frozen, hashable, validated once, with no array code."""

@@ -1,0 +1,147 @@
+"""`ConvSpec`: everything about one convolution but the values of its arrays."""
+
+import dataclasses
+from typing import Any, Protocol
+
+from jaxconv.spec import checks, formats
+from jaxconv.spec.activation import Activation, parse_activation
+from jaxconv.spec.geometry import INDEX_LIMIT, Geometry, build_axes
+from jaxconv.spec.layout import Layout, parse_layout
+from jaxconv.spec.numerics import Numerics
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> Any: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvSpec:
+    """`numerics` is resolved. A dtype of None means that the array is absent."""
+
+    geometry: Geometry
+    numerics: Numerics
+    x_dtype: str
+    w_dtype: str
+    bias_dtype: str | None = None
+    residual_dtype: str | None = None
+    activation: Activation | None = None
+    layout: Layout = Layout.CHANNELS_LAST
+    weight_layout: Layout = Layout.CHANNELS_LAST
+    workspace_limit: int | None = None
+
+    @property
+    def operand_formats(self) -> tuple[str, str]:
+        """The formats of x and w after step 1."""
+        x_format, w_format = self.numerics.operands
+        return (
+            formats.after_rounding(self.x_dtype, x_format),
+            formats.after_rounding(self.w_dtype, w_format),
+        )
+
+    @property
+    def epilogue_dtype(self) -> str:
+        """The type that steps 5 and 6 compute in."""
+        addends = filter(None, (self.bias_dtype, self.residual_dtype))
+        return formats.promote("float32", self.numerics.accumulator, *addends)
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return self.layout.stored(self.geometry.y_shape)
+
+    def replace(self, **changes: Any) -> "ConvSpec":
+        return dataclasses.replace(self, **changes)
+
+    def with_numerics(self, **changes: Any) -> "ConvSpec":
+        return self.replace(numerics=dataclasses.replace(self.numerics, **changes))
+
+    def with_batch(self, batch: int) -> "ConvSpec":
+        return self.replace(geometry=self.geometry.replace(batch=batch))
+
+
+def spatial_rank(name: str, array: Shaped, layout: Layout) -> int:
+    rank = len(array.shape) - 2
+    if not 1 <= rank <= 3:
+        raise ValueError(
+            f"{name} has shape {array.shape}, but needs 3 to 5 axes, 1 to 3 of them spatial: "
+            f"{layout.description}. For a single item, add a batch axis with x[None]."
+        )
+    return rank
+
+
+def build_conv_spec(
+    x: Shaped,
+    w: Shaped,
+    bias: Shaped | None = None,
+    *,
+    stride: Any = 1,
+    padding: Any = "valid",
+    padding_mode: Any = "zeros",
+    dilation: Any = 1,
+    groups: Any = 1,
+    layout: Any = "channels_last",
+    residual: Shaped | None = None,
+    activation: Any = None,
+    numerics: Any = Numerics(),
+    workspace_limit: Any = None,
+    packed: bool = False,
+) -> ConvSpec:
+    """Checks `conv`'s arguments. Packed weights are channels-last, whatever the layout."""
+    data_layout = parse_layout(layout)
+    weight_layout = Layout.CHANNELS_LAST if packed else data_layout
+    ndim = spatial_rank("x", x, data_layout) + 2
+    shapes = f"x has shape {x.shape} and w has shape {w.shape}"
+    if len(w.shape) != ndim:
+        raise ValueError(f"{shapes}, but they need as many axes: {data_layout.description}.")
+    if 0 in w.shape:
+        raise ValueError(f"w has shape {w.shape}; it needs at least one tap and one channel.")
+    batch, *sizes, in_channels = (x.shape[axis] for axis in data_layout.data_axes(ndim))
+    *kernel, per_group, out_channels = (w.shape[axis] for axis in weight_layout.weight_axes(ndim))
+    groups = checks.integer("groups", groups, least=1)
+    if in_channels != per_group * groups:
+        raise ValueError(
+            f"x has {in_channels} channels, but w takes {per_group} per group with groups={groups} "
+            f"({shapes}). Check the layout and groups: {data_layout.description}."
+        )
+    if out_channels % groups:
+        raise ValueError(
+            f"groups={groups} does not divide w's {out_channels} output channels; pass a common "
+            "divisor of the input and output channel counts."
+        )
+    if batch > INDEX_LIMIT:
+        raise ValueError(f"x has a batch of {batch}, too many for 32-bit indices; split it.")
+    axes = build_axes(
+        sizes, kernel, stride=stride, padding=padding, padding_mode=padding_mode, dilation=dilation
+    )
+    if not isinstance(numerics, Numerics):
+        raise TypeError(
+            f"numerics={numerics!r} is not a Numerics; pass jaxconv.Numerics(...) or "
+            "jaxconv.Numerics.preset(name)."
+        )
+    if workspace_limit is not None:
+        workspace_limit = checks.integer("workspace_limit", workspace_limit, least=0)
+    x_dtype, w_dtype = formats.array_dtype("x", x), formats.array_dtype("w", w)
+    geometry = Geometry(batch, axes, in_channels, out_channels, groups)
+    out_shape = data_layout.stored(geometry.y_shape)
+    return ConvSpec(
+        geometry,
+        numerics.resolved(x_dtype, w_dtype),
+        x_dtype,
+        w_dtype,
+        _addend_dtype("bias", bias, (out_channels,), "one value for each output channel"),
+        _addend_dtype("residual", residual, out_shape, "the output's shape"),
+        parse_activation(activation),
+        data_layout,
+        weight_layout,
+        workspace_limit,
+    )
+
+
+def _addend_dtype(name: str, array: Shaped | None, shape: tuple[int, ...], why: str) -> str | None:
+    if array is None:
+        return None
+    if tuple(array.shape) != shape:
+        raise ValueError(f"{name} has shape {array.shape}; pass shape {shape}, {why}.")
+    return formats.array_dtype(name, array)

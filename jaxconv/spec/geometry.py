@@ -1,0 +1,185 @@
+"""The shape of a convolution, with padding in one form: (low, high) and a mode for each axis."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jaxconv.spec import checks
+
+PADDING_NAMES = ("valid", "same", "causal")
+PADDING_MODES = ("zeros", "replicate", "reflect", "circular")
+INDEX_LIMIT = 2**31 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """One spatial axis. Output o reads input `o * stride + tap * dilation - low`."""
+
+    size: int = 1
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    low: int = 0
+    high: int = 0
+    mode: str = "zeros"
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def padded(self) -> int:
+        return self.low + self.size + self.high
+
+    @property
+    def out(self) -> int:
+        return (self.padded - self.span) // self.stride + 1
+
+    def window(self, outputs: int) -> "Axis":
+        """The stretch of padded input that this many neighbouring outputs read."""
+        size = (outputs - 1) * self.stride + self.span
+        return Axis(size, self.kernel, self.stride, self.dilation)
+
+    def prepadded(self) -> "Axis":
+        """This axis once its padding has been written out."""
+        return Axis(self.padded, self.kernel, self.stride, self.dilation)
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """All shapes are channels-last."""
+
+    batch: int
+    axes: tuple[Axis, ...]
+    in_channels: int
+    out_channels: int
+    groups: int = 1
+
+    @property
+    def rank(self) -> int:
+        return len(self.axes)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(axis.kernel for axis in self.axes)
+
+    @property
+    def terms(self) -> int:
+        """The number of products in each output."""
+        return self.taps * self.in_channels // self.groups
+
+    @property
+    def positions(self) -> int:
+        return math.prod(self.y_shape[:-1])
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.positions * self.terms * self.out_channels
+
+    @property
+    def x_shape(self) -> tuple[int, ...]:
+        return (self.batch, *(axis.size for axis in self.axes), self.in_channels)
+
+    @property
+    def padded_shape(self) -> tuple[int, ...]:
+        return (self.batch, *(axis.padded for axis in self.axes), self.in_channels)
+
+    @property
+    def w_shape(self) -> tuple[int, ...]:
+        kernel = (axis.kernel for axis in self.axes)
+        return (*kernel, self.in_channels // self.groups, self.out_channels)
+
+    @property
+    def y_shape(self) -> tuple[int, ...]:
+        return (self.batch, *(axis.out for axis in self.axes), self.out_channels)
+
+    def replace(self, **changes: Any) -> "Geometry":
+        return dataclasses.replace(self, **changes)
+
+
+def build_axes(
+    sizes: Sequence[int],
+    kernel: Sequence[int],
+    *,
+    stride: Any,
+    padding: Any,
+    padding_mode: Any,
+    dilation: Any,
+) -> tuple[Axis, ...]:
+    """Normalises the public spellings of stride, dilation and padding."""
+    rank = len(sizes)
+    if isinstance(padding, str) and padding == "causal":
+        padding = ("causal", *("same",) * (rank - 1))
+    if rank == 1 and _is_pair(padding):  # With one axis, a bare pair can only be (low, high).
+        padding = (padding,)
+    axes = []
+    for index, (size, taps, step, spacing, entry, mode) in enumerate(
+        zip(
+            sizes,
+            kernel,
+            checks.per_axis("stride", stride, rank),
+            checks.per_axis("dilation", dilation, rank),
+            checks.per_axis("padding", padding, rank),
+            checks.per_axis("padding_mode", padding_mode, rank),
+            strict=True,
+        )
+    ):
+        axis = Axis(
+            size,
+            taps,
+            checks.integer("stride", step, least=1),
+            checks.integer("dilation", spacing, least=1),
+        )
+        low, high = _padding_amounts(entry, axis)
+        mode = checks.choice("padding_mode", mode, PADDING_MODES)
+        axis = dataclasses.replace(
+            axis, low=low, high=high, mode=mode if max(low, high) > 0 else "zeros"
+        )
+        _check_extent(axis, index)
+        axes.append(axis)
+    return tuple(axes)
+
+
+def _is_pair(value: Any) -> bool:
+    return (
+        isinstance(value, list | tuple) and len(value) == 2 and all(map(checks.is_integer, value))
+    )
+
+
+def _padding_amounts(entry: Any, axis: Axis) -> tuple[int, int]:
+    if checks.is_integer(entry):
+        return int(entry), int(entry)
+    if _is_pair(entry):
+        return int(entry[0]), int(entry[1])
+    if not isinstance(entry, str):
+        raise TypeError(
+            f"padding has the entry {entry!r}; each entry must be an int, a (low, high) pair of "
+            "ints, 'valid', 'same' or 'causal'."
+        )
+    name = checks.choice("padding", entry, PADDING_NAMES)
+    if name == "same":
+        outputs = -(-axis.size // axis.stride)
+        total = max(axis.window(outputs).size - axis.size, 0)
+        return total // 2, total - total // 2
+    return (axis.span - 1 if name == "causal" else 0), 0
+
+
+def _check_extent(axis: Axis, index: int) -> None:
+    if axis.size == 0:
+        raise ValueError(f"x has size 0 on spatial axis {index}; only the batch may be empty.")
+    if axis.span > axis.padded:
+        raise ValueError(
+            f"The kernel is larger than the padded input on spatial axis {index}: {axis.kernel} "
+            f"taps at dilation={axis.dilation} span {axis.span}, but x has size {axis.size} with "
+            f"padding=({axis.low}, {axis.high}). Pad by {axis.span - axis.padded} more, or use a "
+            "smaller kernel or dilation."
+        )
+    if max(axis.size + abs(axis.low) + abs(axis.high), axis.stride, axis.dilation) > (
+        INDEX_LIMIT // 2  # Reflection computes with twice the size.
+    ):
+        raise ValueError(
+            f"Spatial axis {index} (size {axis.size}, padding=({axis.low}, {axis.high}), stride="
+            f"{axis.stride}, dilation={axis.dilation}) reaches 2**30, too far for 32-bit indices; "
+            "split x along that axis."
+        )

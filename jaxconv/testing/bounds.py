@@ -1,0 +1,88 @@
+"""How far a correct `accumulate="fast"` result can lie from the oracle's, for each element.
+
+A sum of n terms in any order is within gamma(n) * sum(|terms|) of the true one, where gamma(n) is
+(1 + ulp)**n - 1: a whole ULP for each step, since tensor cores truncate. Two values that differ by
+d still differ by at most d plus one ULP after both are rounded.
+"""
+
+import math
+
+import numpy as np
+
+from jaxconv.testing import oracle
+from jaxconv.testing.oracle import Problem
+
+# The error of step 6, in ULPs of its input.
+ACTIVATION_ULPS = 8
+_STEEPEST_SLOPE = 1.13  # GELU's; SiLU's is 1.10.
+_SHARPEST_CURVE = 0.8  # GELU's second derivative at zero; SiLU's is 0.5.
+
+
+def _ulp(name: str) -> float:
+    return 2.0 ** -oracle.format_limits(name)[0]
+
+
+def _sum_error(magnitude: np.ndarray, terms: int, accumulator: str) -> np.ndarray:
+    # CPUs flush each subnormal product and partial sum to zero.
+    flushed = 2 * terms * 2.0 ** oracle.format_limits(accumulator)[1]
+    return magnitude * math.expm1((terms + 1) * math.log1p(_ulp(accumulator))) + flushed
+
+
+def _after_rounding(error: np.ndarray, value: np.ndarray, name: str | None) -> np.ndarray:
+    if name is None:
+        return error
+    least_normal = 2.0 ** oracle.format_limits(name)[1]
+    return error + _ulp(name) * np.maximum(np.abs(value) + error, least_normal)
+
+
+def _before_activation(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+    """The value after step 5, near enough to size its roundings, and its error."""
+    spec, value = problem.spec, problem.sums()
+    error = _sum_error(problem.sums(np.abs), spec.geometry.terms, spec.numerics.accumulator)
+    error = _after_rounding(error, value, spec.numerics.round_sum)
+    for addend in problem.addends():
+        value = value + addend
+        error = _after_rounding(error, value, spec.epilogue_dtype)
+    return value, error
+
+
+def forward_bound(problem: Problem) -> np.ndarray:
+    """A bound for each of `problem.result()`."""
+    spec = problem.spec
+    value, error = _before_activation(problem)
+    if spec.activation is not None:
+        steepest = max(_STEEPEST_SLOPE, abs(spec.activation.negative_slope))
+        own = ACTIVATION_ULPS * _ulp(spec.epilogue_dtype) * (np.abs(value) + error)
+        error = steepest * (error + own)
+        value = oracle.activate(value, spec.activation, spec.epilogue_dtype)
+    error = _after_rounding(error, value, spec.numerics.round_result)
+    return _after_rounding(error, value, spec.numerics.out_dtype)
+
+
+def gradient_bounds(problem: Problem, cotangent: np.ndarray) -> dict[str, np.ndarray]:
+    """A bound for each element of each gradient, given rows of the output's cotangent."""
+    spec = problem.spec
+    z, z_error = _before_activation(problem)
+    slope = np.abs(oracle.activation_slope(z, spec.activation))
+    slope_error = np.zeros_like(z)
+    if spec.activation is not None:
+        if spec.activation.name in ("silu", "gelu"):
+            slope_error = _SHARPEST_CURVE * z_error
+        else:  # Either side of the kink may be taken.
+            slope_error = (np.abs(z) <= z_error) * (1 + abs(spec.activation.negative_slope))
+        slope_error += ACTIVATION_ULPS * _ulp(spec.epilogue_dtype) * (1 + np.abs(z))
+    inherited = problem.adjoint(np.abs(cotangent) * slope_error, np.abs)
+    magnitudes = problem.adjoint(np.abs(cotangent) * (slope + slope_error), np.abs)
+    # Padding that copies x lets every output of an axis read one input.
+    copies = math.prod(axis.out for axis in spec.geometry.axes if axis.mode != "zeros")
+    rows = len(problem.positions)
+    x_terms = spec.geometry.taps * spec.geometry.out_channels * copies
+    terms = {"x": x_terms, "w": rows, "bias": rows, "residual": 1}
+    return {
+        name: _after_rounding(
+            inherited[name] + _sum_error(magnitude, terms[name] + 1, spec.numerics.accumulator),
+            magnitude,
+            problem.dtype_of(name),
+        )
+        for name, magnitude in magnitudes.items()
+    }

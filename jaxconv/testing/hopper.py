@@ -1,0 +1,94 @@
+"""Compiling for an H100 on a machine that has none, and reading what the assembler made."""
+
+import dataclasses
+import importlib.util
+import os
+import pathlib
+import re
+import tempfile
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import jax
+from jax.experimental import topologies
+
+# The SXM5 H100's published limits, as XLA's GpuTargetConfigProto.
+_H100 = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+gpu_device_info {
+  cuda_compute_capability { major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }
+  core_count: 132
+  fpus_per_core: 128
+  clock_rate_ghz: 1.98
+  threads_per_warp: 32
+  threads_per_block_limit: 1024
+  threads_per_core_limit: 2048
+  registers_per_block_limit: 65536
+  registers_per_core_limit: 65536
+  block_dim_limit_x: 2147483647
+  block_dim_limit_y: 65535
+  block_dim_limit_z: 65535
+  shared_memory_per_block: 49152
+  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472
+  l2_cache_size: 52428800
+  device_memory_size: 85000000000
+  memory_bandwidth: 3352320000000
+}
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Assembly:
+    """A compiled kernel. `serialised` means that ptxas had to run its wgmmas one at a time."""
+
+    registers: int
+    spilled_bytes: int
+    serialised: bool
+    opcodes: frozenset[str]
+    temporary_bytes: int
+
+
+def toolkit() -> pathlib.Path | None:
+    """The folder of NVIDIA's pip packages, if the plugin, assembler and disassembler are there."""
+    nvidia = importlib.util.find_spec("nvidia")
+    if nvidia is None or importlib.util.find_spec("jax_cuda13_plugin") is None:
+        return None
+    roots = (pathlib.Path(folder, "cu13") for folder in nvidia.submodule_search_locations or ())
+    tools = ("ptxas", "nvdisasm")
+    return next((root for root in roots if all((root / "bin" / t).exists() for t in tools)), None)
+
+
+def compile_for_hopper(function: Callable[..., Any], *arguments: Any) -> Assembly:
+    """Compiles a function of arrays, or of their shapes, that launches one Mosaic GPU kernel."""
+    root = toolkit()
+    if root is None:
+        raise RuntimeError("Compiling for Hopper needs the CUDA packages of jaxconv's test extra.")
+    device = topologies.get_topology_desc(platform="cuda", target_config=_H100, topology="1x1x1")
+    sharding = jax.NamedSharding(jax.sharding.Mesh(device.devices, ("gpu",)), jax.P())
+    shapes = jax.tree.map(
+        lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding), arguments
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder, MOSAIC_GPU_CUDA_ROOT=str(root)):
+            compiled = jax.jit(function).lower(*shapes).compile()
+        log, sass = (
+            "".join(path.read_text() for path in pathlib.Path(folder).glob(pattern))
+            for pattern in ("*.ptxas", "*.sass*")
+        )
+    registers = re.findall(r"Used (\d+) registers", log)
+    if len(registers) != 1 or not sass:
+        raise RuntimeError(
+            f"Expected the assembler's report on one kernel, and got {len(registers)}. A kernel "
+            "that this process has already compiled comes from a cache, with no report."
+        )
+    memory: Any = compiled.memory_analysis()
+    return Assembly(
+        int(registers[0]),
+        sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
+        "serialized" in log,
+        frozenset(re.findall(r"\*/\s+(?:@!?\w+\s+)?([A-Z][A-Z0-9]+)", sass)),
+        memory.temp_size_in_bytes,
+    )

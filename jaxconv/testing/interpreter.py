@@ -1,0 +1,91 @@
+"""Running the Hopper kernels on a CPU. All use of JAX's private API is in this file."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import io_callback
+
+from jaxconv.pallas.target import Interpreter, current_interpreter
+
+
+@contextlib.contextmanager
+def interpret_pallas() -> Iterator[None]:
+    """Runs `implementation="pallas"` in Pallas's GPU interpreter, which needs no GPU.
+
+    It takes about ten milliseconds for each step of each tile, so keep shapes small. A data race
+    in a kernel is an error.
+    """
+    with current_interpreter(_interpreter()):
+        try:
+            yield
+            jax.effects_barrier()
+        except jax.errors.JaxRuntimeError:
+            _forget_failed_kernel()
+            raise
+
+
+@functools.cache
+def _interpreter() -> Interpreter:
+    from jax._src import effects
+    from jax._src.pallas.mosaic_gpu.interpret import params
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    _fill_below_zero()
+    kernel_effects = frozenset(params.get_interpret_effects())
+    for effect in kernel_effects:  # Or `jax.checkpoint` would refuse an interpreted kernel.
+        effects.remat_allowed_effects.add_type(type(effect))
+    return Interpreter(
+        plgpu.InterpretGPUParams(detect_races=True),
+        kernel_effects,
+        lambda: io_callback(_raise_on_race, None, ordered=True),
+    )
+
+
+def _raise_on_race() -> None:
+    """The interpreter itself only prints races."""
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+    if gpu_callbacks.get_races().races_found:
+        raise RuntimeError("The interpreted kernel has a data race; the accesses are printed above.")
+
+
+def _forget_failed_kernel() -> None:
+    """Otherwise every later interpreted kernel would fail with the same error."""
+    from jax._src import dispatch
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+    gpu_callbacks.reset_gpu_interpret_mode_state()
+    dispatch.runtime_tokens.clear()
+
+
+def _fill_below_zero() -> None:
+    """Makes a copy that starts before an array read zeros there, as hardware does.
+
+    The interpreter hands the negative start to NumPy, which counts it from the end. The patch is
+    never undone, because compiled functions can outlive the context that traced them.
+    """
+    from jax._src.pallas.mosaic_gpu.interpret.shared_memory import GPUSharedMemory
+
+    read = GPUSharedMemory.get_buffer_content
+
+    @functools.wraps(read)
+    def read_with_fill(memory: Any, key: Any, access: Any, *args: Any, **kwargs: Any) -> Any:
+        inside, fill = [], []
+        for index in access.range:
+            if isinstance(index, slice):
+                start, stop = max(index.start, 0), max(index.stop, 0)
+                fill.append(((index.stop - index.start) - (stop - start), 0))
+                index = slice(start, stop, index.step)
+            inside.append(index)
+        if not any(before for before, _ in fill):
+            return read(memory, key, access, *args, **kwargs)
+        clipped = dataclasses.replace(access, range=tuple(inside))
+        values, *rest = read(memory, key, clipped, *args, **kwargs)
+        return (None if values is None else np.pad(values, fill), *rest)
+
+    GPUSharedMemory.get_buffer_content = read_with_fill  # type: ignore[method-assign, assignment]

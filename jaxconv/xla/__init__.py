@@ -1,0 +1,1 @@
+"""Convolutions in pure JAX: lowerings, the choice between them, and tiling."""

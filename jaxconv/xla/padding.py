@@ -1,0 +1,40 @@
+"""Step 2 on whole axes, and the index map that pads part of one."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxconv.spec.geometry import Axis
+
+_NUMPY_MODES = {"replicate": "edge", "reflect": "reflect", "circular": "wrap"}
+
+
+def pad(x: jax.Array, axes: Sequence[Axis]) -> jax.Array:
+    """Writes out the padding of channels-last `x`. Linear, with a deterministic transpose."""
+    zeros = [(0, 0, 0)] * x.ndim
+    for dimension, axis in enumerate(axes, start=1):
+        if axis.mode == "zeros":
+            zeros[dimension] = (axis.low, axis.high, 0)
+            continue
+        widths = [(0, 0)] * x.ndim
+        widths[dimension] = (max(axis.low, 0), max(axis.high, 0))
+        x = jnp.pad(x, widths, mode=_NUMPY_MODES[axis.mode])
+        zeros[dimension] = (min(axis.low, 0), min(axis.high, 0), 0)  # Negative amounts crop.
+    if any(low or high for low, high, _ in zeros):
+        x = lax.pad(x, jnp.zeros((), x.dtype), zeros)
+    return x
+
+
+def source_index(index: jax.Array, axis: Axis) -> jax.Array:
+    """The element of x that stands at `index`, which may lie in the padding.
+
+    Zero padding gets the nearest edge, for the caller to mask.
+    """
+    if axis.mode == "circular":
+        return index % axis.size
+    if axis.mode == "reflect" and axis.size > 1:
+        last = axis.size - 1
+        return last - jnp.abs(index % (2 * last) - last)
+    return jnp.clip(index, 0, axis.size - 1)

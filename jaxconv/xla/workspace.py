@@ -1,0 +1,81 @@
+"""Choosing the largest tile that a workspace limit and a method allow."""
+
+import bisect
+import math
+from collections.abc import Callable, Sequence
+
+from jaxconv.spec import formats
+from jaxconv.spec.geometry import INDEX_LIMIT, Geometry
+from jaxconv.xla import tiles
+from jaxconv.xla.method import Method
+
+# Within this, no temporary array has more elements than a 32-bit index can count.
+LARGEST = 4 * INDEX_LIMIT
+_LOOP_STATE_BYTES = 4096
+# A gather holds up to four int32 coordinates for each position, and XLA may copy them.
+_INDEX_BYTES = 32
+
+
+def tile_bytes(geometry: Geometry, tile: Sequence[int], method: Method) -> int:
+    """An upper bound on XLA's temporary memory for (N, *S, C) tiles of the output.
+
+    It assumes the costliest layout and epilogue, so that neither changes the tiles, or the bits.
+    """
+    part = tiles.tile_geometry(geometry, tile[:-1]).replace(out_channels=tile[-1])
+    positions = part.batch * math.prod(
+        max(inner.padded, outer.size if outputs == outer.out else 0)  # A crop reads it all first.
+        for inner, outer, outputs in zip(part.axes, geometry.axes, tile[1:-1], strict=True)
+    )
+    elements = (
+        3 * positions * part.in_channels
+        + 2 * math.prod(part.w_shape)
+        + 3 * math.prod(part.y_shape)
+        + method.lowering.scratch(part)
+    )
+    width = formats.itemsize(method.accumulator)
+    return elements * width + positions * _INDEX_BYTES + _LOOP_STATE_BYTES
+
+
+def smallest_tile(geometry: Geometry, *, split_channels: bool) -> tuple[int, ...]:
+    splits = split_channels and geometry.groups == 1
+    return (1,) * (geometry.rank + 1) + (1 if splits else geometry.out_channels,)
+
+
+def choose_tile(
+    geometry: Geometry, method: Method, limit: int, *, split_channels: bool
+) -> tuple[int, ...]:
+    """A tile within `limit`, or the smallest if none is. It grows from the last axis outwards."""
+    extents = geometry.y_shape
+    most_positions = method.tile_positions or geometry.positions
+    tile = list(smallest_tile(geometry, split_channels=split_channels))
+
+    def grow(dimension: int, budget: int) -> None:
+        def fits(size: int) -> bool:
+            trial = [*tile[:dimension], size, *tile[dimension + 1 :]]
+            return (
+                math.prod(trial[:-1]) <= most_positions
+                and tile_bytes(geometry, trial, method) <= budget
+            )
+
+        tile[dimension] = _tile_size(extents[dimension], fits)
+
+    if geometry.positions <= most_positions and tile_bytes(geometry, extents, method) <= limit:
+        return extents
+    if tile[-1] < extents[-1]:
+        grow(len(tile) - 1, limit // 2)  # Weights get half, so that tiles are not left tiny.
+    for dimension in range(geometry.rank, -1, -1):
+        grow(dimension, limit)
+        if tile[dimension] < extents[dimension]:
+            break
+    return tuple(tile)
+
+
+def _tile_size(extent: int, fits: Callable[[int], bool]) -> int:
+    if fits(extent):
+        return extent
+    largest = max(bisect.bisect_left(range(1, extent), True, key=lambda size: not fits(size)), 1)
+    # Equal tiles compile one loop, not two: worth up to a third more tiles.
+    fewest = -(-extent // largest)
+    counts = range(fewest, fewest + min(fewest // 3, 64) + 1)
+    count = next((count for count in counts if extent % count == 0), fewest)
+    return -(-extent // count)
