@@ -20,7 +20,9 @@ class PackedWeights:
     values: jax.Array
 
 
-def pack_weights(w: ArrayLike, *, layout: str = "channels_last", dtype: Any = None) -> PackedWeights:
+def pack_weights(
+    w: ArrayLike, *, layout: str = "channels_last", dtype: Any = None
+) -> PackedWeights:
     """Puts weights in the order that every implementation reads, so that calls need not.
 
     Results have the same bits as with the plain weights, and gradients flow through packing.

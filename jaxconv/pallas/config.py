@@ -11,7 +11,6 @@ SHARED_MEMORY_BYTES = 232_448
 TMA_STRIDE_BYTES = 16  # Strides in global memory are multiples of this,
 TMA_TARGET_BYTES = 128  # destinations in shared memory are aligned to this,
 TMA_LONGEST_BOX = 256  # and no side of a copy is longer than this.
-EPILOGUE_CHANNELS = 32
 # Up to this stride along W, a copy also fetches the pixels that the tap skips.
 _WIDEST_PITCH = 8
 
@@ -34,6 +33,7 @@ class TileConfig:
       copy_rows, copy_columns: The pixels of the tile that one copy of x serves.
       pitch: How many pixels are copied for each that is used.
       copy_channels: How many channels are copied, of which `in_channels` are used.
+      store_channels: How many output channels are finished and stored at a time.
       stages: How many steps' operands are in shared memory at once.
     """
 
@@ -45,6 +45,7 @@ class TileConfig:
     copy_columns: int
     pitch: int
     copy_channels: int
+    store_channels: int
     stages: int
 
     @property
@@ -58,7 +59,7 @@ class TileConfig:
     @property
     def weight_swizzle_channels(self) -> int:
         """Weights are copied in tiles of 8 input channels by this many output channels."""
-        return math.gcd(self.out_channels, 64)
+        return math.gcd(self.out_channels, self.in_channels)
 
 
 def choose_config(spec: ConvSpec) -> TileConfig:
@@ -84,6 +85,9 @@ def choose_config(spec: ConvSpec) -> TileConfig:
     copy_channels = in_channels + 8
     if copy_columns == 1:
         copy_channels = round_up(in_channels, TMA_TARGET_BYTES // x_bytes)
+    # Mosaic turns a store that looks contiguous into a flat copy, which is not clipped at the end
+    # of a row or a frame. A store of fewer channels than y has never looks contiguous.
+    store_channels = 16 if geometry.out_channels == 32 else 32
 
     stage = pixels * pitch * copy_channels * x_bytes + in_channels * out_channels * 2
     tile_dtypes = filter(None, (spec.numerics.out_dtype, spec.residual_dtype))
@@ -102,6 +106,7 @@ def choose_config(spec: ConvSpec) -> TileConfig:
         copy_columns,
         pitch,
         copy_channels,
+        store_channels,
         min(stages, 4),
     )
 

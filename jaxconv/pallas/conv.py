@@ -16,7 +16,7 @@ from jaxconv.spec.layout import Layout, inverse
 from jaxconv.spec.plan import Plan, workspace_error
 from jaxconv.xla import padding
 
-_ALLOCATION_SLACK = 1024
+_ALLOCATION_SLACK = 256  # XLA aligns each buffer, and keeps a few bytes of its own.
 
 
 def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
@@ -71,7 +71,11 @@ def _kernel_pads(axis: Axis, dimension: int) -> bool:
 def _weight_shape(spec: ConvSpec) -> tuple[int, int, int]:
     """Weights are copied in whole swizzle tiles."""
     geometry, swizzled = spec.geometry, choose_config(spec).weight_swizzle_channels
-    return geometry.taps, round_up(geometry.in_channels, 8), round_up(geometry.out_channels, swizzled)
+    return (
+        geometry.taps,
+        round_up(geometry.in_channels, 8),
+        round_up(geometry.out_channels, swizzled),
+    )
 
 
 def _bias_shape(spec: ConvSpec) -> tuple[int]:
@@ -83,7 +87,7 @@ def plan(spec: ConvSpec, target: Target) -> Plan:
     del target
     inner = _kernel_spec(spec)
     config, before, after = choose_config(inner), spec.geometry, inner.geometry
-    passes, needed = [], 0
+    passes, needed = [], _ALLOCATION_SLACK
 
     def add_pass(name: str, shape: Sequence[int], dtype: str, work: dict[str, bool]) -> None:
         nonlocal needed
@@ -115,7 +119,7 @@ def plan(spec: ConvSpec, target: Target) -> Plan:
     add_pass("output", after.y_shape, spec.numerics.out_dtype, work)
 
     if spec.workspace_limit is not None and needed > spec.workspace_limit:
-        reason = f"the kernel's extra passes copy whole arrays ({'; '.join(passes)})"
+        reason = f"the kernel's extra passes ({'; '.join(passes) or 'none'}) are not tiled"
         raise workspace_error(spec.workspace_limit, needed, reason)
     pixels = (1, config.rows, config.columns)[-before.rank :]
     return Plan("an implicit GEMM kernel", (1, *pixels, config.out_channels), needed, tuple(passes))

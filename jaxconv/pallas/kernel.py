@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxconv.numerics import epilogue
-from jaxconv.pallas.config import EPILOGUE_CHANNELS, TileConfig
+from jaxconv.pallas.config import TileConfig
 from jaxconv.pallas.target import Interpreter
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Axis
@@ -53,16 +53,18 @@ class _Block:
     def channel_steps(self) -> int:
         return pl.cdiv(self.spec.geometry.in_channels, self.config.in_channels)
 
-    def output_tile(self, array: Ref) -> Ref:
+    def output_tile(self, array: Ref, first: int, count: int) -> Ref:
         return array.at[
             self.item,
             self.frame,
             pl.ds(self.row, self.config.rows),
             pl.ds(self.column, self.config.columns),
-            pl.ds(self.channel, self.config.out_channels),
+            pl.ds(self.channel + first, count),
         ]
 
-    def fetch(self, step: jax.Array, x: Ref, w: Ref, windows: Ref, weights: Ref, ready: Ref) -> None:
+    def fetch(
+        self, step: jax.Array, x: Ref, w: Ref, windows: Ref, weights: Ref, ready: Ref
+    ) -> None:
         config, geometry = self.config, self.spec.geometry
         slot = lax.rem(step, np.int32(config.stages))
         tap, channel_step = _unravel(step, (geometry.taps, self.channel_steps))
@@ -108,7 +110,9 @@ class _Block:
     def sum_products(self, x: Ref, w: Ref, windows: Ref, weights: Ref, ready: Ref) -> jax.Array:
         config = self.config
         steps = self.spec.geometry.taps * self.channel_steps
-        fetch = functools.partial(self.fetch, x=x, w=w, windows=windows, weights=weights, ready=ready)
+        fetch = functools.partial(
+            self.fetch, x=x, w=w, windows=windows, weights=weights, ready=ready
+        )
 
         def main_loop(total: Ref) -> jax.Array:
             pl.loop(np.int32(0), np.int32(min(config.stages, steps)))(fetch)
@@ -126,7 +130,9 @@ class _Block:
 
             return total[...]
 
-        return pl.run_scoped(main_loop, plgpu.ACC((config.pixels, config.out_channels), jnp.float32))
+        return pl.run_scoped(
+            main_loop, plgpu.ACC((config.pixels, config.out_channels), jnp.float32)
+        )
 
     # The interpreter cannot give wgmma registers, or reshape a reference. These three methods are
     # all that differs under it.
@@ -154,12 +160,13 @@ class _Block:
         matrix = buffer.reshape(shape).at[:, first : first + count]
         return plgpu.load(matrix, layout=plgpu.Layout.WGMMA, optimized=False)
 
-    def store_pixels(self, buffer: Ref, first: int, value: jax.Array) -> None:
-        channels = slice(first, first + value.shape[1])
+    def store_pixels(self, buffer: Ref, value: jax.Array) -> None:
         if self.interpreted:
-            buffer[:, :, channels] = value.reshape(*buffer.shape[:2], -1)
+            buffer[...] = value.reshape(buffer.shape)
+        elif hasattr(plgpu, "store"):  # From JAX 0.12, assignment refuses bank conflicts.
+            plgpu.store(buffer.reshape(value.shape), value, optimized=False)
         else:
-            buffer.reshape(self.config.pixels, buffer.shape[-1])[:, channels] = value
+            buffer.reshape(value.shape)[...] = value
 
 
 def _single_index(
@@ -188,7 +195,8 @@ def _scratch(
         return plgpu.SMEM(shape, jnp.dtype(dtype), transforms=())
 
     window = (config.copy_rows, config.copy_columns * config.pitch, config.copy_channels)
-    tile = (config.rows, config.columns, config.out_channels)
+    tile = (config.rows, config.columns)
+    stores = config.out_channels // config.store_channels
     swizzled = config.weight_swizzle_channels
     scratch = {
         "windows": plain((config.stages, config.copies, *window), spec.x_dtype),
@@ -198,10 +206,10 @@ def _scratch(
             transforms=(plgpu.TilingTransform((8, swizzled)), plgpu.SwizzleTransform(2 * swizzled)),
         ),
         "ready": plgpu.Barrier(num_arrivals=config.copies + 1, num_barriers=config.stages),
-        "result": plain(tile, spec.numerics.out_dtype),
+        "result": plain((stores, *tile, config.store_channels), spec.numerics.out_dtype),
     }
     if "residual" in addends:
-        scratch["residual_tile"] = plain(tile, addends["residual"].dtype)
+        scratch["residual_tile"] = plain((*tile, config.out_channels), addends["residual"].dtype)
         scratch["residual_ready"] = plgpu.Barrier()
     return scratch
 
@@ -236,7 +244,7 @@ def conv(
         )
         if "residual" in inputs:
             plgpu.copy_gmem_to_smem(
-                block.output_tile(inputs["residual"]),
+                block.output_tile(inputs["residual"], 0, config.out_channels),
                 scratch["residual_tile"],
                 scratch["residual_ready"],
                 oob_mode=plgpu.OOBFillMode.ZEROS,
@@ -247,21 +255,23 @@ def conv(
         if "residual" in inputs:
             plgpu.barrier_wait(scratch["residual_ready"])
         # A few channels at a time, so that the epilogue's temporaries fit in registers.
-        for first in range(0, config.out_channels, EPILOGUE_CHANNELS):
-            sums = total[:, first : first + EPILOGUE_CHANNELS]
+        count = config.store_channels
+        for index, first in enumerate(range(0, config.out_channels, count)):
+            sums = total[:, first : first + count]
             bias = residual = None
             if "bias" in inputs:
                 row = plgpu.load(
-                    inputs["bias"].at[pl.ds(block.channel + first, EPILOGUE_CHANNELS)],
+                    inputs["bias"].at[pl.ds(block.channel + first, count)],
                     layout=plgpu.Layout.WGMMA.reduce(0),
                     optimized=False,
                 )
                 bias = lax.broadcast_in_dim(row, sums.shape, (1,))
             if "residual" in inputs:
-                residual = block.load_pixels(scratch["residual_tile"], first, EPILOGUE_CHANNELS)
-            block.store_pixels(result, first, epilogue.apply(sums, bias, residual, spec))
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(result, block.output_tile(y_ref))  # Clipped at the edges of y.
+                residual = block.load_pixels(scratch["residual_tile"], first, count)
+            block.store_pixels(result.at[index], epilogue.apply(sums, bias, residual, spec))
+            plgpu.commit_smem()
+            # The copy engine drops what lies outside y.
+            plgpu.copy_smem_to_gmem(result.at[index], block.output_tile(y_ref, first, count))
         plgpu.wait_smem_to_gmem(0)
 
     y = plgpu.kernel(
@@ -270,7 +280,8 @@ def conv(
         scratch_types=_scratch(spec, config, w.dtype, addends),
         grid=(int(np.prod(grid)),),  # CUDA's other two grid axes stop at 65,535.
         grid_names=("tile",),
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
+        # Warpgroup semantics has no erf, and cannot infer a layout for the untiled windows.
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         interpret=interpreter and interpreter.params,
     )(x, w, *addends.values())
     if interpreter:

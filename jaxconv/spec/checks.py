@@ -46,3 +46,11 @@ def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
             "value for all spatial axes, or one entry for each."
         )
     return tuple(value)
+
+
+def known_keys(table: Collection[str], valid: Collection[str]) -> None:
+    for key in table:
+        if key not in valid:
+            raise ValueError(
+                f"unknown key {key!r}; the nearest valid key is {nearest(key, valid, cutoff=0)!r}."
+            )

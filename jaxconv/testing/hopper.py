@@ -13,6 +13,9 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
+# Importing this sets variables in the environment, which must outlive the patch below.
+from jax.experimental.pallas import mosaic_gpu  # noqa: F401
+
 # The SXM5 H100's published limits, as XLA's GpuTargetConfigProto.
 _H100 = """
 platform_name: "CUDA"

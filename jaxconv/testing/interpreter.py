@@ -51,7 +51,9 @@ def _raise_on_race() -> None:
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
     if gpu_callbacks.get_races().races_found:
-        raise RuntimeError("The interpreted kernel has a data race; the accesses are printed above.")
+        raise RuntimeError(
+            "The interpreted kernel has a data race; the accesses are printed above."
+        )
 
 
 def _forget_failed_kernel() -> None:

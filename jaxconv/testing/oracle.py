@@ -43,9 +43,7 @@ def conv_gradients(
     `cotangent` has the shape that `conv` returns. With `positions`, it is zero everywhere else.
     """
     problem = Problem.build(x, w, bias, positions, **options)
-    slope = activation_slope(problem.before_activation(), problem.spec.activation)
-    gradients = problem.adjoint(problem.as_rows(cotangent) * slope)
-    return {name: store(value, problem.dtype_of(name)) for name, value in gradients.items()}
+    return problem.gradients(problem.as_rows(cotangent))
 
 
 def im2col(
@@ -211,6 +209,12 @@ class Problem:
         wide, numerics = self.spec.epilogue_dtype, self.spec.numerics
         value = round_to(activate(self.before_activation(), self.spec.activation, wide), wide)
         return store(round_to(value, numerics.round_result), numerics.out_dtype)
+
+    def gradients(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """The gradients, in their arrays' dtypes, from the cotangent of the output."""
+        slope = activation_slope(self.before_activation(), self.spec.activation)
+        unrounded = self.adjoint(rows * slope)
+        return {name: store(value, self.dtype_of(name)) for name, value in unrounded.items()}
 
     def adjoint(self, rows: np.ndarray, of: Any = np.positive) -> dict[str, np.ndarray]:
         """Unrounded gradients from the cotangent of step 5, in the caller's layouts."""

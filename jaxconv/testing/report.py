@@ -104,7 +104,9 @@ class ValidationReport:
             f"got {actual.dtype}{list(actual.shape)}, "
             f"expected {expected.dtype}{list(expected.shape)}"
         )
-        self.errors.append(CheckError(name, expected.size, expected.size, np.inf, mismatch=mismatch))
+        self.errors.append(
+            CheckError(name, expected.size, expected.size, np.inf, mismatch=mismatch)
+        )
         return False
 
     def _record(

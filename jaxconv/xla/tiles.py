@@ -60,7 +60,9 @@ def _loop(
         return body(Box(tuple(reversed(starts)), sizes), carry)
 
     total = math.prod(counts)
-    return step(0, carry) if total == 1 else lax.fori_loop(np.int32(0), np.int32(total), step, carry)
+    return (
+        step(0, carry) if total == 1 else lax.fori_loop(np.int32(0), np.int32(total), step, carry)
+    )
 
 
 def read(array: jax.Array, box: Box, layout: Layout) -> jax.Array:

@@ -1,0 +1,4 @@
+from jaxconv.sweep import cli
+
+if __name__ == "__main__":
+    cli.run()

@@ -1,0 +1,1 @@
+"""`jaxconv sweep`: a config becomes cases, which are run and recorded."""

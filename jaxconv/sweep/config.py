@@ -1,0 +1,132 @@
+"""Finding and reading a sweep's TOML config."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import math
+import pathlib
+import tomllib
+from collections.abc import Iterator
+from typing import Any
+
+from jaxconv.spec import checks
+from jaxconv.sweep.case import Case
+
+FORMAT_VERSION = 1
+MOST_CASES = 10_000
+_KEYS = [field.name for field in dataclasses.fields(Case)]
+_REQUIRED = ("size", "in_channels", "out_channels", "kernel")
+
+
+class ConfigError(Exception):
+    """The sweep cannot start. The message is for the user."""
+
+
+def bundled() -> dict[str, pathlib.Path]:
+    """Configs are inside an installed package, and beside it in a checkout."""
+    package = pathlib.Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def find(name: str) -> pathlib.Path:
+    path, configs = pathlib.Path(name), bundled()
+    if path.exists() and not path.is_dir():
+        return path
+    # A missing file in some other folder is a mistake, not a request for a bundled one.
+    if path.parent.name in ("", "configs") and path.name.removesuffix(".toml") in configs:
+        return configs[path.name.removesuffix(".toml")]
+    raise ConfigError(
+        f"{name!r} is not a file or a bundled config; the bundled ones are {', '.join(configs)}."
+    )
+
+
+def load(name: str) -> list[Case]:
+    """Every case of a config, given by path or bundled name, with grids expanded and checked."""
+    path = find(name)
+    with _located(str(path)):
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise ValueError(
+                "this is not UTF-8 text, which TOML requires; save it as UTF-8."
+            ) from None
+        return _cases(tomllib.loads(text))
+
+
+@contextlib.contextmanager
+def _located(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, OSError, TypeError, ValueError) as error:
+        raise ConfigError(f"{where}: {error}") from None
+
+
+def _cases(document: dict[str, Any]) -> list[Case]:
+    checks.known_keys(document, ("version", "defaults", "case"))
+    version = document.get("version", FORMAT_VERSION)
+    if not checks.is_integer(version) or version != FORMAT_VERSION:
+        raise ValueError(f"version={version!r}, but this jaxconv reads version {FORMAT_VERSION}.")
+    tables = document.get("case", [])
+    if not isinstance(tables, list) or not tables:
+        raise ValueError("there are no cases; start each with a line [[case]], in double brackets.")
+    with _located("[defaults]"):
+        defaults = _alternatives(document.get("defaults", {}))
+
+    grids = []
+    for number, table in enumerate(tables, start=1):
+        name = table.get("name", f"case {number}") if isinstance(table, dict) else f"case {number}"
+        with _located(f"case {name!r}"):
+            if not isinstance(name, str):
+                raise TypeError("name must be a string; put it in quotes.")
+            grid = defaults | _alternatives(table) | {"name": [name]}
+            if missing := [key for key in _REQUIRED if key not in grid]:
+                raise ValueError(f"{', '.join(missing)} must be given, here or in [defaults].")
+        grids.append(grid)
+    sizes = [math.prod(map(len, grid.values())) for grid in grids]
+    if sum(sizes) > MOST_CASES:
+        largest = grids[sizes.index(max(sizes))]["name"][0]
+        raise ValueError(
+            f"the grids make {sum(sizes):,} cases, over the limit of {MOST_CASES:,}; shorten their "
+            f"lists or split the config. Case {largest!r} makes {max(sizes):,}."
+        )
+    cases = [case for grid in grids for case in _expand(grid)]
+    name, count = collections.Counter(case.name for case in cases).most_common(1)[0]
+    if count > 1:
+        raise ValueError(
+            f"{count} cases are named {name!r}; rename one, or drop the repeated value."
+        )
+    return cases
+
+
+def _alternatives(table: Any) -> dict[str, list[Any]]:
+    """Each key's list of values: one for a plain key, and several for a key under `grid`."""
+    if not isinstance(table, dict) or not isinstance(grid := table.get("grid", {}), dict):
+        raise TypeError("expected a table of keys, with lists of values in its `grid` table.")
+    checks.known_keys(table, [*_KEYS, "grid"])
+    checks.known_keys(grid, [key for key in _KEYS if key != "name"])
+    for key, values in grid.items():
+        if not isinstance(values, list) or not values:
+            raise ValueError(f"grid.{key}={values!r}; pass a list of one or more values.")
+        if key in table:
+            raise ValueError(f"{key} is given both on its own and in the grid; keep one.")
+    return {key: [value] for key, value in table.items() if key != "grid"} | grid
+
+
+def _expand(grid: dict[str, list[Any]]) -> Iterator[Case]:
+    for values in itertools.product(*grid.values()):
+        fields = dict(zip(grid, values, strict=True))
+        varied = [f"{key}={_label(value)}" for key, value in fields.items() if len(grid[key]) > 1]
+        fields["name"] = " ".join([fields["name"], *varied])
+        with _located(f"case {fields['name']!r}"):
+            case = Case(**fields)
+        yield case
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_label(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_label, value)) + "]"
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,136 @@
+"""Running one case: the part of a sweep that uses a device."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.metadata
+import os
+import pathlib
+import platform
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+import jaxconv
+from jaxconv.sweep import benchmark, peers
+from jaxconv.sweep.case import Case
+from jaxconv.sweep.results import Outcome
+from jaxconv.sweep.trial import Trial
+from jaxconv.testing import ValidationReport, interpret_pallas
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """`rounds` is 0 unless the sweep is a benchmark."""
+
+    rounds: int = 0
+    torch_python: str | None = None
+
+
+_start_torch = functools.cache(peers.Torch)
+
+
+def _torch(settings: Settings) -> peers.Torch | None:
+    if settings.torch_python is None:
+        return None
+    if not _start_torch(settings.torch_python).alive:
+        _start_torch.cache_clear()
+    return _start_torch(settings.torch_python)
+
+
+def environment(settings: Settings) -> dict[str, Any]:
+    device = jax.local_devices()[0]
+    versions = {"jaxconv": jaxconv.__version__, "python": platform.python_version()}
+    for package in ("jax", "jaxlib", "numpy"):
+        versions[package] = importlib.metadata.version(package)
+    if torch := _torch(settings):
+        versions["torch"] = torch.version
+    kind = _processor() if device.platform == "cpu" else device.device_kind
+    return {
+        "device": {"platform": device.platform, "kind": kind, "host_cores": os.cpu_count()},
+        "versions": versions,
+    }
+
+
+def _processor() -> str:
+    cpuinfo = pathlib.Path("/proc/cpuinfo")
+    for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else ():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def run_case(case: Case, implementations: Sequence[str], settings: Settings) -> dict[str, Outcome]:
+    """Never raises for a case's own faults: they become outcomes."""
+    spec, start = case.spec(), time.perf_counter()
+    with jax.enable_x64(
+        "float64" in (spec.x_dtype, spec.w_dtype, spec.epilogue_dtype, spec.numerics.out_dtype)
+    ):
+        outcomes = {name: _outcome_before_running(case, name) for name in implementations}
+        for pattern in case.patterns:
+            _check_pattern(case, pattern, outcomes)
+        timed = [
+            name
+            for name, each in outcomes.items()
+            if each.status == "pass" and not each.interpreted
+        ]
+        if settings.rounds and timed:
+            with _recording_errors([outcomes[name] for name in timed]):
+                figures = benchmark.measure(case, timed, settings.rounds, _torch(settings))
+                for name in timed:
+                    outcomes[name].benchmark = figures[name]
+    jax.clear_caches()  # Thousands of compiled cases would otherwise fill the memory.
+    for outcome in outcomes.values():
+        outcome.case_seconds = round(time.perf_counter() - start, 3)
+    return outcomes
+
+
+def _outcome_before_running(case: Case, name: str) -> Outcome:
+    def why_not() -> str | None:
+        arrays: Any = case.shapes()
+        if case.packed:
+            arrays["w"] = jax.eval_shape(
+                functools.partial(jaxconv.pack_weights, layout=case.layout), arrays["w"]
+            )
+        explanation = jaxconv.explain(**arrays, **case.options, implementation=name)
+        return explanation.why_not.get(name)
+
+    outcome = Outcome("pass")
+    with _recording_errors([outcome]):
+        reason = why_not()
+        if reason and name == "pallas":
+            with interpret_pallas():
+                reason = why_not()
+            outcome.interpreted = reason is None and case.interpret
+            if reason is None and not case.interpret:
+                reason = "it needs a Hopper GPU, or interpret = true in the config"
+        if reason:
+            outcome.status, outcome.message = "unsupported", reason
+    return outcome
+
+
+def _check_pattern(case: Case, pattern: str, outcomes: dict[str, Outcome]) -> None:
+    running = {name: each for name, each in outcomes.items() if each.status in ("pass", "fail")}
+    if not running:
+        return
+    with _recording_errors(list(running.values())):
+        trial = Trial(case, pattern)
+        for name, outcome in running.items():
+            report = ValidationReport()
+            simulator = interpret_pallas() if outcome.interpreted else contextlib.nullcontext()
+            with _recording_errors([outcome]), simulator:
+                trial.run(name, report)
+            outcome.add(report)
+
+
+@contextlib.contextmanager
+def _recording_errors(outcomes: list[Outcome]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        full = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+        for outcome in outcomes:
+            outcome.status = "error"
+            outcome.message = f"{'out of memory' if full else type(error).__name__}: {error}"
