@@ -53,16 +53,13 @@ def conv(
         block = lax.dynamic_slice_in_dim(w, first, count, weight_axes[-1]).transpose(weight_axes)
         # Barriers here and below keep XLA from merging a layout change, a cast or the epilogue
         # into the sum, where it would pick another kernel or move a rounding.
-        block = lax.optimization_barrier(
-            rounding.round_operand(block, w_format, method.operand_dtype)
-        )
+        block = rounding.round_operand(block, w_format, method.operand_dtype)
+        block = lax.optimization_barrier(method.lowering.prepare(block))
         block_bias = None if bias is None else lax.dynamic_slice_in_dim(bias, first, count)
 
         def one_tile(positions: tiles.Box, y: jax.Array) -> jax.Array:
             window = tiles.read_window(x, positions, geometry, spec.layout)
-            window = lax.optimization_barrier(
-                rounding.round_operand(window, x_format, method.operand_dtype)
-            )
+            window = rounding.round_operand(window, x_format, method.operand_dtype)
             part = tiles.tile_geometry(geometry, positions.sizes).replace(out_channels=count)
             total = lax.optimization_barrier(method.lowering.run(window, block, part, method))
             box = positions + channels

@@ -1,10 +1,8 @@
 """Ways to compute the forward sums of one tile."""
 
 import functools
-import itertools
 import math
 import operator
-from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +16,6 @@ from jaxconv.xla.method import Lowering, Method
 def padded_input(x: jax.Array, geometry: Geometry) -> jax.Array:
     """The barrier makes XLA write the padding once, and keeps it from folding it into a conv."""
     return lax.optimization_barrier(padding.pad(x, geometry.axes))
-
-
-def tap_windows(padded: jax.Array, geometry: Geometry) -> Iterator[jax.Array]:
-    """What each tap reads, in row-major order."""
-    for taps in itertools.product(*(range(axis.kernel) for axis in geometry.axes)):
-        window = padded
-        for dimension, (axis, tap) in enumerate(zip(geometry.axes, taps, strict=True), start=1):
-            window = patches.tap_slice(window, dimension, axis, tap)
-        yield window
 
 
 def lax_conv(x: jax.Array, w: jax.Array, geometry: Geometry, method: Method) -> jax.Array:
@@ -48,16 +37,23 @@ def _padded_conv(x: jax.Array, w: jax.Array, geometry: Geometry, method: Method)
     return lax_conv(padded_input(x, geometry), w, valid, method)
 
 
-def _planes(x: jax.Array, w: jax.Array, geometry: Geometry, method: Method) -> jax.Array:
+def _conv(x: jax.Array, w: jax.Array, geometry: Geometry, method: Method) -> jax.Array:
+    return lax_conv(lax.optimization_barrier(x), w, geometry, method)
+
+
+def _weight_planes(w: jax.Array) -> list[jax.Array]:
+    return list(jnp.expand_dims(w, range(5 - w.ndim)))
+
+
+def _planes(x: jax.Array, w: list[jax.Array], geometry: Geometry, method: Method) -> jax.Array:
     """One 2-D convolution for each depth tap: XLA's fast CPU kernels are 2-D only."""
     missing = 3 - geometry.rank
     depth, *plane = (Axis(),) * missing + geometry.axes
     x = padding.pad(jnp.expand_dims(x, range(1, 1 + missing)), [depth])
-    w = jnp.expand_dims(w, range(missing))
     flat = geometry.replace(axes=tuple(plane))
     sums = (
-        lax_conv(lax.collapse(patches.tap_slice(x, 1, depth, tap), 0, 2), w[tap], flat, method)
-        for tap in range(depth.kernel)
+        _conv(lax.collapse(frames, 0, 2), weights, flat, method)
+        for frames, weights in zip(patches.tap_windows(x, [depth]), w, strict=True)
     )
     return functools.reduce(operator.add, sums).reshape(geometry.y_shape)
 
@@ -68,25 +64,49 @@ def _planes_scratch(geometry: Geometry) -> int:
     return depth_taps * per_tap + math.prod(geometry.w_shape)
 
 
-def _patch_matmul(x: jax.Array, w: jax.Array, geometry: Geometry, method: Method) -> jax.Array:
-    columns = patches.patches(padded_input(x, geometry), geometry.axes)
-    if geometry.groups == 1:
-        rows = columns.reshape(geometry.positions, -1)
-        total = jnp.dot(rows, w.reshape(geometry.terms, -1), **method.arithmetic)
-    else:
-        total = jnp.einsum(
-            "ptgc,tcgo->pgo",
-            columns.reshape(geometry.positions, geometry.taps, geometry.groups, -1),
-            w.reshape(geometry.taps, w.shape[-2], geometry.groups, -1),
-            **method.arithmetic,
+def matmul(split: int) -> Lowering:
+    """Patches over the first `split` axes times the weights. The other taps shift and add that."""
+
+    def prepare(w: jax.Array) -> jax.Array:
+        return jnp.moveaxis(w, -2, split).reshape(math.prod(w.shape[:split]) * w.shape[-2], -1)
+
+    def run(x: jax.Array, w: jax.Array, geometry: Geometry, method: Method) -> jax.Array:
+        columns = patches.patches(padded_input(x, geometry), geometry.axes[:split])
+        products = jnp.dot(lax.collapse(columns, 0, -1), w, **method.arithmetic)
+        products = products.reshape(*columns.shape[:-1], -1, geometry.out_channels)
+        shifted = [Axis(axis.out) for axis in geometry.axes[:split]] + [*geometry.axes[split:]]
+        terms = (
+            patches.tap_window(products[..., index, :], shifted, taps)
+            for index, taps in enumerate(patches.each_tap(shifted))
         )
-    return total.reshape(geometry.y_shape)
+        return functools.reduce(operator.add, terms)
+
+    def scratch(geometry: Geometry) -> int:
+        shifted = geometry.axes[split:]
+        rows = math.prod(geometry.y_shape[: 1 + split]) * math.prod(a.padded for a in shifted)
+        products = rows * patches.count_taps(shifted) * geometry.out_channels
+        return patches.patch_elements(geometry.padded_shape, geometry.axes[:split]) + products
+
+    return Lowering(f"a matmul on patches of {split} of the axes", run, scratch, prepare)
 
 
-def _patch_scratch(geometry: Geometry) -> int:
+def _grouped_matmul(x: jax.Array, w: jax.Array, geometry: Geometry, method: Method) -> jax.Array:
+    return jnp.einsum(
+        "ptgc,tcgo->pgo",
+        grouped_patches(x, geometry),
+        w.reshape(geometry.taps, w.shape[-2], geometry.groups, -1),
+        **method.arithmetic,
+    ).reshape(geometry.y_shape)
+
+
+def grouped_patches(x: jax.Array, geometry: Geometry) -> jax.Array:
+    """(positions, taps, groups, channels of a group)."""
+    columns = patches.patches(padded_input(x, geometry), geometry.axes)
+    return columns.reshape(geometry.positions, geometry.taps, geometry.groups, -1)
+
+
+def grouped_scratch(geometry: Geometry) -> int:
     columns = patches.patch_elements(geometry.padded_shape, geometry.axes)
-    if geometry.groups == 1:
-        return columns
     return 2 * columns + math.prod(geometry.w_shape) + math.prod(geometry.y_shape)
 
 
@@ -94,7 +114,7 @@ def _depthwise(x: jax.Array, w: jax.Array, geometry: Geometry, method: Method) -
     """A multiply and an add for each tap, which XLA fuses into one vectorised loop."""
     del method  # The operands are already in the accumulator's type.
     x = jnp.repeat(x, geometry.out_channels // geometry.groups, axis=-1)
-    windows = tap_windows(padded_input(x, geometry), geometry)
+    windows = patches.tap_windows(padded_input(x, geometry), geometry.axes)
     return functools.reduce(operator.add, map(operator.mul, windows, w.reshape(geometry.taps, -1)))
 
 
@@ -108,8 +128,8 @@ def conv_scratch(geometry: Geometry) -> int:
     return sum(map(math.prod, (geometry.padded_shape, geometry.w_shape, geometry.y_shape)))
 
 
-CONV = Lowering("one convolution", lax_conv, conv_scratch)
+CONV = Lowering("one convolution", _conv, conv_scratch)
 PADDED_CONV = Lowering("one convolution on padded input", _padded_conv, conv_scratch)
-PLANES = Lowering("a 2-D convolution for each depth tap", _planes, _planes_scratch)
-PATCH_MATMUL = Lowering("a patch matrix times the weights", _patch_matmul, _patch_scratch)
+PLANES = Lowering("a 2-D convolution for each depth tap", _planes, _planes_scratch, _weight_planes)
+GROUPED_MATMUL = Lowering("a matmul on patches for each group", _grouped_matmul, grouped_scratch)
 DEPTHWISE = Lowering("a multiply and add for each tap", _depthwise, _depthwise_scratch)

@@ -19,12 +19,14 @@ class Lowering:
       name: What `explain` calls it.
       run: Takes a channels-last window of x, then w (or, for a weight gradient, the cotangent),
         the tile's geometry and the method. Any padding left in that geometry is zeros.
+      prepare: Rearranges w for `run`, once for all tiles.
       scratch: An upper bound on the elements that `run` allocates beside its result.
     """
 
     name: str
-    run: Callable[[jax.Array, jax.Array, Geometry, "Method"], jax.Array]
+    run: Callable[[jax.Array, Any, Geometry, "Method"], jax.Array]
     scratch: Callable[[Geometry], int]
+    prepare: Callable[[jax.Array], Any] = lambda w: w
 
 
 @dataclasses.dataclass(frozen=True)

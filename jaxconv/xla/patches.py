@@ -1,23 +1,39 @@
 """Patch matrices, made by moving data only, so that inf and NaN stay where they are."""
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxconv.spec.geometry import Axis
+from jaxconv.spec.geometry import Axis, Geometry
 
-# Past this many taps, one gather compiles much faster than a slice for each.
-_MOST_SLICES = 16
+# Past this many taps, a gather compiles much faster than a slice for each.
+_MOST_SLICES = 32
 
 
-def tap_slice(x: jax.Array, dimension: int, axis: Axis, tap: int) -> jax.Array:
-    """What one tap reads along one padded axis."""
-    start = tap * axis.dilation
-    stop = start + (axis.out - 1) * axis.stride + 1
-    return lax.slice_in_dim(x, start, stop, axis.stride, dimension)
+def count_taps(axes: Sequence[Axis]) -> int:
+    return math.prod(axis.kernel for axis in axes)
+
+
+def each_tap(axes: Sequence[Axis]) -> Iterator[tuple[int, ...]]:
+    return itertools.product(*(range(axis.kernel) for axis in axes))
+
+
+def tap_windows(padded: jax.Array, axes: Sequence[Axis]) -> list[jax.Array]:
+    """What each tap reads of (N, *padded, C), in row-major order."""
+    return [tap_window(padded, axes, taps) for taps in each_tap(axes)]
+
+
+def tap_window(padded: jax.Array, axes: Sequence[Axis], taps: Sequence[int]) -> jax.Array:
+    for dimension, (axis, tap) in enumerate(zip(axes, taps, strict=True), start=1):
+        start = tap * axis.dilation
+        stop = start + (axis.out - 1) * axis.stride + 1
+        padded = lax.slice_in_dim(padded, start, stop, axis.stride, dimension)
+    return padded
 
 
 def patches(padded: jax.Array, axes: Sequence[Axis]) -> jax.Array:
@@ -25,23 +41,46 @@ def patches(padded: jax.Array, axes: Sequence[Axis]) -> jax.Array:
 
     `axes` may leave out trailing spatial axes, which then stay as they are.
     """
-    # Going from the last axis to the first copies ever longer contiguous runs.
+    if count_taps(axes) <= _MOST_SLICES:
+        return jnp.concatenate(tap_windows(padded, axes), axis=-1)
     for dimension, axis in reversed(list(enumerate(axes, start=1))):
-        if axis.kernel <= _MOST_SLICES:
-            taps = [tap_slice(padded, dimension, axis, tap) for tap in range(axis.kernel)]
-            padded = jnp.concatenate(taps, axis=-1)
-        else:
-            index = lax.iota(np.int32, axis.out)[:, None] * axis.stride
-            index = index + lax.iota(np.int32, axis.kernel) * axis.dilation
-            taken = jnp.take(padded, index, axis=dimension, mode="clip")
-            padded = lax.collapse(jnp.moveaxis(taken, dimension + 1, -2), -2)
+        index = lax.iota(np.int32, axis.out)[:, None] * axis.stride
+        index = index + lax.iota(np.int32, axis.kernel) * axis.dilation
+        taken = jnp.take(padded, index, axis=dimension, mode="clip")
+        padded = lax.collapse(jnp.moveaxis(taken, dimension + 1, -2), -2)
     return padded
 
 
 def patch_elements(shape: Sequence[int], axes: Sequence[Axis]) -> int:
     """The elements in all the arrays that `patches` makes from an input of this shape."""
-    size, total = int(np.prod(shape, dtype=object)), 0
+    sizes = [math.prod(shape)]
     for axis in reversed(axes):
-        size = size // axis.padded * axis.out * axis.kernel
-        total += size if axis.kernel <= _MOST_SLICES else 3 * size
-    return total
+        sizes.append(sizes[-1] // axis.padded * axis.out * axis.kernel)
+    # XLA writes each piece out before it joins or transposes them.
+    return 2 * sizes[-1] if count_taps(axes) <= _MOST_SLICES else 3 * sum(sizes[1:])
+
+
+def row_bytes(geometry: Geometry, split: int, x_width: int, y_width: int) -> int:
+    """One position's share of the two matrices, when the first `split` axes make patches of x."""
+    x_columns = count_taps(geometry.axes[:split]) * geometry.in_channels
+    return x_columns * x_width + count_taps(geometry.axes[split:]) * geometry.out_channels * y_width
+
+
+def best_split(geometry: Geometry, x_width: int, y_width: int) -> int:
+    """How many leading axes should make patches of x. The rest shift the output's side instead.
+
+    A tap of stride 1 can shift either side of a matmul. Sharing the taps out keeps both matrices
+    narrow: 9 and 3 copies for a 3x3x3 kernel, not 27 and 1. The widths are in bytes.
+    """
+
+    def allowed(split: int) -> bool:
+        # A shifted axis is multiplied over its whole padded length, which must waste little.
+        shifted = geometry.axes[split:]
+        return count_taps(shifted) <= _MOST_SLICES and all(
+            axis.stride == 1 and 8 * (axis.span - 1) <= axis.out for axis in shifted
+        )
+
+    if geometry.groups > 1:
+        return geometry.rank
+    splits = filter(allowed, range(geometry.rank, -1, -1))
+    return min(splits, key=lambda split: row_bytes(geometry, split, x_width, y_width))
