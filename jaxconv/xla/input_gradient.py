@@ -84,6 +84,11 @@ def _zero_padded_gradient(
         shape = (geometry.batch, *blocks, *counts, geometry.in_channels)
         if any(phases.axis.kernel == 0 for phases in chosen):
             return jnp.zeros(shape, spec.x_dtype)
+        part = convolve(chosen).transpose(order)
+        part = part.reshape(geometry.batch, *blocks, geometry.groups, *counts, -1)
+        return jnp.moveaxis(part, 1 + rank, -2).reshape(shape)
+
+    def convolve(chosen: tuple[_Phases, ...]) -> jax.Array:
         weights = _adjoint_weights(w, chosen, geometry.groups)
         adjoint = spec.replace(
             geometry=Geometry(
@@ -96,10 +101,10 @@ def _zero_padded_gradient(
             x_dtype=g.dtype.name,
             weight_layout=Layout.CHANNELS_LAST,
         ).with_numerics(out_dtype=spec.x_dtype)
-        part = forward.conv(g, weights, None, None, adjoint, platform, strategy).transpose(order)
-        part = part.reshape(geometry.batch, *blocks, geometry.groups, *counts, -1)
-        return jnp.moveaxis(part, 1 + rank, -2).reshape(shape)
+        return forward.conv(g, weights, None, None, adjoint, platform, strategy)
 
+    if all(axis.stride == 1 for axis in geometry.axes):
+        return convolve(tuple(_phases(axis)[0] for axis in geometry.axes))
     by_phase = gradient_of(())
     pairs = [(1 + dimension, 1 + rank + dimension) for dimension in range(rank)]
     interleaved = by_phase.transpose(0, *itertools.chain(*pairs), 1 + 2 * rank).reshape(

@@ -73,20 +73,32 @@ def _cpu_forward(spec: ConvSpec) -> Method:
     geometry = spec.geometry
     if _is_depthwise(geometry):
         return _plain(lowerings.DEPTHWISE, spec, max(2**20 // geometry.out_channels, 64))
-    if _has_narrow_image(geometry):
-        return _plain(lowerings.PLANES, spec)
-    # With short sums in each plane, adding the planes up costs as much as making them.
-    thin_planes = geometry.rank == 3 and geometry.terms // geometry.axes[0].kernel <= 512
-    if geometry.groups == 1 and (
-        geometry.taps == 1 or thin_planes or _cpu_operand_dtype(spec) == "bfloat16"
+    # A matmul wins with bfloat16 hardware, and on small images, where weights are most of the data.
+    if (
+        geometry.groups == 1
+        and not _has_narrow_image(geometry)
+        and (_cpu_operand_dtype(spec) == "bfloat16" or geometry.positions <= 128)
     ):
         return _cpu_matmul(lowerings, spec, spec.numerics.accumulator)
+    if not _gains_from_planes(geometry):
+        return _plain(lowerings.CONV, spec)
     if geometry.rank < 3:
         return _plain(lowerings.PLANES, spec)
-    if geometry.axes[0].kernel > _MOST_UNROLLED_TAPS:
-        return _plain(lowerings.CONV, spec)
     channels = geometry.in_channels + geometry.out_channels
     return _plain(lowerings.PLANES, spec, max(2**20 // channels, 6400))
+
+
+def _gains_from_planes(geometry: Geometry) -> bool:
+    """Whether XLA's 2-D kernels beat its general one on this 1-D or 3-D problem."""
+    first = geometry.axes[0]
+    if geometry.rank == 1:
+        return first.dilation > 1 or geometry.groups > 1
+    if geometry.rank == 2 or first.kernel > _MOST_UNROLLED_TAPS:
+        return False
+    if geometry.out_channels < 64 or geometry.groups > 1:  # The general kernel is very slow here.
+        return geometry.taps > 1
+    # With short sums in each plane, adding the planes up costs as much as it saves.
+    return geometry.taps > first.kernel and geometry.terms // first.kernel > 256
 
 
 def _cpu_weight_gradient(spec: ConvSpec) -> Method:
