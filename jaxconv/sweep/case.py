@@ -123,6 +123,16 @@ class Case:
     def spec(self) -> ConvSpec:
         return build_conv_spec(**self.shapes(), **self.options)
 
+    @property
+    def needs_x64(self) -> bool:
+        spec = self.spec()
+        return "float64" in (
+            spec.x_dtype,
+            spec.w_dtype,
+            spec.epilogue_dtype,
+            spec.numerics.out_dtype,
+        )
+
     def definition(self) -> dict[str, Any]:
         """Everything that decides a result, whichever implementations are listed beside it."""
         fields = dataclasses.asdict(self)

@@ -64,10 +64,8 @@ def _processor() -> str:
 
 def run_case(case: Case, implementations: Sequence[str], settings: Settings) -> dict[str, Outcome]:
     """Never raises for a case's own faults: they become outcomes."""
-    spec, start = case.spec(), time.perf_counter()
-    with jax.enable_x64(
-        "float64" in (spec.x_dtype, spec.w_dtype, spec.epilogue_dtype, spec.numerics.out_dtype)
-    ):
+    start = time.perf_counter()
+    with jax.enable_x64(case.needs_x64):
         outcomes = {name: _outcome_before_running(case, name) for name in implementations}
         for pattern in case.patterns:
             _check_pattern(case, pattern, outcomes)

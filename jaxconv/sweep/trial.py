@@ -43,7 +43,9 @@ def convolution(case: Case, implementation: str, **changes: Any) -> Callable[[Ar
 class Trial:
     """Holds the data and what the oracle makes of it, so that implementations share them."""
 
-    def __init__(self, case: Case, pattern: str) -> None:
+    def __init__(self, case: Case, pattern: str, transform: Callable = lambda call: call) -> None:
+        """`transform` wraps each forward call, in `jax.jit` for example."""
+        self.transform = transform
         self.case, self.pattern, self.spec = case, pattern, case.spec()
         self.arrays = make_arrays(case, pattern)
         self.rng = np.random.default_rng([case.seed, 1])
@@ -56,18 +58,23 @@ class Trial:
             **{"bias": None} | self.arrays, positions=positions, **case.options
         )
 
-    def run(self, implementation: str, report: ValidationReport) -> None:
+    def run(self, implementation: str, report: ValidationReport) -> np.ndarray:
+        """Adds the case's checks to `report`, and returns the output."""
         y = self._conv(implementation, self.arrays)
         for check in self.case.checks:
             getattr(self, f"_check_{check}")(f"{self.pattern} {check}", implementation, y, report)
+        return y
 
     def _conv(self, implementation: str, arrays: Arrays, **changes: Any) -> np.ndarray:
-        return np.asarray(
-            convolution(self.case, implementation, **changes)(packed(self.case, arrays))
-        )
+        call = self.transform(convolution(self.case, implementation, **changes))
+        return np.asarray(call(packed(self.case, arrays)))
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether every correct implementation gives the oracle's very output."""
+        return self._is_exact(0, ("relu", "leaky_relu"))
 
     def _is_exact(self, terms: int, activations: tuple[str, ...]) -> bool:
-        """Whether every correct implementation gives the oracle's very values."""
         activation = self.spec.activation
         return (
             self.pattern in ("dyadic", "ones")
@@ -78,8 +85,7 @@ class Trial:
 
     @functools.cached_property
     def _expected(self) -> tuple[np.ndarray, Any]:
-        exact = self._is_exact(0, ("relu", "leaky_relu"))
-        return self.problem.result(), 0 if exact else bounds.forward_bound(self.problem)
+        return self.problem.result(), 0 if self.is_exact else bounds.forward_bound(self.problem)
 
     @functools.cached_property
     def _expected_gradients(self) -> tuple[np.ndarray, Arrays, Arrays]:
@@ -145,19 +151,23 @@ class Trial:
         report.check_bitwise(name, self.problem.gather(y), expected, allow_all_zero=True)
 
     def _check_batch(self, name: str, kind: str, y: np.ndarray, report: ValidationReport) -> None:
-        # With NMSE <= 1e-7 required of every element, it holds for the item. A half-precision
-        # result may land on the other side of a rounding, which is one ULP.
-        coarsest = (self.spec.numerics.round_sum, self.spec.numerics.round_result, y.dtype.name)
-        ulp = max(2.0 ** -oracle.format_limits(each)[0] for each in filter(None, coarsest))
         for item in range(self.case.batch):
             single = {
                 key: array[item : item + 1] if key in ("x", "residual") else array
                 for key, array in self.arrays.items()
             }
             alone = self._conv(kind, single)
-            values = alone.astype(np.float64)
-            atol = max(math.sqrt(_BATCH_NMSE * np.mean(values**2)), ulp * np.abs(values).max())
+            # Holding every element to this keeps the item's NMSE within the limit.
+            atol = math.sqrt(_BATCH_NMSE * np.mean(alone.astype(np.float64) ** 2))
+            if self._rounds_to_half:  # Another order of summation may cross a rounding boundary.
+                atol = max(atol, 2.0**-7 * float(np.abs(alone).max()))
             self._compare(f"{name} item {item}", y[item : item + 1], alone, atol, report)
+
+    @property
+    def _rounds_to_half(self) -> bool:
+        numerics = self.spec.numerics
+        steps = {numerics.round_sum, numerics.round_result, numerics.out_dtype}
+        return not steps <= {None, "float32", "float64"}
 
     def _check_im2col(self, name: str, _: str, __: Any, report: ValidationReport) -> None:
         kernel, x = self.spec.geometry.w_shape[:-2], self.arrays["x"]

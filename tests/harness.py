@@ -1,0 +1,131 @@
+"""Runs one test body on every backend that is present."""
+
+import contextlib
+import dataclasses
+import re
+
+import chex
+import jax
+import numpy as np
+from absl.testing import parameterized
+
+import jaxconv
+from jaxconv.ops.implementations import IMPLEMENTATIONS
+from jaxconv.pallas import target
+from jaxconv.sweep.case import Case
+from jaxconv.sweep.trial import Trial, convolution
+from jaxconv.testing import ValidationReport, data, interpret_pallas
+
+ALL = tuple(IMPLEMENTATIONS)
+PURE_JAX = tuple(name for name in ALL if name != "pallas")
+each_implementation = parameterized.parameters(*ALL)
+jitted_and_not = chex.variants(with_jit=True, without_jit=True)
+
+
+def devices():
+    """The CPU, then the default accelerator if there is one."""
+    return list(dict.fromkeys([jax.devices("cpu")[0], jax.devices()[0]]))
+
+
+def backends(implementation):
+    """A context for each backend that can run the implementation. A CPU interprets the kernel."""
+
+    @contextlib.contextmanager
+    def context(device):
+        interpret = implementation == "pallas" and device.platform == "cpu"
+        with (
+            jax.default_device(device),
+            interpret_pallas() if interpret else contextlib.nullcontext(),
+        ):
+            yield
+
+    return [
+        context(device)
+        for device in devices()
+        if implementation != "pallas"
+        or device.platform == "cpu"
+        or getattr(device, "compute_capability", None) == "9.0"
+    ]
+
+
+def dyadic(shape, dtype="bfloat16", seed=0):
+    return data.make("dyadic", shape, dtype, np.random.default_rng([seed, *shape]))
+
+
+def normal(shape, dtype="float32", seed=0, scale=1.0):
+    return data.make("normal", shape, dtype, np.random.default_rng([seed, *shape]), scale)
+
+
+def case(**fields):
+    defaults = {"name": "test", "in_channels": 8, "out_channels": 8, "kernel": 3}
+    return Case(**defaults | fields)
+
+
+def supports(implementation, problem):
+    with interpret_pallas(), jax.enable_x64(problem.needs_x64):
+        options = problem.options | {"implementation": implementation, "platform": "cpu"}
+        return jaxconv.explain(**problem.shapes(), **options).implementation is not None
+
+
+def plan(problem, implementation, **changes):
+    options = problem.options | {"implementation": implementation} | changes
+    with jax.enable_x64(problem.needs_x64):
+        return jaxconv.explain(**problem.shapes(), **options).plan
+
+
+def least_workspace(problem, implementation, **changes):
+    """What the error for an impossible limit says."""
+    try:
+        plan(problem, implementation, workspace_limit=0, **changes)
+    except ValueError as error:
+        return int(re.search(r"at least (\d+) bytes", str(error))[1])
+    raise AssertionError("A limit of zero was accepted.")
+
+
+def tiled(problem, implementation, share):
+    """The problem with a limit that lies `share` of the way from the least to what it would use."""
+    least = max(
+        least_workspace(problem, implementation, platform=target.platform_of(device))
+        for device in devices()
+    )
+    spare = max(plan(problem, implementation).workspace_bytes - least, 0)
+    return dataclasses.replace(problem, workspace_limit=least + int(share * spare))
+
+
+def temporary_bytes(problem, implementation):
+    with jax.enable_x64(problem.needs_x64):
+        lowered = jax.jit(convolution(problem, implementation)).lower(problem.shapes())
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+
+class TestCase(chex.TestCase):
+    def tearDown(self):
+        super().tearDown()
+        jax.clear_caches()  # Each compiled function holds memory maps, which run out.
+
+    def assert_bitwise(self, actual, expected):
+        report = ValidationReport()
+        report.check_bitwise("result", actual, expected)
+        report.raise_if_failed()
+
+    def assert_values(self, actual, expected):
+        """Equal in float64, where NaN equals NaN and the sign of zero does not count."""
+        np.testing.assert_array_equal(
+            np.asarray(actual, np.float64), np.asarray(expected, np.float64), strict=True
+        )
+
+    def check(self, problem, implementation, transform=lambda call: call):
+        """Runs a case's checks on every backend. Where sums are exact, their bits must agree."""
+        report = ValidationReport()
+        with jax.enable_x64(problem.needs_x64):
+            for pattern in problem.patterns:
+                trial, outputs = Trial(problem, pattern, transform), []
+                for backend in backends(implementation):
+                    with backend:
+                        outputs.append(trial.run(implementation, report))
+                self.assertTrue(np.isfinite(outputs[0]).all())
+                for output in outputs[1:] if trial.is_exact else ():
+                    # Adding zero settles the sign of a zero sum, which fast mode leaves open.
+                    cpu, other = (each + np.zeros((), each.dtype) for each in (outputs[0], output))
+                    report.check_bitwise("accelerator against CPU", other, cpu, allow_all_zero=True)
+        self.assertTrue(report.ok, f"{problem}\n{report}")
