@@ -1,4 +1,4 @@
-"""Lets `python -m tests.conv_test` and pytest find `harness`, as `python tests/conv_test.py` does."""
+"""Lets pytest and `python -m tests.conv_test` find `harness`, as a test run by path does."""
 
 import sys
 

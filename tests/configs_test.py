@@ -50,7 +50,7 @@ def scalar_loop(x, w, case):
 class HalfConv3dTest(harness.TestCase):
     @parameterized.product(
         implementation=harness.ALL,
-        group=range(len(SMALL_HALF) // 12),  # One geometry and input dtype.
+        group=list(range(len(SMALL_HALF) // 12)),  # One geometry and input dtype.
     )
     def test_small_cases(self, implementation, group):
         def key(case):

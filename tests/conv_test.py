@@ -52,7 +52,7 @@ class ConvTest(harness.TestCase):
         )
         self.check(problem, implementation)
 
-    @parameterized.product(
+    @harness.cross(
         [
             {"dtype": "float64"},
             {"dtype": "float32", "weight_dtype": "bfloat16"},
@@ -70,7 +70,7 @@ class ConvTest(harness.TestCase):
         defaults = {"size": [6, 7], "padding": "same", "checks": ["forward", "gradients"]}
         self.check(harness.case(**defaults | fields), implementation)
 
-    @parameterized.product(
+    @harness.cross(
         [
             {"size": [3, 12, 20], "in_channels": 40, "out_channels": 64},
             {"size": [3, 20, 40], "in_channels": 32, "out_channels": 3},

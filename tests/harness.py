@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import re
 
 import chex
@@ -20,6 +21,12 @@ ALL = tuple(IMPLEMENTATIONS)
 PURE_JAX = tuple(name for name in ALL if name != "pallas")
 each_implementation = parameterized.parameters(*ALL)
 jitted_and_not = chex.variants(with_jit=True, without_jit=True)
+
+
+def cross(cases, **lists):
+    """Like `parameterized.product`, for dicts that need not have the same keys."""
+    rows = [dict(zip(lists, row, strict=True)) for row in itertools.product(*lists.values())]
+    return parameterized.parameters(case | row for case in cases for row in rows)
 
 
 def devices():

@@ -196,7 +196,7 @@ class JitTrapsTest(harness.TestCase):
         self.assertTrue(np.isnan(expected[0]))
         self.expect(implementation, lambda conv, *a: conv(*a, padding=1), (x, w), expected)
 
-    @parameterized.product(
+    @harness.cross(
         [
             {"size": [3, 16, 24], "in_channels": 40, "out_channels": 64},
             {"size": [30, 30], "in_channels": 32, "workspace_limit": 400_000},

@@ -5,6 +5,7 @@ subnormals. Integer operations on the bits have neither fault, and they also run
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -82,5 +83,5 @@ def convert(x: jax.Array, dtype: str) -> jax.Array:
 
 
 @convert.defjvp
-def _(dtype: str, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, ...]:
-    return convert(*primals, dtype), cast_tangent(*tangents, dtype)
+def _(dtype: str, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return convert(primals[0], dtype), cast_tangent(tangents[0], dtype)

@@ -55,7 +55,7 @@ def _store(value: jax.Array, spec: ConvSpec) -> jax.Array:
 
 @_store.defjvp
 def _(spec: ConvSpec, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _store(*primals, spec), rounding.cast_tangent(*tangents, spec.numerics.out_dtype)
+    return _store(*primals, spec), rounding.cast_tangent(tangents[0], spec.numerics.out_dtype)
 
 
 def _tangent_before_activation(

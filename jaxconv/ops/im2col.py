@@ -82,7 +82,7 @@ def _im2col(x: jax.Array, geometry: Geometry, layout: Layout, dtype: str) -> jax
 def _(geometry: Geometry, layout: Layout, dtype: str, primals: Any, tangents: Any) -> Any:
     # The transpose adds up overlapping patches, which must not happen in half precision.
     wide = formats.promote(tangents[0].dtype.name, dtype, "float32")
-    tangent = _gather(rounding.cast_tangent(*tangents, wide), geometry, layout)
+    tangent = _gather(rounding.cast_tangent(tangents[0], wide), geometry, layout)
     return _im2col(*primals, geometry, layout, dtype), rounding.cast_tangent(tangent, dtype)
 
 

@@ -68,7 +68,7 @@ def choose_config(spec: ConvSpec) -> TileConfig:
     x_bytes = formats.itemsize(spec.x_dtype)
     pitch = width.stride if width.stride <= _WIDEST_PITCH else 1
     # Keep a stage small enough for two to fit, whatever is fetched and not used.
-    steps = [size for size in (64, 32, 16) if size * pitch * x_bytes <= 256 or size == 16]
+    steps = [size for size in (64, 32, 16) if size * pitch * x_bytes <= 128 or size == 16]
     in_channels = _least_waste(geometry.in_channels, steps)
     out_channels = _least_waste(geometry.out_channels, [128, 96, 64, 32])
     pixels = 128 if pitch * x_bytes <= 8 and height.out * width.out > 64 else 64

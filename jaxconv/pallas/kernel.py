@@ -203,7 +203,10 @@ def _scratch(
         "weights": plgpu.SMEM(
             (config.stages, config.in_channels, config.out_channels),
             w_dtype,
-            transforms=(plgpu.TilingTransform((8, swizzled)), plgpu.SwizzleTransform(2 * swizzled)),
+            transforms=(
+                plgpu.TilingTransform((8, swizzled)),  # type: ignore[abstract]
+                plgpu.SwizzleTransform(2 * swizzled),  # type: ignore[abstract]
+            ),
         ),
         "ready": plgpu.Barrier(num_arrivals=config.copies + 1, num_barriers=config.stages),
         "result": plain((stores, *tile, config.store_channels), spec.numerics.out_dtype),

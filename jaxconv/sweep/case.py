@@ -94,7 +94,7 @@ class Case:
             "workspace_limit": self.workspace_limit,
         }
 
-    def shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+    def shapes(self) -> dict[str, Any]:
         """x, w, and bias and residual if the case has them, in the case's layout."""
         sizes = self.size if isinstance(self.size, list) else [self.size]
         if not 1 <= len(sizes) <= 3:
@@ -105,7 +105,7 @@ class Case:
         layout, dtype = parse_layout(self.layout), formats.dtype_name("dtype", self.dtype)
         w_shape = (*kernel, self.in_channels // self.groups, self.out_channels)
         w_dtype = dtype if self.weight_dtype is None else self.weight_dtype
-        shapes = {
+        shapes: dict[str, Any] = {
             "x": _shape(layout.stored((self.batch, *sizes, self.in_channels)), dtype),
             "w": _shape(
                 tuple(w_shape[axis] for axis in inverse(layout.weight_axes(len(w_shape)))),
@@ -140,9 +140,10 @@ class Case:
         return fields
 
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(self.definition(), sort_keys=True).encode()).hexdigest()[
-            :16
-        ]
+        """Leaves out defaults, so that adding a key to jaxconv does not orphan stored results."""
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        given = {key: value for key, value in self.definition().items() if value != defaults[key]}
+        return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _shape(shape: tuple[int, ...], dtype: str) -> jax.ShapeDtypeStruct:

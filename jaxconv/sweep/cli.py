@@ -113,7 +113,7 @@ def _records(
             f"--torch_python={settings.torch_python} cannot run PyTorch: {error}"
         ) from None
     done = results.reusable(file.earlier if file else [], environment, bool(settings.rounds))
-    print(f"{len(cases)} cases on {environment['device']['kind']}", file=sys.stderr)
+    print(f"Running on {environment['device']['kind']}", file=sys.stderr)
     for number, case in enumerate(cases, start=1):
         print(f"[{number}/{len(cases)}] {case.name}: ", end="", file=sys.stderr, flush=True)
         records = {name: done.get((case.digest(), name), {}) for name in case.implementations}

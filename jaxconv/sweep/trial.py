@@ -172,6 +172,6 @@ class Trial:
     def _check_im2col(self, name: str, _: str, __: Any, report: ValidationReport) -> None:
         kernel, x = self.spec.geometry.w_shape[:-2], self.arrays["x"]
         for dtype in dict.fromkeys((x.dtype.name, "float16", "float32")):
-            options = self.case.geometry_options | {"out_dtype": dtype}
+            options: Any = self.case.geometry_options | {"out_dtype": dtype}
             actual, expected = (op(x, kernel, **options) for op in (jaxconv.im2col, oracle.im2col))
             report.check_bitwise(f"{name} to {dtype}", actual, expected, allow_all_zero=True)

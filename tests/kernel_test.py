@@ -1,0 +1,266 @@
+"""The Hopper kernel on its four rungs: interpreted, lowered, compiled and, with a GPU, run."""
+
+import dataclasses
+import functools
+import os
+import re
+from unittest import mock
+
+import harness
+import jax
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+import jaxconv
+from jaxconv.ops.implementations import IMPLEMENTATIONS
+from jaxconv.pallas import config as tile_config
+from jaxconv.pallas.target import Target
+from jaxconv.sweep import config, trial
+from jaxconv.testing import hopper, interpret_pallas
+
+WAN = config.load("wan_full")
+OVER_BUDGET = next(case for case in config.load("half_conv3d") if case.workspace_limit)
+# Each takes another path through the kernel's copies.
+SHAPES = {
+    "wan_channels": {
+        "size": [1, 8, 16],
+        "in_channels": 96,
+        "out_channels": 96,
+        "padding": "causal",
+    },
+    "tails": {
+        "size": [9, 19],
+        "in_channels": 72,
+        "out_channels": 136,
+        "padding": 1,
+        "residual": True,
+    },
+    "three_channels": {"size": [6, 6], "in_channels": 3, "out_channels": 3, "bias": True},
+    "odd_extent_with_stride": {"size": [9, 21], "stride": [2, 3], "padding": 1},
+    "wide_stride": {"size": [100], "stride": 11, "padding": 2, "activation": "leaky_relu"},
+    "long_rows": {"size": [530], "stride": 4, "dilation": 5, "padding": "same", "batch": 2},
+    "axes_of_size_one": {"size": [1, 1, 1], "stride": [1, 2, 9], "kernel": [2, 2, 2], "padding": 1},
+    "rows_that_overhang": {"size": [2, 5, 16], "kernel": 1, "out_channels": 32},
+    "rounds_its_input": {
+        "size": [2, 4, 9],
+        "kernel": [3, 1, 2],
+        "dtype": "float32",
+        "weight_dtype": "float16",
+        "padding": [[1, 1], 0, 1],
+        "padding_mode": ["replicate", "zeros", "zeros"],
+        "bias": "float32",
+        "numerics": {"preset": "ggml_cudnn", "round_result": "bfloat16"},
+    },
+}
+
+
+def shape_case(name):
+    return harness.case(**{"dtype": "bfloat16"} | SHAPES[name])
+
+
+def lower_for_cuda(case):
+    call = jax.jit(trial.convolution(case, "pallas"))
+    return call.trace(case.shapes()).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def array_operations(text):
+    """The StableHLO operations that would touch an array."""
+    ignored = {"constant", "optimization_barrier", "reshape", "broadcast_in_dim", "return"}
+    return [name for name in re.findall(r"stablehlo\.(\w+)", text) if name not in ignored]
+
+
+class RunTest(harness.TestCase):
+    """Rung 1, and rung 4 on a Hopper GPU. The interpreter raises on a race."""
+
+    @parameterized.parameters(*SHAPES)
+    def test_bitwise_equal_to_the_reference(self, name):
+        case = shape_case(name)
+        arrays = trial.make_arrays(case, "dyadic")
+        with jax.default_device(harness.devices()[0]):
+            expected = np.asarray(trial.convolution(case, "reference")(arrays))
+        for backend in harness.backends("pallas"):
+            with backend:
+                actual = np.asarray(trial.convolution(case, "pallas")(arrays))
+            zero = np.zeros((), expected.dtype)  # The sign of a zero sum is left open.
+            self.assert_bitwise(actual + zero, expected + zero)
+
+    @parameterized.named_parameters((case.name, case) for case in WAN)
+    def test_full_size_wan_layer_on_hardware(self, case):
+        if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
+            self.skipTest("needs a Hopper GPU")
+        arrays = jax.device_put(trial.make_arrays(case, "dyadic"))
+        y, expected = (trial.convolution(case, name)(arrays) for name in ("pallas", "im2col"))
+        self.assertTrue(bool((y == expected).all() & (y != 0).any()))
+
+
+class InterpreterTest(harness.TestCase):
+    def test_a_missing_fence_is_reported_as_a_race(self):
+        case = shape_case("three_channels")
+        call, arrays = trial.convolution(case, "pallas"), trial.make_arrays(case, "dyadic")
+        with jax.default_device(harness.devices()[0]):
+            with (
+                mock.patch.object(plgpu, "commit_smem", lambda: None),
+                self.assertRaisesRegex(jax.errors.JaxRuntimeError, "data race"),
+                interpret_pallas(),
+            ):
+                call(arrays).block_until_ready()
+            jax.clear_caches()
+            with interpret_pallas():  # The failure must not spoil later calls.
+                self.assert_values(call(arrays), trial.convolution(case, "xla")(arrays))
+
+    def test_the_negative_start_patch_is_still_needed(self):
+        """When this fails on the oldest supported JAX, delete `_fill_below_zero`."""
+        from jax._src.pallas.mosaic_gpu.interpret.shared_memory import GPUSharedMemory
+
+        case = harness.case(size=[200], padding=1, dtype="bfloat16")
+        arrays = trial.make_arrays(case, "dyadic")
+        with jax.default_device(harness.devices()[0]), interpret_pallas():
+            stock = GPUSharedMemory.get_buffer_content.__wrapped__
+            with mock.patch.object(GPUSharedMemory, "get_buffer_content", stock):
+                unpatched = np.asarray(trial.convolution(case, "pallas")(arrays))
+            self.assertTrue((unpatched != trial.convolution(case, "xla")(arrays)).any())
+
+    def test_a_function_traced_inside_the_context_is_not_reused_outside(self):
+        x, w = harness.dyadic((1, 4, 8)), harness.dyadic((1, 8, 8))
+        call = jax.jit(functools.partial(jaxconv.conv, implementation="pallas"))
+        with jax.default_device(harness.devices()[0]):
+            with interpret_pallas():
+                call(x, w)
+            with self.assertRaisesRegex(
+                NotImplementedError, "needs a Hopper GPU.*interpret_pallas"
+            ):
+                call(x, w)
+
+
+class LowerTest(harness.TestCase):
+    """Rung 2."""
+
+    def setUp(self):
+        super().setUp()
+        if getattr(jax.devices()[0], "compute_capability", "9.0") != "9.0":
+            self.skipTest("lowering for CUDA means this host's GPU, which is not a Hopper")
+
+    @parameterized.product(dtype=["float16", "float32"], mode=["zeros", "replicate"])
+    def test_the_whole_call_is_one_kernel(self, dtype, mode):
+        case = dataclasses.replace(
+            OVER_BUDGET,
+            dtype=dtype,
+            padding_mode=[mode, "zeros", "zeros"],
+            layout="channels_last",
+            size=[9, 31, 33],
+            stride=[1, 2, 2],
+            residual=True,
+            activation="silu",
+        )
+        text = lower_for_cuda(case)
+        self.assertEqual(array_operations(text), ["custom_call"])
+        self.assertIn("mosaic_gpu", text)
+        self.assertEmpty(harness.plan(case, "pallas", platform="cuda").extra_passes)
+
+    def test_explain_reports_the_extra_passes(self):
+        case = dataclasses.replace(
+            shape_case("three_channels"), padding=1, padding_mode="reflect", layout="channels_first"
+        )
+        self.assertContainsSubset(
+            ["pad", "transpose", "slice"], array_operations(lower_for_cuda(case))
+        )
+        self.assertEqual(
+            harness.plan(case, "pallas", platform="cuda").extra_passes,
+            (
+                "x: transpose, write out padding, pad to 8 channels",
+                "w: transpose, pad channels",
+                "bias: pad channels",
+                "output: drop padded channels, transpose",
+            ),
+        )
+        with self.assertRaisesRegex(ValueError, "workspace_limit=1000 .*x: transpose"):
+            lower_for_cuda(dataclasses.replace(case, workspace_limit=1000))
+
+    @parameterized.parameters(*harness.PURE_JAX, None)
+    def test_the_other_implementations_lower_with_gradients_and_no_kernel(self, implementation):
+        gradient = jax.grad(lambda arrays: trial.convolution(WAN[-2], implementation)(arrays).sum())
+        lowered = jax.jit(gradient).trace(WAN[-2].shapes()).lower(lowering_platforms=("cuda",))
+        self.assertNotIn("mosaic_gpu", lowered.as_text())
+
+    def test_strided_and_dilated_layers_avoid_cudnn(self):
+        case = harness.case(size=[16], stride=2, dilation=2, padding="same", dtype="bfloat16")
+        traced = jax.jit(trial.convolution(case, None)).trace(case.shapes())
+        self.assertNotIn(
+            "convolution", array_operations(traced.lower(lowering_platforms=("cuda",)).as_text())
+        )
+
+    def test_other_gpus_are_refused(self):
+        ampere = Target("cuda", compute_capability="8.0")
+        self.assertRegex(
+            IMPLEMENTATIONS["pallas"].why_unsupported(WAN[0].spec(), ampere), "Hopper.* 8.0"
+        )
+
+    def test_every_config_respects_the_copy_engine(self):
+        """The limits that neither the interpreter nor the compiler checks."""
+        for stride, channels, width, is_wide in np.ndindex(10, 5, 4, 2):
+            spec = harness.case(
+                size=[5, 3 * 7**width],
+                stride=[1 + width % 2, stride + 1],
+                in_channels=8 * 2**channels,
+                out_channels=8 * 2**channels,
+                dtype="float32" if is_wide else "float16",
+                residual=True,
+            ).spec()
+            tiles = tile_config.choose_config(spec)
+            copied = tiles.copy_rows * tiles.copy_columns * tiles.pitch * tiles.copy_channels
+            self.assertEqual(copied * (4 if is_wide else 2) % tile_config.TMA_TARGET_BYTES, 0)
+            self.assertLessEqual(tiles.copy_columns * tiles.pitch, tile_config.TMA_LONGEST_BOX)
+            self.assertGreaterEqual(tiles.stages, 2)
+
+
+class CompileTest(harness.TestCase):
+    """Rung 3."""
+
+    def assemble(self, case):
+        if hopper.toolkit() is None and not os.environ.get("CI"):
+            self.skipTest("needs NVIDIA's compiler, which the test extra installs on Linux")
+        return hopper.compile_for_hopper(trial.convolution(case, "pallas"), case.shapes())
+
+    def compile(self, case):
+        assembly = self.assemble(case)
+        self.assertContainsSubset({"HGMMA", "UTMALDG", "UTMASTG"}, assembly.opcodes)
+        self.assertNotIn("UBLKCP", assembly.opcodes)  # A flat copy, which nothing clips.
+        self.assertFalse(assembly.serialised)
+        limit = harness.plan(case, "pallas", platform="cuda").workspace_bytes
+        self.assertLessEqual(assembly.temporary_bytes, limit)
+        return assembly
+
+    @parameterized.named_parameters(
+        [(case.name, case) for case in WAN]
+        + [
+            (f"{case.name} fused", dataclasses.replace(case, residual=True, activation="silu"))
+            for case in WAN
+            if case.flop_share > 10
+        ]
+        + [("over budget", dataclasses.replace(OVER_BUDGET, layout="channels_last"))]
+    )
+    def test_no_spills(self, case):
+        self.assertEqual(self.compile(case).spilled_bytes, 0)
+
+    @parameterized.parameters(*SHAPES)
+    def test_each_path_compiles(self, name):
+        self.assertLessEqual(
+            self.compile(dataclasses.replace(shape_case(name), batch=3)).registers, 255
+        )
+
+    def test_spills_are_detected(self):
+        choose = tile_config.choose_config
+
+        def too_large(spec):
+            return dataclasses.replace(choose(spec), out_channels=256, stages=2)
+
+        case = harness.case(size=[32, 32], in_channels=64, out_channels=256, dtype="float16")
+        with mock.patch("jaxconv.pallas.conv.choose_config", too_large):
+            assembly = self.assemble(case)
+        self.assertGreater(assembly.spilled_bytes, 0)
+        self.assertTrue(assembly.serialised)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,312 @@
+"""The command line, its configs and its results."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import harness
+import numpy as np
+from absl.testing import absltest, parameterized
+
+from jaxconv.ops.implementations import IMPLEMENTATIONS
+from jaxconv.sweep import benchmark, cli, config, peers, table, trial
+from jaxconv.sweep.worker import Worker, WorkerDied
+
+CASE = """
+[[case]]
+name = "small"
+size = [9]
+in_channels = 2
+out_channels = 3
+kernel = 3
+patterns = ["dyadic"]
+"""
+XLA = 'implementations = ["xla"]\n'
+FIXTURES = pathlib.Path(__file__).with_name("fixtures")
+
+
+class SweepTestCase(harness.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.out = self.folder / "results.jsonl"
+
+    def write(self, text):
+        path = self.folder / "config.toml"
+        path.write_bytes(text.encode() if isinstance(text, str) else text)
+        return str(path)
+
+    def run_cli(self, *arguments):
+        """Runs cases in this process, which is quicker and lets a test plant faults."""
+        printed = io.StringIO()
+        with (
+            contextlib.redirect_stdout(printed),
+            contextlib.redirect_stderr(printed),
+            mock.patch.object(
+                Worker, "call", lambda _, function, *rest: self.call(function, *rest)
+            ),
+        ):
+            return cli.main(["jaxconv", *arguments]), printed.getvalue()
+
+    def call(self, function, *arguments):
+        return function(*arguments)
+
+    def sweep(self, text, *flags):
+        return self.run_cli("sweep", self.write(text), f"--out={self.out}", *flags)
+
+    def records(self):
+        return [json.loads(line) for line in self.out.read_text().splitlines()]
+
+
+class ConfigTest(SweepTestCase):
+    @parameterized.parameters(
+        (
+            CASE + "strides = 2",
+            "case 'small': unknown key 'strides'; the nearest valid key is 'stride'",
+        ),
+        (CASE + "grid.dtypes = ['float16']", "case 'small'.* nearest valid key is 'dtype'"),
+        (CASE + "numerics = {out_type = 'float16'}", "case 'small'.*'out_dtype'"),
+        ("[defaults]\nbais = true" + CASE, r"\[defaults\].*'bias'"),
+        (CASE.replace("[[case]]", "[[cases]]"), "nearest valid key is 'case'"),
+        (CASE.replace("[[case]]", "[case]"), "double brackets"),
+        (CASE.replace("kernel = 3", ""), "case 'small': kernel must be given"),
+        (CASE + "grid.stride = [1, 0]", "case 'small stride=0': stride=0"),
+        (CASE + "grid.stride = []", "grid.stride"),
+        (CASE + "grid.kernel = [1]", "both on its own and in the grid"),
+        (CASE + "dtype = 'fp16'", "dtype='fp16'"),
+        (CASE + "bias = 'true'", "bias='true'"),
+        (CASE + "packed = 'false'", "packed='false'"),
+        (CASE + "implementations = ['cudnn']", "implementations='cudnn'"),
+        (CASE + "checks = []", "checks="),
+        (CASE + "groups = 3", "groups=3 does not divide in_channels=2"),
+        (CASE + "stride = ", "line 9|end of document"),
+        (CASE + CASE, "2 cases are named 'small'"),
+        (
+            CASE
+            + "".join(f"grid.{key} = {[*range(1, 1001)]}\n" for key in ("seed", "batch", "stride")),
+            "1,000,000,000 cases, over the limit of 10,000",
+        ),
+        ("version = 2" + CASE, "version=2"),
+        ("", "no cases"),
+        (CASE.encode("utf-16"), "not UTF-8"),
+    )
+    def test_a_bad_config_exits_2_before_anything_runs(self, text, message):
+        status, printed = self.sweep(text)
+        self.assertEqual(status, 2)
+        self.assertRegex(printed, message)
+        self.assertFalse(self.out.exists())
+
+    @parameterized.parameters(
+        (["sweep", "quikc"], "bundled ones are .*quick"),
+        (["sweep", "elsewhere/quick.toml"], "not a file"),
+        (["sweep"], "expected `sweep CONFIG`"),
+        (["sweep", "quick", "--bench"], "Unknown command line flag 'bench'"),
+        (["sweep", "quick", "--resume"], "--resume needs --out"),
+        (["sweep", "quick", "--rounds=3"], "add --benchmark"),
+        (["sweep", "quick", "--benchmark", "--torch_python=/no/such/python"], "cannot run PyTorch"),
+    )
+    def test_a_bad_command_line_exits_2(self, arguments, message):
+        status, printed = self.run_cli(*arguments)
+        self.assertEqual(status, 2)
+        self.assertRegex(printed, message)
+
+    def test_a_bom_and_crlf_make_no_difference(self):
+        plain = config.load(self.write(CASE))
+        self.assertEqual(config.load(self.write("\ufeff" + CASE.replace("\n", "\r\n"))), plain)
+
+    def test_grids_and_defaults(self):
+        text = "[defaults]\ngrid.dtype = ['float16', 'float32']\ngrid.stride = [1, 2]"
+        cases = config.load(self.write(text + CASE + "stride = 3\ngrid.bias = [false, true]"))
+        self.assertEqual({case.stride for case in cases}, {3})
+        self.assertEqual(cases[1].name, "small dtype=float16 bias=true")
+        self.assertLen(cases, 4)
+
+    def test_every_bundled_config_loads_and_is_listed(self):
+        status, printed = self.run_cli("configs")
+        self.assertEqual(status, 0)
+        self.assertContainsSubset({"quick", "wan_cpu", "wan_full"}, config.bundled())
+        for name in config.bundled():
+            self.assertNotEmpty(config.load(name))
+            self.assertIn(name, printed)
+
+    def test_wan_shares_add_up_to_the_whole_decoder(self):
+        self.assertAlmostEqual(
+            sum(case.flop_share for case in config.load("wan_full")), 100, delta=0.01
+        )
+
+    def test_mangled_configs_load_or_get_a_config_error(self):
+        rng, outcomes = np.random.default_rng(0), set()
+        values = [
+            "0",
+            "-1",
+            "2.5",
+            "nan",
+            "true",
+            "''",
+            "[]",
+            "[[]]",
+            "{}",
+            "[{}]",
+            "2026-01-01",
+            "[1, 'a']",
+        ]
+        for _ in range(400):
+            key = rng.choice([field.name for field in dataclasses.fields(config.Case)])
+            kept = [line for line in CASE.splitlines() if not line.startswith(key)]
+            text = "\n".join([*kept, f"{rng.choice(['', 'grid.'])}{key} = {rng.choice(values)}"])
+            try:
+                outcomes.add(all(case.digest() for case in config.load(self.write(text))))
+            except config.ConfigError as error:
+                outcomes.add(False)
+                self.assertRegex(str(error), f"{key}|padded input")
+        self.assertEqual(outcomes, {True, False})
+
+
+class RunTest(SweepTestCase):
+    def test_from_a_shell_with_a_case_too_large_for_memory(self):
+        huge = CASE.replace("small", "huge").replace("[9]", "[100000, 100000, 100000]")
+        command = ["-m", "jaxconv", "sweep", self.write(huge + XLA + CASE + XLA), "--out", self.out]
+        done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
+        self.assertEqual(done.returncode, 1, done.stderr)
+        self.assertIn("[2/2] small: xla pass", done.stderr)
+        self.assertIn("1 pass, 0 fail, 1 error", done.stdout)
+        failed, passed = self.records()
+        self.assertStartsWith(failed["message"], "out of memory")
+        self.assertEqual(
+            (passed["version"], passed["status"], passed["checks_run"]), (1, "pass", 1)
+        )
+        self.assertContainsSubset({"jax", "jaxlib", "jaxconv"}, passed["environment"]["versions"])
+        self.assertNotEmpty(passed["environment"]["device"]["kind"])
+
+    def test_the_worker_is_replaced_when_it_dies(self):
+        worker = Worker()
+        self.addCleanup(worker.stop)
+        with self.assertRaises(WorkerDied):
+            worker.call(os._exit, 9)
+        self.assertEqual(worker.call(abs, -2), 2)
+
+    def test_a_crash_is_blamed_on_the_implementation_that_caused_it(self):
+        def call(function, *arguments):
+            if len(arguments) == 3 and "im2col" in arguments[1]:
+                raise WorkerDied("killed")
+            return function(*arguments)
+
+        with mock.patch.object(self, "call", call):
+            self.assertEqual(self.sweep(CASE)[0], 1)
+        self.assertEqual(
+            [each["status"] for each in self.records()], ["pass", "error", "pass", "unsupported"]
+        )
+
+    def test_a_mismatch_exits_1_and_the_rest_go_on(self):
+        honest = IMPLEMENTATIONS["im2col"]
+        faulty = dataclasses.replace(honest, run=lambda *a: honest.run(*a).at[0, 2, 1].set(np.nan))
+        with mock.patch.dict(IMPLEMENTATIONS, im2col=faulty):
+            status, printed = self.sweep(CASE)
+        self.assertEqual(status, 1)
+        self.assertRegex(printed, r"FAIL small, im2col: dyadic forward: 1 of 21 .* at \(0, 2, 1\)")
+        self.assertIn("2 pass, 1 fail", printed)
+        self.assertEqual(self.sweep(CASE, "--resume")[0], 1)  # A recorded failure still counts.
+
+    def test_a_sweep_that_ran_nothing_is_no_pass(self):
+        status, printed = self.sweep(CASE + "implementations = ['pallas']")
+        self.assertEqual(status, 1)
+        self.assertIn("nothing ran", printed)
+
+    def test_resume_runs_only_what_is_missing_or_changed(self):
+        self.assertEqual(self.sweep(CASE + XLA + "grid.stride = [1, 2]")[0], 0)
+        first, second = self.out.read_bytes().splitlines(keepends=True)
+        self.out.write_bytes(first + second[:100])
+        status, printed = self.sweep(CASE + XLA + "grid.stride = [1, 2]", "--resume")
+        self.assertEqual((status, printed.count("(resumed)"), len(self.records())), (0, 1, 2))
+        self.assertStartsWith(self.out.read_bytes(), first)
+        _, printed = self.sweep(CASE + XLA + "seed = 5\ngrid.stride = [1, 2]", "--resume")
+        self.assertEqual((printed.count("(resumed)"), len(self.records())), (0, 4))
+
+    def test_version_1_results_open(self):
+        self.out.write_bytes((FIXTURES / "results_v1.jsonl").read_bytes())
+        (stored,) = self.records()
+        with mock.patch.object(cli.runner, "environment", lambda _: stored["environment"]):
+            status, printed = self.sweep(CASE + XLA, "--resume", "--benchmark")
+        self.assertEqual((status, printed.count("(resumed)")), (0, 1))
+        self.assertIn("vs torch_float32", printed)
+
+    @parameterized.parameters(
+        ("notes", [], "pass --resume"),
+        ("notes", ["--resume"], "line 1 is not a sweep's record"),
+        ('{"format": "jaxconv-sweep", "version": 2}\n', ["--resume"], "version 2"),
+        ('{"format": "jaxconv-sweep", "version": 1}\n', ["--resume"], "line 1 is damaged"),
+    )
+    def test_an_existing_file_is_never_overwritten(self, content, flags, message):
+        self.out.write_text(content)
+        status, printed = self.sweep(CASE, *flags)
+        self.assertEqual((status, self.out.read_text()), (2, content))
+        self.assertIn(message, printed)
+
+
+class BenchmarkTest(SweepTestCase):
+    def test_figures_are_recorded_and_printed(self):
+        text = CASE + XLA + "checks = ['forward', 'gradients']\nflop_share = 1"
+        with mock.patch.object(cli.importlib.util, "find_spec", lambda _: None):
+            status, printed = self.sweep(text, "--benchmark", "--rounds=1")
+        self.assertEqual(status, 0)
+        self.assertRegex(printed, "GFLOP/s +temp MiB +vs lax(.|\n)*weighted")
+        figures = self.records()[0]["benchmark"]
+        for name, flops in (("forward", 252), ("forward_backward", 756)):
+            each = figures[name]
+            self.assertAlmostEqual(each["flops_per_second"] * each["seconds"], flops)
+            self.assertAlmostEqual(
+                each["speedup"]["lax"] * each["seconds"], each["peer_seconds"]["lax"]
+            )
+
+    def test_contenders_take_turns(self):
+        order = []
+        timers = {name: lambda name=name: order.append(name) or len(order) for name in "ab"}
+        self.assertEqual(benchmark.interleaved_medians(timers, 3), {"a": 4, "b": 3})
+        self.assertEqual("".join(order), "abbaab")
+
+    def test_weighting_is_by_time(self):
+        stored = json.loads((FIXTURES / "results_v1.jsonl").read_text())
+
+        def layer(share, flops_per_second, speedup):
+            figures = stored["benchmark"]["forward"] | {
+                "flops_per_second": flops_per_second,
+                "speedup": {"lax": speedup},
+            }
+            return stored | {
+                "case": stored["case"] | {"flop_share": share},
+                "benchmark": {"forward": figures},
+            }
+
+        # One second at 4x and one at 1x: the peer takes five seconds for these two.
+        self.assertRegex(
+            table.render([layer(90, 90, 4), layer(10, 10, 1)]), "float32 +xla +fwd +2.50x"
+        )
+
+    @parameterized.product(layout=["channels_last", "channels_first"], mode=["zeros", "reflect"])
+    def test_the_lax_peer_computes_the_same_layer(self, layout, mode):
+        case = harness.case(
+            size=[6, 7],
+            padding=[[2, 0], 1],
+            padding_mode=mode,
+            layout=layout,
+            stride=2,
+            groups=2,
+            bias=True,
+            residual=True,
+            activation=["leaky_relu", 0.5],
+        )
+        arrays = trial.make_arrays(case, "dyadic")
+        self.assert_values(
+            peers.plain_lax(case.spec())(arrays), trial.convolution(case, None)(arrays)
+        )
+
+
+if __name__ == "__main__":
+    absltest.main()
