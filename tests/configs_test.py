@@ -19,11 +19,11 @@ OVER_BUDGET = next(case for case in HALF if case.workspace_limit)
 GGML = jaxconv.Numerics.preset("ggml_cudnn")
 
 
-def supported(cases):
+def supported(cases, but=None):
     return parameterized.named_parameters(
         (f"{case.name} {implementation}", case, implementation)
         for case, implementation in itertools.product(cases, harness.ALL)
-        if harness.supports(implementation, case)
+        if harness.supports(implementation, case) and (case.name, implementation) != but
     )
 
 
@@ -57,10 +57,13 @@ class HalfConv3dTest(harness.TestCase):
             return (str(case.size), case.in_channels, str(case.padding), case.dtype)
 
         cases = sorted(SMALL_HALF, key=key)[12 * group : 12 * group + 12]
-        if implementation == "pallas":  # Packing happens outside the kernel, so take turns.
+        if implementation != "xla":  # Each output type once, with bias and packing taking turns.
             cases = [
-                case for index, case in enumerate(cases) if (index // 2 + group) % 2 == case.packed
+                case
+                for index, case in enumerate(cases)
+                if (index % 6 // 2 + group) % 4 == 2 * bool(case.bias) + case.packed
             ]
+        self.assertLen({str(case.numerics) for case in cases}, 3)
         arrays = trial.make_arrays(dataclasses.replace(cases[0], bias="float32"), "normal")
         x, w = arrays["x"], arrays["w"]
         unbiased = scalar_loop(x, w, cases[0])
@@ -119,7 +122,8 @@ class HalfConv3dTest(harness.TestCase):
 
 
 class Im2colConfigTest(harness.TestCase):
-    @supported(config.load("im2col"))
+    # The longest case takes minutes to interpret. CI runs it with `jaxconv sweep im2col`.
+    @supported(config.load("im2col"), but=("long sums dtype=float16", "pallas"))
     def test_exact_on_dyadic_data(self, case, implementation):
         checks = case.checks if implementation == "im2col" else ["forward"]
         self.check(dataclasses.replace(case, patterns=["dyadic"], checks=checks), implementation)

@@ -68,7 +68,7 @@ class ConvTest(harness.TestCase):
     )
     def test_types_and_groups(self, implementation, **fields):
         defaults = {"size": [6, 7], "padding": "same", "checks": ["forward", "gradients"]}
-        self.check(harness.case(**defaults | fields), implementation)
+        self.check(harness.case(**defaults | fields, patterns=["normal"]), implementation)
 
     @harness.cross(
         [
@@ -80,6 +80,8 @@ class ConvTest(harness.TestCase):
             {"size": [20, 34], "in_channels": 3, "kernel": 7, "stride": 2},
             {"size": [300], "in_channels": 24, "dilation": 3},
             {"size": [20, 20], "in_channels": 24, "kernel": 1},
+            {"size": [20, 20], "in_channels": 24, "groups": 24, "out_channels": 48},
+            {"size": [7, 7], "in_channels": 64},
         ],
         dtype=["float32", "bfloat16"],
     )

@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import itertools
+import os
 import re
+import shutil
 
 import chex
 import jax
@@ -16,6 +19,11 @@ from jaxconv.pallas import target
 from jaxconv.sweep.case import Case
 from jaxconv.sweep.trial import Trial, convolution
 from jaxconv.testing import ValidationReport, data, interpret_pallas
+
+# NVIDIA's plugin can compile with no GPU, but only registers itself if JAX is not looking for one.
+if not shutil.which("nvidia-smi") and importlib.util.find_spec("jax_cuda13_plugin"):
+    jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share a GPU.
 
 ALL = tuple(IMPLEMENTATIONS)
 PURE_JAX = tuple(name for name in ALL if name != "pallas")

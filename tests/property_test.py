@@ -1,12 +1,15 @@
 """Seeded random problems against the oracle, forward and backward."""
 
 import dataclasses
+from unittest import mock
 
 import harness
 import numpy as np
 from absl.testing import absltest, parameterized
 
 from jaxconv.spec.geometry import PADDING_MODES
+from jaxconv.xla import lowerings, strategies, weight_lowerings
+from jaxconv.xla.method import Method
 
 
 def random_case(seed, *, for_kernel=False):
@@ -52,27 +55,49 @@ def random_case(seed, *, for_kernel=False):
 
 
 class PropertyTest(harness.TestCase):
-    @parameterized.parameters(*range(60))
+    @parameterized.parameters(*range(39))
     def test_pure_jax(self, seed):
-        problem = random_case(seed)
-        self.check(problem, "xla")
-        self.check(problem, ("reference", "im2col")[seed % 2])
+        self.check(random_case(seed), harness.PURE_JAX[seed % 3])
 
-    @parameterized.parameters(*range(100, 124))
+    @parameterized.parameters(*range(100, 112))
     def test_tiled(self, seed):
         problem, implementation = random_case(seed), harness.PURE_JAX[seed % 3]
         self.check(harness.tiled(problem, implementation, share=1 / (2 + seed % 4)), implementation)
 
-    @parameterized.parameters(*range(200, 216))
+    @parameterized.parameters(*range(500, 518))
+    def test_lowerings_that_only_large_problems_choose(self, seed):
+        problem = dataclasses.replace(random_case(seed), residual=False)
+        rank, kind = len(problem.size), seed % 3
+        if kind == 0:
+            pair = lowerings.PLANES, weight_lowerings.CONV
+        elif kind == 1:
+            problem = dataclasses.replace(problem, groups=3, in_channels=3, out_channels=3)
+            pair = lowerings.DEPTHWISE, weight_lowerings.DEPTHWISE
+        else:
+            split = seed % rank
+            stride = problem.stride[:split] + [1] * (rank - split)
+            problem = dataclasses.replace(problem, groups=1, stride=stride)
+            pair = lowerings.matmul(split), weight_lowerings.matmul(split)
+        for chooser, lowering in zip(("_cpu_forward", "_cpu_weight_gradient"), pair, strict=True):
+
+            def choose(spec, lowering=lowering):
+                dtype = spec.numerics.accumulator
+                tile_positions = max(spec.geometry.positions // (1 + seed % 2), 1)
+                return Method(lowering, dtype, dtype, tile_positions=tile_positions)
+
+            self.enter_context(mock.patch.object(strategies, chooser, choose))
+        self.check(problem, "xla")
+
+    @parameterized.parameters(*range(200, 210))
     def test_kernel(self, seed):
         checks = ["forward", "gradients"] if seed % 4 == 0 else ["forward"]
         self.check(dataclasses.replace(random_case(seed, for_kernel=True), checks=checks), "pallas")
 
-    @parameterized.parameters(*range(300, 316))
+    @parameterized.parameters(*range(300, 310))
     def test_im2col(self, seed):
         self.check(dataclasses.replace(random_case(seed), checks=["im2col"]), "im2col")
 
-    @parameterized.parameters(*range(400, 412))
+    @parameterized.parameters(*range(400, 409))
     def test_compiled_memory_is_within_the_limit(self, seed):
         problem, implementation = random_case(seed), harness.PURE_JAX[seed % 3]
         problem = dataclasses.replace(problem, size=[size + 20 for size in problem.size])

@@ -15,6 +15,8 @@ from jaxconv.xla.method import Lowering, Method, Strategy
 
 DEFAULT_WORKSPACE = 2**30
 _CACHE_BYTES = 6 * 2**20
+# Below this every lowering runs in microseconds, and one operation compiles fastest.
+_TINY_FLOPS = 2**17
 # Unrolling more taps than this takes longer to compile than it saves.
 _MOST_UNROLLED_TAPS = 64
 
@@ -71,6 +73,8 @@ def _cpu_matmul(family: ModuleType, spec: ConvSpec, y_dtype: str) -> Method:
 
 def _cpu_forward(spec: ConvSpec) -> Method:
     geometry = spec.geometry
+    if geometry.flops < _TINY_FLOPS:
+        return _plain(lowerings.CONV, spec)
     if _is_depthwise(geometry):
         return _plain(lowerings.DEPTHWISE, spec, max(2**20 // geometry.out_channels, 64))
     # A matmul wins with bfloat16 hardware, and on small images, where weights are most of the data.
@@ -103,6 +107,8 @@ def _gains_from_planes(geometry: Geometry) -> bool:
 
 def _cpu_weight_gradient(spec: ConvSpec) -> Method:
     geometry = spec.geometry
+    if geometry.flops < _TINY_FLOPS:
+        return _plain(weight_lowerings.CONV, spec)
     if _is_depthwise(geometry):
         return _plain(weight_lowerings.DEPTHWISE, spec, max(2**16 // geometry.out_channels, 64))
     if _has_narrow_image(geometry):
