@@ -29,7 +29,8 @@ kernel = 3
 patterns = ["dyadic"]
 """
 XLA = 'implementations = ["xla"]\n'
-FIXTURES = pathlib.Path(__file__).with_name("fixtures")
+# What `--benchmark --out` wrote for CASE + XLA in version 1 of the format. Never regenerate it.
+STORED = (pathlib.Path(__file__).with_name("fixtures") / "results_v1.jsonl").read_text()
 
 
 class SweepTestCase(harness.TestCase):
@@ -230,7 +231,7 @@ class RunTest(SweepTestCase):
         self.assertEqual((printed.count("(resumed)"), len(self.records())), (0, 4))
 
     def test_version_1_results_open(self):
-        self.out.write_bytes((FIXTURES / "results_v1.jsonl").read_bytes())
+        self.out.write_text(STORED)
         (stored,) = self.records()
         with mock.patch.object(cli.runner, "environment", lambda _: stored["environment"]):
             status, printed = self.sweep(CASE + XLA, "--resume", "--benchmark")
@@ -242,6 +243,7 @@ class RunTest(SweepTestCase):
         ("notes", ["--resume"], "line 1 is not a sweep's record"),
         ('{"format": "jaxconv-sweep", "version": 2}\n', ["--resume"], "version 2"),
         ('{"format": "jaxconv-sweep", "version": 1}\n', ["--resume"], "line 1 is damaged"),
+        (STORED.replace('"seconds": ', '"seconds": -'), ["--resume"], "line 1 is damaged"),
     )
     def test_an_existing_file_is_never_overwritten(self, content, flags, message):
         self.out.write_text(content)
@@ -272,7 +274,7 @@ class BenchmarkTest(SweepTestCase):
         self.assertEqual("".join(order), "abbaab")
 
     def test_weighting_is_by_time(self):
-        stored = json.loads((FIXTURES / "results_v1.jsonl").read_text())
+        stored = json.loads(STORED)
 
         def layer(share, flops_per_second, speedup):
             figures = stored["benchmark"]["forward"] | {

@@ -9,6 +9,7 @@ config or the command line is wrong.
 """
 
 import importlib.util
+import io
 import pathlib
 import sys
 from collections.abc import Iterator, Sequence
@@ -66,6 +67,8 @@ def main(argv: Sequence[str]) -> int:
 
 
 def run() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A case's name may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(main(sys.argv))
 
 

@@ -67,7 +67,9 @@ def _cases(document: dict[str, Any]) -> list[Case]:
     checks.known_keys(document, ("version", "defaults", "case"))
     version = document.get("version", FORMAT_VERSION)
     if not checks.is_integer(version) or version != FORMAT_VERSION:
-        raise ValueError(f"version={version!r}, but this jaxconv reads version {FORMAT_VERSION}.")
+        raise ValueError(
+            f"version={version!r}, but this jaxconv reads only version = {FORMAT_VERSION}."
+        )
     tables = document.get("case", [])
     if not isinstance(tables, list) or not tables:
         raise ValueError("there are no cases; start each with a line [[case]], in double brackets.")

@@ -107,11 +107,31 @@ def _checked(entry: Any, where: str) -> Record:
             f"{where} has version {entry.get('version')!r}, but this jaxconv reads version "
             f"{FORMAT_VERSION}; upgrade jaxconv, or name another file."
         )
-    fields = [field.name for field in dataclasses.fields(Outcome)]
-    needed = ["name", "implementation", "digest", "case", "environment", *fields]
-    if any(key not in entry for key in needed) or entry["status"] not in STATUSES:
+    if not _is_whole(entry):
         raise ConfigError(f"{where} is damaged; remove that line, and its case will run again.")
     return entry
+
+
+def _is_whole(entry: Record) -> bool:
+    """Whether a record has all that resuming and printing will read."""
+    try:
+        outcome = Outcome(
+            **{field.name: entry[field.name] for field in dataclasses.fields(Outcome)}
+        )
+        texts = [entry["name"], entry["implementation"], entry["digest"], entry["case"]["dtype"]]
+        rates = [
+            rate
+            for each in (outcome.benchmark or {}).values()
+            for rate in (each["seconds"], each["flops_per_second"], *each["speedup"].values())
+        ]
+        return (
+            outcome.status in STATUSES
+            and isinstance(entry["environment"]["versions"], dict)
+            and all(isinstance(text, str) for text in texts)
+            and all(0 < rate < math.inf for rate in rates)
+        )
+    except (AttributeError, KeyError, TypeError):
+        return False
 
 
 def reusable(
@@ -120,7 +140,7 @@ def reusable(
     """The records that `--resume` keeps, by case digest and implementation. Errors are retried."""
 
     def setting(environment: dict[str, Any]) -> Any:
-        versions = dict(environment.get("versions", {}))
+        versions = dict(environment["versions"])
         if not benchmark:
             versions.pop("torch", None)
         return environment.get("device"), versions
