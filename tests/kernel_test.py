@@ -101,7 +101,7 @@ class InterpreterTest(harness.TestCase):
         with jax.default_device(harness.devices()[0]):
             with (
                 mock.patch.object(plgpu, "commit_smem", lambda: None),
-                self.assertRaisesRegex(jax.errors.JaxRuntimeError, "data race"),
+                self.assertRaisesRegex(jax.errors.JaxRuntimeError, "data race|RACE DETECTED"),
                 interpret_pallas(),
             ):
                 call(arrays).block_until_ready()

@@ -47,7 +47,7 @@ def _interpreter() -> Interpreter:
 
 
 def _raise_on_race() -> None:
-    """The interpreter itself only prints races."""
+    """Before JAX 0.12, the interpreter only prints races."""
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
     if gpu_callbacks.get_races().races_found:
