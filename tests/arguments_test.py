@@ -18,6 +18,9 @@ def ones(*shape, dtype="float32"):
 
 
 GOOD = {"x": ones(2, 8, 8, 4), "w": ones(3, 3, 4, 6)}
+INT8 = {name: array.astype("int8") for name, array in GOOD.items()}
+KERNEL = {"implementation": "pallas"}
+STOCHASTIC = Numerics(rounding="stochastic")
 
 
 class BadInputTest(harness.TestCase):
@@ -62,9 +65,31 @@ class BadInputTest(harness.TestCase):
             ValueError,
             "out_dtype='float64'.*enable_x64",
         ),
-        ({"numerics": Numerics(accumulate="exact")}, NotImplementedError, "accumulate='exact'"),
-        ({"numerics": Numerics(rounding="toward_zero")}, NotImplementedError, "rounding="),
-        ({"numerics": Numerics(saturate=True)}, NotImplementedError, "saturate=True"),
+        ({"numerics": Numerics(out_dtype=jnp.int32)}, ValueError, "'int32' is an integer type"),
+        ({"numerics": Numerics(accumulator="complex64")}, ValueError, "accumulator='complex64'"),
+        ({"numerics": STOCHASTIC}, ValueError, "key=None; pass key=jax.random.key"),
+        ({"numerics": STOCHASTIC, "key": 7}, TypeError, "key is 7; pass one Threefry key"),
+        ({"w": INT8["w"]}, TypeError, "w has dtype int8"),
+        ({"x": INT8["x"]}, TypeError, r"w has dtype float32.*w.astype\('int8'\)"),
+        (INT8 | {"bias": ones(6)}, TypeError, "bias has dtype float32.*int32"),
+        (INT8 | {"activation": "silu"}, ValueError, "activation='silu' has no integer form"),
+        (
+            INT8 | {"numerics": Numerics(out_dtype="float32")},
+            ValueError,
+            "out_dtype='float32' does not",
+        ),
+        (INT8 | {"numerics": Numerics(saturate=True)}, ValueError, "saturate=True does not"),
+        (
+            KERNEL | {"numerics": Numerics(accumulate="exact")},
+            NotImplementedError,
+            "accumulate='exact'",
+        ),
+        (
+            KERNEL | {"numerics": STOCHASTIC, "key": ones(2, dtype="uint32")},
+            NotImplementedError,
+            "stochastic",
+        ),
+        (KERNEL | INT8, NotImplementedError, "no int8"),
         ({"norm": "rms"}, NotImplementedError, "norm='rms'"),
         ({"implementation": "pallas"}, NotImplementedError, "not float32 by float32"),
         (
@@ -84,7 +109,8 @@ class BadInputTest(harness.TestCase):
         ({"operands": ("float16",) * 3}, ValueError, "3 entries"),
         ({"round_sum": 16}, TypeError, "round_sum=16"),
         ({"out_dtype": "tf32"}, ValueError, "out_dtype='tf32'"),
-        ({"out_dtype": jnp.int32}, ValueError, "out_dtype='int32' is an integer type"),
+        ({"out_dtype": jnp.int8}, ValueError, "out_dtype='int8'"),
+        ({"round_sum": jnp.int32}, ValueError, "round_sum='int32' is an integer type"),
         ({"accumulate": "precise"}, ValueError, "accumulate='precise'"),
         ({"accumulator": "float16"}, ValueError, "contradicts accumulate='fast'"),
         ({"round_result": "bfloat16", "out_dtype": "float16"}, ValueError, "does not fit"),

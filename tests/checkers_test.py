@@ -11,7 +11,7 @@ from absl.testing import absltest, parameterized
 import jaxconv
 from jaxconv.ops import bilinear
 from jaxconv.ops.implementations import IMPLEMENTATIONS
-from jaxconv.sweep.trial import Trial
+from jaxconv.sweep.conv_trial import ConvTrial
 from jaxconv.testing import ValidationReport, oracle
 
 
@@ -104,7 +104,7 @@ class PlantedFaultTest(harness.TestCase):
     def failures(self, check, pattern="normal", **fields):
         defaults = {"size": [12], "batch": 2, "bias": True, "numerics": "ggml_cudnn"}
         report = ValidationReport()
-        Trial(harness.case(**defaults | fields, checks=[check]), pattern).run("xla", report)
+        ConvTrial(harness.case(**defaults | fields, checks=[check]), pattern).run("xla", report)
         return [error.name for error in report.errors]
 
     def plant(self, fault):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import operator
 
 import harness
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxconv
-from jaxconv.sweep import config, trial
+from jaxconv.sweep import config
 from jaxconv.testing import ValidationReport, oracle
 
 HALF = config.load("half_conv3d")
@@ -64,16 +65,16 @@ class HalfConv3dTest(harness.TestCase):
                 if (index % 6 // 2 + group) % 4 == 2 * bool(case.bias) + case.packed
             ]
         self.assertLen({str(case.numerics) for case in cases}, 3)
-        arrays = trial.make_arrays(dataclasses.replace(cases[0], bias="float32"), "normal")
+        arrays = dataclasses.replace(cases[0], bias="float32").make_arrays("normal")
         x, w = arrays["x"], arrays["w"]
         unbiased = scalar_loop(x, w, cases[0])
         for backend in harness.backends(implementation):
             with backend:
-                convolve = functools.partial(trial.convolution, implementation=implementation)
+                convolve = operator.methodcaller("function", implementation)
                 sums = np.asarray(convolve(cases[0], numerics=GGML)({"x": x, "w": w}))
                 for case in cases:
                     bias = {"bias": arrays["bias"]} if case.bias else {}
-                    y = convolve(case)(trial.packed(case, {"x": x, "w": w, **bias}))
+                    y = convolve(case)(case.prepared({"x": x, "w": w, **bias}))
                     added = arrays["bias"][:, None, None, None] if case.bias else np.float32(0)
                     numerics = case.spec().numerics
                     stepwise = (sums + added if case.bias else sums).astype(
@@ -107,7 +108,7 @@ class HalfConv3dTest(harness.TestCase):
     @parameterized.parameters(*harness.PURE_JAX)
     def test_over_budget(self, implementation):
         """The limit is raised until tiles are whole frames, and the last tile is partial."""
-        arrays = trial.packed(OVER_BUDGET, trial.make_arrays(OVER_BUDGET, "dyadic"))
+        arrays = OVER_BUDGET.prepared(OVER_BUDGET.make_arrays("dyadic"))
 
         def depth(limit):
             options = OVER_BUDGET.options | {"workspace_limit": limit, "platform": "cpu"}
@@ -117,7 +118,7 @@ class HalfConv3dTest(harness.TestCase):
         limit = next(limit for limit in range(2**28, 2**31, 2**24) if depth(limit) in (2, 4, 5))
         problem = dataclasses.replace(OVER_BUDGET, workspace_limit=limit)
         self.check(problem, implementation)
-        compiled = jax.jit(trial.convolution(problem, implementation)).lower(arrays).compile()
+        compiled = jax.jit(problem.function(implementation)).lower(arrays).compile()
         self.assertLessEqual(compiled.memory_analysis().temp_size_in_bytes, limit)
 
 

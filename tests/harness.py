@@ -16,8 +16,9 @@ from absl.testing import parameterized
 import jaxconv
 from jaxconv.ops.implementations import IMPLEMENTATIONS
 from jaxconv.pallas import target
-from jaxconv.sweep.case import Case
-from jaxconv.sweep.trial import Trial, convolution
+from jaxconv.sweep.contraction_case import ContractionCase
+from jaxconv.sweep.conv_case import ConvCase
+from jaxconv.sweep.runner import trial_of
 from jaxconv.testing import ValidationReport, data, interpret_pallas
 
 # NVIDIA's plugin can compile with no GPU, but only registers itself if JAX is not looking for one.
@@ -64,16 +65,22 @@ def backends(implementation):
 
 
 def dyadic(shape, dtype="bfloat16", seed=0):
-    return data.make("dyadic", shape, dtype, np.random.default_rng([seed, *shape]))
+    return data.make("dyadic", shape, dtype, data.stream(seed, *shape))
 
 
 def normal(shape, dtype="float32", seed=0, scale=1.0):
-    return data.make("normal", shape, dtype, np.random.default_rng([seed, *shape]), scale)
+    return data.make("normal", shape, dtype, data.stream(seed, *shape), terms=scale**-2)
 
 
 def case(**fields):
     defaults = {"name": "test", "in_channels": 8, "out_channels": 8, "kernel": 3}
-    return Case(**defaults | fields)
+    return ConvCase(**defaults | fields)
+
+
+def contraction(subscripts, a_shape, b_shape, **fields):
+    return ContractionCase(
+        name="test", subscripts=subscripts, a_shape=a_shape, b_shape=b_shape, **fields
+    )
 
 
 def supports(implementation, problem):
@@ -109,7 +116,7 @@ def tiled(problem, implementation, share):
 
 def temporary_bytes(problem, implementation):
     with jax.enable_x64(problem.needs_x64):
-        lowered = jax.jit(convolution(problem, implementation)).lower(problem.shapes())
+        lowered = jax.jit(problem.function(implementation)).lower(problem.shapes())
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
 
@@ -129,16 +136,17 @@ class TestCase(chex.TestCase):
             np.asarray(actual, np.float64), np.asarray(expected, np.float64), strict=True
         )
 
-    def check(self, problem, implementation, transform=lambda call: call):
+    def check(self, problem, implementation="xla", transform=lambda call: call):
         """Runs a case's checks on every backend. Where sums are exact, their bits must agree."""
         report = ValidationReport()
         with jax.enable_x64(problem.needs_x64):
             for pattern in problem.patterns:
-                trial, outputs = Trial(problem, pattern, transform), []
+                trial, outputs = trial_of(problem, pattern, transform=transform), []
                 for backend in backends(implementation):
                     with backend:
                         outputs.append(trial.run(implementation, report))
-                self.assertTrue(np.isfinite(outputs[0]).all())
+                if pattern not in data.EXTREME_PATTERNS:
+                    self.assertTrue(np.isfinite(outputs[0]).all())
                 for output in outputs[1:] if trial.is_exact else ():
                     # Adding zero settles the sign of a zero sum, which fast mode leaves open.
                     cpu, other = (each + np.zeros((), each.dtype) for each in (outputs[0], output))

@@ -16,7 +16,7 @@ import jaxconv
 from jaxconv.ops.implementations import IMPLEMENTATIONS
 from jaxconv.pallas import config as tile_config
 from jaxconv.pallas.target import Target
-from jaxconv.sweep import config, trial
+from jaxconv.sweep import config
 from jaxconv.testing import hopper, interpret_pallas
 
 WAN = config.load("wan_full")
@@ -60,7 +60,7 @@ def shape_case(name):
 
 
 def lower_for_cuda(case):
-    call = jax.jit(trial.convolution(case, "pallas"))
+    call = jax.jit(case.function("pallas"))
     return call.trace(case.shapes()).lower(lowering_platforms=("cuda",)).as_text()
 
 
@@ -76,12 +76,12 @@ class RunTest(harness.TestCase):
     @parameterized.parameters(*SHAPES)
     def test_bitwise_equal_to_the_reference(self, name):
         case = shape_case(name)
-        arrays = trial.make_arrays(case, "dyadic")
+        arrays = case.make_arrays("dyadic")
         with jax.default_device(harness.devices()[0]):
-            expected = np.asarray(trial.convolution(case, "reference")(arrays))
+            expected = np.asarray(case.function("reference")(arrays))
         for backend in harness.backends("pallas"):
             with backend:
-                actual = np.asarray(trial.convolution(case, "pallas")(arrays))
+                actual = np.asarray(case.function("pallas")(arrays))
             zero = np.zeros((), expected.dtype)  # The sign of a zero sum is left open.
             self.assert_bitwise(actual + zero, expected + zero)
 
@@ -89,15 +89,15 @@ class RunTest(harness.TestCase):
     def test_full_size_wan_layer_on_hardware(self, case):
         if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
             self.skipTest("needs a Hopper GPU")
-        arrays = jax.device_put(trial.make_arrays(case, "dyadic"))
-        y, expected = (trial.convolution(case, name)(arrays) for name in ("pallas", "im2col"))
+        arrays = jax.device_put(case.make_arrays("dyadic"))
+        y, expected = (case.function(name)(arrays) for name in ("pallas", "im2col"))
         self.assertTrue(bool((y == expected).all() & (y != 0).any()))
 
 
 class InterpreterTest(harness.TestCase):
     def test_a_missing_fence_is_reported_as_a_race(self):
         case = shape_case("three_channels")
-        call, arrays = trial.convolution(case, "pallas"), trial.make_arrays(case, "dyadic")
+        call, arrays = case.function("pallas"), case.make_arrays("dyadic")
         with jax.default_device(harness.devices()[0]):
             with (
                 mock.patch.object(plgpu, "commit_smem", lambda: None),
@@ -107,19 +107,19 @@ class InterpreterTest(harness.TestCase):
                 call(arrays).block_until_ready()
             jax.clear_caches()
             with interpret_pallas():  # The failure must not spoil later calls.
-                self.assert_values(call(arrays), trial.convolution(case, "xla")(arrays))
+                self.assert_values(call(arrays), case.function("xla")(arrays))
 
     def test_the_negative_start_patch_is_still_needed(self):
         """When this fails on the oldest supported JAX, delete `_fill_below_zero`."""
         from jax._src.pallas.mosaic_gpu.interpret.shared_memory import GPUSharedMemory
 
         case = harness.case(size=[200], padding=1, dtype="bfloat16")
-        arrays = trial.make_arrays(case, "dyadic")
+        arrays = case.make_arrays("dyadic")
         with jax.default_device(harness.devices()[0]), interpret_pallas():
             stock = GPUSharedMemory.get_buffer_content.__wrapped__
             with mock.patch.object(GPUSharedMemory, "get_buffer_content", stock):
-                unpatched = np.asarray(trial.convolution(case, "pallas")(arrays))
-            self.assertTrue((unpatched != trial.convolution(case, "xla")(arrays)).any())
+                unpatched = np.asarray(case.function("pallas")(arrays))
+            self.assertTrue((unpatched != case.function("xla")(arrays)).any())
 
     def test_a_function_traced_inside_the_context_is_not_reused_outside(self):
         x, w = harness.dyadic((1, 4, 8)), harness.dyadic((1, 8, 8))
@@ -179,13 +179,13 @@ class LowerTest(harness.TestCase):
 
     @parameterized.parameters(*harness.PURE_JAX, None)
     def test_the_other_implementations_lower_with_gradients_and_no_kernel(self, implementation):
-        gradient = jax.grad(lambda arrays: trial.convolution(WAN[-2], implementation)(arrays).sum())
+        gradient = jax.grad(lambda arrays: WAN[-2].function(implementation)(arrays).sum())
         lowered = jax.jit(gradient).trace(WAN[-2].shapes()).lower(lowering_platforms=("cuda",))
         self.assertNotIn("mosaic_gpu", lowered.as_text())
 
     def test_strided_and_dilated_layers_avoid_cudnn(self):
         case = harness.case(size=[16], stride=2, dilation=2, padding="same", dtype="bfloat16")
-        traced = jax.jit(trial.convolution(case, None)).trace(case.shapes())
+        traced = jax.jit(case.function(None)).trace(case.shapes())
         self.assertNotIn(
             "convolution", array_operations(traced.lower(lowering_platforms=("cuda",)).as_text())
         )
@@ -220,7 +220,7 @@ class CompileTest(harness.TestCase):
     def assemble(self, case):
         if hopper.toolkit() is None and not os.environ.get("CI"):
             self.skipTest("needs NVIDIA's compiler, which the test extra installs on Linux")
-        return hopper.compile_for_hopper(trial.convolution(case, "pallas"), case.shapes())
+        return hopper.compile_for_hopper(case.function("pallas"), case.shapes())
 
     def compile(self, case):
         assembly = self.assemble(case)

@@ -38,7 +38,7 @@ class RoundNearestTest(harness.TestCase):
                 self.assert_bitwise(expected, x.astype(dtype).astype(source))
         for device in harness.devices():
             with jax.default_device(device), jax.enable_x64():
-                actual = self.variant(lambda x: rounding.round_nearest(x, dtype))(jnp.asarray(x))
+                actual = self.variant(lambda x: rounding.round_to(x, dtype))(jnp.asarray(x))
                 self.assert_bitwise(actual, expected)
 
     @parameterized.parameters("float16", "bfloat16", "tf32")
@@ -46,7 +46,7 @@ class RoundNearestTest(harness.TestCase):
         x = np.random.default_rng(0).integers(2**32, size=200_000, dtype=np.uint32).view("float32")
         with np.errstate(invalid="ignore"):
             self.assert_values(
-                rounding.round_nearest(jnp.asarray(x), target), oracle.round_to(x, target)
+                rounding.round_to(jnp.asarray(x), target), oracle.round_to(x, target)
             )
 
     @parameterized.parameters("silu", "gelu")

@@ -16,7 +16,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from jaxconv.ops.implementations import IMPLEMENTATIONS
-from jaxconv.sweep import benchmark, cli, config, peers, table, trial
+from jaxconv.sweep import benchmark, cli, config, peers, table
 from jaxconv.sweep.worker import Worker, WorkerDied
 
 CASE = """
@@ -304,10 +304,8 @@ class BenchmarkTest(SweepTestCase):
             residual=True,
             activation=["leaky_relu", 0.5],
         )
-        arrays = trial.make_arrays(case, "dyadic")
-        self.assert_values(
-            peers.plain_lax(case.spec())(arrays), trial.convolution(case, None)(arrays)
-        )
+        arrays = case.make_arrays("dyadic")
+        self.assert_values(peers.plain_lax(case.spec())(arrays), case.function(None)(arrays))
 
 
 if __name__ == "__main__":

@@ -6,31 +6,65 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxconv.numerics import rounding
+from jaxconv.numerics import arithmetic, rounding
+from jaxconv.numerics.arithmetic import Arithmetic
+from jaxconv.spec import formats
 from jaxconv.spec.activation import Activation
 from jaxconv.spec.conv import ConvSpec
+from jaxconv.spec.numerics import Numerics
 
 
 def apply(
-    total: jax.Array, bias: jax.Array | None, residual: jax.Array | None, spec: ConvSpec
+    total: jax.Array,
+    bias: jax.Array | None,
+    residual: jax.Array | None,
+    spec: ConvSpec,
+    noise: jax.Array | None = None,
 ) -> jax.Array:
-    """Turns sums into outputs. `bias` and `residual` must broadcast against `total`."""
-    value = rounding.round_nearest(total, spec.numerics.round_sum).astype(spec.epilogue_dtype)
+    """Turns a convolution's sums into outputs. The other arrays must broadcast against `total`."""
+    ops, wide = arithmetic.for_numerics(spec.numerics), spec.epilogue_dtype
+    value = ops.convert(rounding.round_to(total, spec.numerics.round_sum), wide)
     for addend in (bias, residual):
         if addend is not None:
-            value = value + addend.astype(value.dtype)
-    return store(activate(value, spec.activation), spec)
+            value = ops.add(value, ops.convert(addend, wide))
+    return store(activate(value, spec.activation, ops), spec.numerics, noise)
 
 
-def activate(z: jax.Array, activation: Activation | None) -> jax.Array:
+def scale_and_add(
+    total: jax.Array,
+    alpha: jax.Array | None,
+    beta: jax.Array | None,
+    c: jax.Array | None,
+    numerics: Numerics,
+) -> jax.Array:
+    """Steps 4 and 5 of a contraction. A scalar of None is one, and a zero drops its term."""
+    ops = arithmetic.for_numerics(numerics)
+
+    def scaled(x: jax.Array, scalar: jax.Array | None) -> jax.Array:
+        if scalar is None:
+            return x
+        product = jnp.where(ops.comparable(scalar) == 0, 0, ops.multiply(x, scalar))
+        return lax.optimization_barrier(product)  # Or the addition would make it an FMA.
+
+    value = scaled(rounding.round_to(total, numerics.round_sum), alpha)
+    if c is None:
+        return value
+    both = ops.add(value, scaled(ops.convert(c, value.dtype.name), beta))
+    return both if beta is None else jnp.where(ops.comparable(beta) == 0, value, both)
+
+
+def activate(
+    z: jax.Array, activation: Activation | None, ops: Arithmetic = arithmetic.NATIVE
+) -> jax.Array:
     """Step 6. NaN passes through, and the slopes at zero are PyTorch's."""
     match activation:
         case None:
             return z
         case Activation("relu"):
-            return jnp.where(z <= 0, 0, z)
+            return jnp.where(ops.comparable(z) <= 0, 0, z)
         case Activation("leaky_relu", slope):
-            return jnp.where(z > 0, z, z * slope)
+            # z appears once, or the transpose would add two cotangents with the backend's own add.
+            return ops.multiply(z, jnp.where(ops.comparable(z) > 0, jnp.ones_like(z), slope))
         case Activation("silu"):
             return z * lax.logistic(z)
         case Activation("gelu"):
@@ -38,7 +72,13 @@ def activate(z: jax.Array, activation: Activation | None) -> jax.Array:
     raise AssertionError(activation)
 
 
-def store(value: jax.Array, spec: ConvSpec) -> jax.Array:
-    """Steps 7 and 8."""
-    value = rounding.round_nearest(value, spec.numerics.round_result)
-    return rounding.cast(value, spec.numerics.out_dtype)
+def store(value: jax.Array, numerics: Numerics, noise: jax.Array | None = None) -> jax.Array:
+    """Steps 7 and 8. `round_result` fits in `out_dtype`, so only one of them rounds."""
+    dtype = numerics.out_dtype
+    if numerics.round_result or numerics.rounding != "nearest" or numerics.saturate:
+        target = numerics.round_result or dtype
+        value = rounding.round_to(value, target, numerics.rounding, numerics.saturate, noise)
+    if numerics.is_portable and dtype in formats.COMPLEX_DTYPES:  # Each part gets the one NaN.
+        parts = (arithmetic.convert(part, part.dtype.name) for part in (value.real, value.imag))
+        return lax.complex(*parts)
+    return arithmetic.for_numerics(numerics).convert(value, dtype)

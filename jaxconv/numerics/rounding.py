@@ -12,59 +12,124 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxconv.numerics import bits
 from jaxconv.spec import formats
 from jaxconv.spec.formats import FORMATS, Format
 
+NOISE_BITS = 32
 
-def round_nearest(x: jax.Array, target: str | None) -> jax.Array:
-    """Rounds float32 or float64 values to `target` once, ties to even, and keeps their dtype."""
-    source = FORMATS[x.dtype.name]
-    if target is None or source.fits_in(FORMATS[target]):
+
+def round_to(
+    x: jax.Array,
+    target: str | None,
+    mode: str = "nearest",
+    saturate: bool = False,
+    noise: jax.Array | None = None,
+) -> jax.Array:
+    """Rounds float32 or float64 values to `target` once, and keeps their dtype.
+
+    Stochastic rounding takes a uniform uint32 for each element in `noise`.
+    """
+    if target not in FORMATS:
         return x
-    bits = lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
-    magnitude = bits & np.iinfo(bits.dtype).max
-    rounded = _round_magnitude(magnitude, source, FORMATS[target])
-    return lax.bitcast_convert_type(rounded | (bits ^ magnitude), x.dtype)
+    source = FORMATS[x.dtype.name]
+    to = source if source.fits_in(FORMATS[target]) else FORMATS[target]
+    if to is source and not saturate:
+        return x
+    if to.truncates and mode == "nearest":
+        mode = "toward_zero"
+    magnitude = bits.magnitude(x)
+    if to is source:
+        rounded = magnitude
+    elif mode == "nearest":
+        rounded = _nearest(magnitude, source, to)
+    else:
+        rounded = _truncated(magnitude, source, to, noise if mode == "stochastic" else None)
+    rounded = _within_range(rounded, magnitude, source, to, saturate, mode == "toward_zero")
+    result = rounded | bits.sign(x)
+    return bits.to_float(jnp.where(rounded == 0, 0, result) if to.specials == "fnuz" else result)
 
 
-def _round_magnitude(magnitude: jax.Array, source: Format, target: Format) -> jax.Array:
-    """The bits of non-negative floats sort as their values do, and carries reach the exponent."""
-
-    def bits_of(value: float) -> np.ndarray:
-        return np.array(value, source.dtype).view(magnitude.dtype)
-
+def _nearest(magnitude: jax.Array, source: Format, target: Format) -> jax.Array:
+    """Ties go to even. A carry out of the fraction reaches the exponent, as it should."""
     has_own_subnormals = target.min_exponent > source.min_exponent
     dropped: jax.Array | int = source.fraction_bits - target.fraction_bits
     if has_own_subnormals:
-        exponent = (magnitude >> source.fraction_bits) - source.max_exponent
-        lost = jnp.maximum(target.min_exponent - exponent, 0)
-        dropped = dropped + jnp.minimum(lost, target.fraction_bits)
+        dropped = dropped + jnp.minimum(_lost_bits(magnitude, source, target), target.fraction_bits)
     # With the whole fraction dropped, the last bit kept is the implicit one.
     odd = ((magnitude | (1 << source.fraction_bits)) >> dropped) & 1
     rounded = (magnitude + ((1 << (dropped - 1)) - 1) + odd) >> dropped << dropped
-    if has_own_subnormals:
-        smallest = bits_of(target.smallest)
-        rounded = jnp.where(
-            magnitude > bits_of(target.smallest / 2), jnp.maximum(rounded, smallest), 0
-        )
-    infinity = bits_of(np.inf)
-    rounded = jnp.where(rounded > bits_of(target.largest), infinity, rounded)
+    if not has_own_subnormals:
+        return rounded
+    smallest, half = (bits.constant(target.smallest / n, source.dtype) for n in (1, 2))
+    return jnp.where(magnitude > half, jnp.maximum(rounded, smallest), 0)
+
+
+def _lost_bits(magnitude: jax.Array, source: Format, target: Format) -> jax.Array:
+    """How many binades each value lies below the target's normal range."""
+    exponent = jnp.maximum(magnitude >> source.fraction_bits, 1) - source.max_exponent
+    return jnp.maximum(target.min_exponent - exponent, 0)
+
+
+def _truncated(
+    magnitude: jax.Array, source: Format, target: Format, noise: jax.Array | None
+) -> jax.Array:
+    """Adds `noise` just below the last bit that is kept, and rounds toward zero."""
+    dropped = source.fraction_bits - target.fraction_bits + _lost_bits(magnitude, source, target)
+    underflows = dropped > source.fraction_bits
+    step = 1 << jnp.minimum(dropped, source.fraction_bits)
+    down = jnp.where(underflows, 0, magnitude & -step)
+    if noise is None:
+        return down
+    up = jnp.where(underflows, bits.constant(target.smallest, source.dtype), down + step)
+    rest = jnp.where(underflows, bits.decompose(bits.to_float(magnitude))[0], magnitude - down)
+    last = 8 * magnitude.dtype.itemsize - 1
+    share = rest >> jnp.clip(dropped - NOISE_BITS, 0, last) << jnp.maximum(NOISE_BITS - dropped, 0)
+    return jnp.where(share.astype(np.uint32) > ~noise, up, down)
+
+
+def _within_range(
+    rounded: jax.Array,
+    magnitude: jax.Array,
+    source: Format,
+    target: Format,
+    saturate: bool,
+    toward_zero: bool,
+) -> jax.Array:
+    infinity, nan, largest = (
+        bits.constant(value, source.dtype) for value in (np.inf, np.nan, target.largest)
+    )
+    beyond = infinity if target.specials == "ieee" else nan
+    overflow = largest if saturate or toward_zero else beyond
+    rounded = jnp.where(rounded > largest, overflow, rounded)
+    # Saturation clamps inf too, except in the fnuz formats, whose hardware makes it NaN.
+    from_infinity = largest if saturate and target.specials != "fnuz" else beyond
+    if from_infinity != overflow:
+        rounded = jnp.where(magnitude == infinity, from_infinity, rounded)
     return jnp.where(magnitude > infinity, magnitude, rounded)
 
 
 def cast(x: jax.Array, dtype: str) -> jax.Array:
     """Converts with one rounding. The caller keeps XLA from undoing it, with a barrier."""
+    if x.dtype != dtype and dtype in formats.FP8_DTYPES:
+        return portable_cast(x, dtype)  # XLA would round to float16 on the way.
     if x.dtype == np.float64 and dtype in formats.HALF_DTYPES:
-        x = round_nearest(x, dtype)  # XLA would round to float32 on the way.
+        x = round_to(x, dtype)  # XLA would round to float32 on the way.
     return x.astype(dtype)
+
+
+def portable_cast(x: jax.Array, dtype: str, *how: Any) -> jax.Array:
+    """`round_to` and then a change of type, with the same bits on any backend."""
+    if dtype not in FORMATS:
+        return x.astype(dtype)
+    return bits.recast(round_to(bits.recast(x, formats.widened(x.dtype.name)), dtype, *how), dtype)
 
 
 def round_operand(x: jax.Array, target: str | None, dtype: str) -> jax.Array:
     """Step 1: the values of x rounded to `target`, in a `dtype` that holds them."""
     if formats.after_rounding(x.dtype.name, target) == x.dtype.name:
         return x.astype(dtype)
-    wide = x.astype(formats.promote(x.dtype.name, "float32"))
-    return round_nearest(wide, target).astype(dtype)
+    return round_to(x.astype(formats.widened(x.dtype.name)), target).astype(dtype)
 
 
 def cast_tangent(tangent: jax.Array, dtype: str) -> jax.Array:

@@ -1,10 +1,14 @@
 """Accepting what callers pass as arrays."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jaxconv.numerics import noise
 
 
 def as_array(name: str, value: Any) -> jax.Array:
@@ -16,13 +20,35 @@ def as_array(name: str, value: Any) -> jax.Array:
         return jnp.asarray(value)
     except (TypeError, ValueError) as error:
         shown = f"an array of {value.dtype}" if hasattr(value, "dtype") else repr(value)[:60]
-        raise TypeError(f"{name} is {shown}; pass a JAX or NumPy array of floats.") from error
+        raise TypeError(f"{name} is {shown}; pass a JAX or NumPy array of numbers.") from error
 
 
 def require_x64_for(**dtypes: str) -> None:
     for name, dtype in dtypes.items():
-        if dtype == "float64" and not jax.config.jax_enable_x64:
+        if dtype in ("float64", "complex128") and not jax.config.jax_enable_x64:
             raise ValueError(
-                f"{name}='float64' needs JAX's 64-bit mode; make the call inside "
+                f"{name}={dtype!r} needs JAX's 64-bit mode; make the call inside "
                 "`with jax.enable_x64():`, or set JAX_ENABLE_X64=1."
             )
+
+
+def key_words(key: Any, rounding: str, shape: Sequence[int]) -> jax.Array | None:
+    """The key as a pair of uint32, or None unless the rounding is stochastic."""
+    if rounding != "stochastic":
+        return None
+    if key is None:
+        raise ValueError("rounding='stochastic' has key=None; pass key=jax.random.key(seed).")
+    is_typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    words = jax.random.key_data(key) if is_typed else key
+    if getattr(words, "shape", None) != (2,) or words.dtype != np.uint32:
+        shown = f"{key.dtype}{list(key.shape)}" if hasattr(key, "shape") else repr(key)
+        raise TypeError(
+            f"key is {shown}; pass one Threefry key, such as "
+            "jax.random.key(seed, impl='threefry2x32')."
+        )
+    if math.prod(shape) > noise.MOST_ELEMENTS:
+        raise ValueError(
+            f"rounding='stochastic' numbers at most 2**32 elements, and the result has shape "
+            f"{tuple(shape)}; split it, and give each part its own key."
+        )
+    return jnp.asarray(words)

@@ -1,10 +1,11 @@
-"""The bilinear core of a convolution, with its JVP, transpose and batching rules.
+"""The bilinear core of a convolution or a contraction, with its JVP, transpose and batching rules.
 
 The scalar sum(conv(x, w) * y) is linear in each of x, w and y. Its derivative with respect to one
 of them is a bilinear function of the other two: the convolution for y, and its two gradients for x
 and w. So one primitive, told which of the three to `produce`, is closed under differentiation.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,44 +13,64 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
 from jaxconv.ops import primitive
+from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.layout import Layout
+from jaxconv.spec.numerics import Numerics
+from jaxconv.spec.summation import OPERANDS, Sum
+from jaxconv.sums import contract, conv
 from jaxconv.xla import forward
 from jaxconv.xla.input_gradient import input_gradient
 from jaxconv.xla.method import Strategy
 from jaxconv.xla.weight_gradient import weight_gradient
 
-_OPERANDS = {"y": ("x", "w"), "x": ("y", "w"), "w": ("x", "y")}
+type Spec = ConvSpec | ContractSpec
 
 
 def tangent_sums(
-    x: jax.Array, w: jax.Array, tangent: str, spec: ConvSpec, strategy: Strategy, narrow: str
+    x: jax.Array,
+    w: jax.Array,
+    tangent: str,
+    spec: Spec,
+    strategy: Strategy | None = None,
+    narrow: str | None = None,
 ) -> jax.Array:
     """Step 3 alone, where the operand named by `tangent` is a tangent, and so is not rounded.
 
     The caller promises that the result's cotangent will fit in the dtype `narrow`, which lets the
     backward sums use half-precision hardware without rounding anything.
     """
-    bare = spec.replace(
-        bias_dtype=None, residual_dtype=None, activation=None, weight_layout=Layout.CHANNELS_LAST
-    ).with_numerics(round_sum=None, round_result=None, out_dtype=spec.numerics.accumulator)
-    w = w.transpose(spec.weight_layout.weight_axes(w.ndim))
-    return bilinear_p.bind(
-        x, w, produce="y", spec=_unrounded(bare, tangent), strategy=strategy, narrow=narrow
+    spec = _unrounded(spec.replace(numerics=spec.numerics.for_tangents()), tangent)
+    if isinstance(spec, ConvSpec):
+        w = w.transpose(spec.weight_layout.weight_axes(w.ndim))
+        spec = spec.replace(
+            bias_dtype=None,
+            residual_dtype=None,
+            activation=None,
+            weight_layout=Layout.CHANNELS_LAST,
+        )
+    return bilinear_p.bind(x, w, produce="y", spec=spec, strategy=strategy, narrow=narrow)
+
+
+def spread(
+    tangent: jax.Array, axes: Sequence[str], factor: jax.Array, spec: ContractSpec
+) -> jax.Array:
+    """A tangent with these of the output's axes, times a factor with all of them or none.
+
+    Transposed, it is a sum over the other axes, which follows `accumulate`.
+    """
+    y = spec.sum.y
+    problem = Sum(
+        tuple(loop for loop in spec.sum.loops if loop[0] in y), tuple(axes), y[: factor.ndim], y
     )
+    numerics = Numerics(accumulate=spec.numerics.accumulate, accumulator=factor.dtype)
+    plain = ContractSpec(problem, numerics, tangent.dtype.name, factor.dtype.name)
+    return tangent_sums(tangent, factor, "x", plain.replace(workspace_limit=spec.workspace_limit))
 
 
-def _unrounded(spec: ConvSpec, operand: str) -> ConvSpec:
+def _unrounded(spec: Spec, operand: str) -> Spec:
     formats = zip("xw", spec.numerics.operands, strict=True)
     return spec.with_numerics(operands=[None if name == operand else to for name, to in formats])
-
-
-def _result(produce: str, spec: ConvSpec) -> tuple[tuple[int, ...], str]:
-    return {
-        "x": (spec.layout.stored(spec.geometry.x_shape), spec.x_dtype),
-        "w": (spec.geometry.w_shape, spec.w_dtype),
-        "y": (spec.out_shape, spec.numerics.out_dtype),
-    }[produce]
 
 
 def _compute(
@@ -57,16 +78,22 @@ def _compute(
     b: jax.Array,
     *,
     produce: str,
-    spec: ConvSpec,
-    strategy: Strategy,
+    spec: Spec,
+    strategy: Strategy | None,
     narrow: str | None,
     platform: str,
 ) -> jax.Array:
     del narrow
-    if spec.geometry.batch == 0:
-        return jnp.zeros(*_result(produce, spec))
+    shape, dtype = spec.type_of(produce)
+    if 0 in (a.size, b.size, *shape):
+        return jnp.zeros(shape, dtype)
+    if isinstance(spec, ContractSpec):
+        return contract.bilinear(a, b, produce, spec, platform)
+    if conv.is_needed(spec):
+        return contract.bilinear(a, b, produce, conv.as_contraction(spec), platform).reshape(shape)
+    assert strategy is not None
     if produce == "y":
-        return forward.conv(a, b, None, None, spec, platform, strategy)
+        return forward.conv(a, b, None, None, None, spec, platform, strategy)
     gradient = input_gradient if produce == "x" else weight_gradient
     return gradient(a, b, spec, platform, strategy)
 
@@ -75,14 +102,14 @@ bilinear_p = primitive.define("jaxconv_bilinear", _compute)
 
 
 @bilinear_p.def_abstract_eval
-def _abstract_eval(a: Any, b: Any, *, produce: str, spec: ConvSpec, **_: Any) -> Any:
-    return primitive.result_type(a, *_result(produce, spec))
+def _abstract_eval(a: Any, b: Any, *, produce: str, spec: Spec, **_: Any) -> Any:
+    return primitive.result_type(a, *spec.type_of(produce))
 
 
 def _jvp(position: int) -> Any:
-    def rule(tangent: jax.Array, *arrays: jax.Array, spec: ConvSpec, **params: Any) -> jax.Array:
+    def rule(tangent: jax.Array, *arrays: jax.Array, spec: Spec, **params: Any) -> jax.Array:
         operands = [tangent if index == position else array for index, array in enumerate(arrays)]
-        name = _OPERANDS[params["produce"]][position]
+        name = OPERANDS[params["produce"]][position]
         return bilinear_p.bind(*operands, spec=_unrounded(spec, name), **params)
 
     return rule
@@ -92,28 +119,32 @@ def _transpose(
     cotangent: Any,
     *arrays: Any,
     produce: str,
-    spec: ConvSpec,
-    strategy: Strategy,
+    spec: Spec,
+    strategy: Strategy | None,
     narrow: str | None,
 ) -> list[jax.Array | None]:
     if isinstance(cotangent, ad.Zero):
         return [None, None]
-    known = dict(zip(_OPERANDS[produce], arrays, strict=True))
+    known = dict(zip(OPERANDS[produce], arrays, strict=True))
     (wanted,) = (name for name, array in known.items() if ad.is_undefined_primal(array))
     if wanted == "y":
         spec = spec.with_numerics(out_dtype=known["y"].aval.dtype)
     known[produce] = cotangent.astype(narrow) if narrow else cotangent
     result = bilinear_p.bind(
-        *(known[name] for name in _OPERANDS[wanted]),
+        *(known[name] for name in OPERANDS[wanted]),
         produce=wanted,
         spec=spec,
         strategy=strategy,
         narrow=None,
     )
-    return [result if name == wanted else None for name in _OPERANDS[produce]]
+    return [result if name == wanted else None for name in OPERANDS[produce]]
 
 
 def _batch(arrays: Any, dims: Any, **params: Any) -> tuple[jax.Array, int]:
+    if isinstance(spec := params["spec"], ContractSpec):
+        names = OPERANDS[params["produce"]]
+        stacked, problem = primitive.batch_sum(arrays, dims, names, spec.sum, params["produce"])
+        return bilinear_p.bind(*stacked, **params | {"spec": spec.replace(sum=problem)}), 0
     # A weight gradient sums over the batch, so mapped items cannot join it.
     merges = [params["produce"] != "w", False]
     return primitive.batch(bilinear_p, arrays, dims, merges, params)

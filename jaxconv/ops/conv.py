@@ -40,10 +40,12 @@ def conv(
 
     Products are summed in float32 (float64 for float64 input), never in TF32 or half precision.
     The bias, residual and activation are applied at that width, and the result is rounded once.
-    `numerics` adds other roundings. All of them are straight-through under differentiation.
+    `numerics` adds other roundings, and sums whose bits are the same on every backend. All
+    roundings are straight-through under differentiation.
 
     Args:
-      x: (N, *S, Cin), or (N, Cin, *S) if channels-first. float64, float32, float16 or bfloat16.
+      x: (N, *S, Cin), or (N, Cin, *S) if channels-first. float64, float32, float16, bfloat16,
+        fp8, or int8 if w is too.
       w: (*K, Cin/groups, Cout), or (Cout, Cin/groups, *K) if channels-first, or packed weights.
       bias: (Cout,).
       stride: One value, or one for each spatial axis.
@@ -59,7 +61,7 @@ def conv(
         ("leaky_relu", slope).
       norm: Reserved for a fused normalisation. It must be None.
       numerics: Where to round, and to what.
-      key: Reserved for stochastic rounding. Rounding to nearest does not read it.
+      key: A random key, for stochastic rounding. The other modes do not read it.
       workspace_limit: The most temporary memory that the call may use, in bytes.
       implementation: "reference", "im2col", "xla", "pallas", or None for the best one known to be
         right. A named one never falls back to another.
@@ -71,7 +73,6 @@ def conv(
       ValueError, TypeError: An argument is wrong, or `workspace_limit` cannot be met.
       NotImplementedError: The implementation cannot run this call.
     """
-    del key
     operands, spec = check_call(
         arrays.as_array,
         x,
@@ -89,6 +90,8 @@ def conv(
         numerics=numerics,
         workspace_limit=workspace_limit,
     )
+    if (words := arrays.key_words(key, spec.numerics.rounding, spec.out_shape)) is not None:
+        operands.append(words)
     name = implementations.implementation_name(implementation)
     interpreter = current_interpreter.value if name == "pallas" else None
     return _conv(*operands, spec=spec, implementation=name, interpreter=interpreter)

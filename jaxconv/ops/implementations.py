@@ -11,6 +11,7 @@ from jaxconv.pallas.target import Target
 from jaxconv.spec import checks
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.plan import Plan
+from jaxconv.sums import conv as sums
 from jaxconv.xla import forward, strategies
 from jaxconv.xla.method import Strategy
 
@@ -20,41 +21,36 @@ class Implementation:
     """One way to run `conv`.
 
     Attributes:
-      limits: Why it cannot run a spec on a target, or None if it can.
+      why_unsupported: Why it cannot run a spec on a target, or None if it can.
       plan: How it would. Raises ValueError if the workspace limit cannot be met.
-      run: Takes x, w, bias, residual, the spec and the target, and does all eight steps.
+      run: Takes x, w, bias, residual, the key, the spec and the target, and does all eight steps.
       gradients: The XLA strategy that computes its tangents and cotangents.
       why_not_default: Why `implementation=None` passes it over.
     """
 
-    limits: Callable[[ConvSpec, Target], str | None]
+    why_unsupported: Callable[[ConvSpec, Target], str | None]
     plan: Callable[[ConvSpec, Target], Plan]
     run: Callable[..., jax.Array]
     gradients: Strategy
     why_not_default: str | None
 
-    def why_unsupported(self, spec: ConvSpec, target: Target) -> str | None:
-        return why_numerics_unsupported(spec) or self.limits(spec, target)
-
-
-def why_numerics_unsupported(spec: ConvSpec) -> str | None:
-    for field, supported in (("accumulate", "fast"), ("rounding", "nearest"), ("saturate", False)):
-        if (value := getattr(spec.numerics, field)) != supported:
-            return f"{field}={value!r} is not implemented; pass {field}={supported!r}"
-    return None
-
 
 def _pure_jax(strategy: Strategy, why_not_default: str | None) -> Implementation:
-    def run(x: Any, w: Any, bias: Any, residual: Any, spec: ConvSpec, target: Target) -> jax.Array:
-        return forward.conv(x, w, bias, residual, spec, target.platform, strategy)
+    """Where the result has only one right value, they all compute it in the same way."""
 
-    return Implementation(
-        lambda spec, target: None,
-        lambda spec, target: forward.plan(spec, target.platform, strategy),
-        run,
-        strategy,
-        why_not_default,
-    )
+    def plan(spec: ConvSpec, target: Target) -> Plan:
+        if sums.is_needed(spec):
+            return sums.plan(spec, target.platform)
+        return forward.plan(spec, target.platform, strategy)
+
+    def run(
+        x: Any, w: Any, bias: Any, residual: Any, key: Any, spec: ConvSpec, target: Target
+    ) -> jax.Array:
+        if sums.is_needed(spec):
+            return sums.conv(x, w, bias, residual, key, spec, target.platform)
+        return forward.conv(x, w, bias, residual, key, spec, target.platform, strategy)
+
+    return Implementation(lambda spec, target: None, plan, run, strategy, why_not_default)
 
 
 IMPLEMENTATIONS = {

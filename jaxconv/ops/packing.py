@@ -37,7 +37,7 @@ def pack_weights(
     if isinstance(w, PackedWeights):
         raise TypeError("w is already packed; pass it to conv as it is.")
     values = arrays.as_array("w", w)
-    formats.array_dtype("w", values)
+    formats.array_dtype("w", values, (*formats.FLOAT_DTYPES, "int8"))
     if not 3 <= values.ndim <= 5:
         raise ValueError(
             f"w has shape {values.shape}; pass 3 to 5 axes: two of channels, and 1 to 3 of taps."

@@ -10,6 +10,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from jaxconv.spec.summation import Sum
+
 
 def define(name: str, compute: Callable[..., jax.Array]) -> Primitive:
     """A primitive that becomes `compute(*arrays, platform=..., **params)` when it is lowered.
@@ -44,6 +46,10 @@ def result_type(like: Any, shape: Sequence[int], dtype: str) -> Any:
     return like.update(shape=tuple(shape), dtype=jnp.dtype(dtype), weak_type=False)
 
 
+def mapped_size(arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> int:
+    return next(a.shape[dim] for a, dim in zip(arrays, dims, strict=True) if dim is not None)
+
+
 def batch(
     primitive: Primitive,
     arrays: Sequence[jax.Array],
@@ -52,7 +58,7 @@ def batch(
     params: dict[str, Any],
 ) -> tuple[jax.Array, int]:
     """The vmap rule: one larger batch if only arrays that have a batch axis are mapped."""
-    size = next(a.shape[dim] for a, dim in zip(arrays, dims, strict=True) if dim is not None)
+    size = mapped_size(arrays, dims)
     mapped = [index for index, dim in enumerate(dims) if dim is not None]
     if all(has_batch_axis[index] for index in mapped):
         merged = [
@@ -62,9 +68,33 @@ def batch(
         items = params["spec"].geometry.batch
         y = primitive.bind(*merged, **params | {"spec": params["spec"].with_batch(size * items)})
         return y.reshape(size, items, *y.shape[1:]), 0
+    return batch_by_loop(primitive, arrays, dims, params)
 
+
+def batch_by_loop(
+    primitive: Primitive,
+    arrays: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    params: dict[str, Any],
+) -> tuple[jax.Array, int]:
     def one(slices: dict[int, jax.Array]) -> jax.Array:
         return primitive.bind(*(slices.get(i, array) for i, array in enumerate(arrays)), **params)
 
-    stacked = {index: batching.bdim_at_front(arrays[index], dims[index], size) for index in mapped}
+    stacked = {i: jnp.moveaxis(arrays[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
     return lax.map(one, stacked), 0
+
+
+def batch_sum(
+    arrays: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    names: Sequence[str],
+    problem: Sum,
+    result: str,
+) -> tuple[list[jax.Array], Sum]:
+    """Makes the mapped axis one more label: the first of each mapped array, and of the result."""
+    mapped = {name for name, dim in zip(names, dims, strict=True) if dim is not None}
+    stacked = [
+        array if dim is None else jnp.moveaxis(array, dim, 0)
+        for array, dim in zip(arrays, dims, strict=True)
+    ]
+    return stacked, problem.batched(mapped_size(arrays, dims), {"x", "w", "y"} & mapped | {result})

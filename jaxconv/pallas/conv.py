@@ -23,8 +23,22 @@ def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
     x_format, w_format = spec.operand_formats
     if spec.geometry.groups != 1:
         return f"the kernel has no grouped form (groups={spec.geometry.groups})"
-    if "float64" in (spec.x_dtype, spec.epilogue_dtype, spec.numerics.out_dtype):
-        return "the kernel has no float64 arithmetic"
+    if spec.numerics.is_portable:
+        return (
+            "the kernel sums in the hardware's order, which is not accumulate="
+            f"{spec.numerics.accumulate!r}; pass implementation='xla'"
+        )
+    if spec.numerics.rounding == "stochastic":
+        return "the kernel has no rounding='stochastic'; pass implementation='xla'"
+    for dtype in (
+        spec.x_dtype,
+        spec.bias_dtype,
+        spec.residual_dtype,
+        spec.epilogue_dtype,
+        spec.numerics.out_dtype,
+    ):
+        if dtype not in (None, "float32", *formats.HALF_DTYPES):
+            return f"the kernel has no {dtype} arithmetic"
     if x_format != w_format or x_format not in formats.HALF_DTYPES:
         return (
             f"the kernel multiplies float16 by float16 or bfloat16 by bfloat16, not {x_format} by "
@@ -136,6 +150,7 @@ def conv(
     w: jax.Array,
     bias: jax.Array | None,
     residual: jax.Array | None,
+    key: None,
     spec: ConvSpec,
     target: Target,
 ) -> jax.Array:

@@ -18,6 +18,12 @@ def integer(name: str, value: Any, *, least: int) -> int:
     return int(value)
 
 
+def boolean(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name}={value!r} is not a bool; pass True or False.")
+    return value
+
+
 def nearest(word: str, options: Collection[str], cutoff: float = 0.6) -> str | None:
     matches = difflib.get_close_matches(word.lower(), options, n=1, cutoff=cutoff)
     return matches[0] if matches else None

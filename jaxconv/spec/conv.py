@@ -1,13 +1,14 @@
 """`ConvSpec`: everything about one convolution but the values of its arrays."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from jaxconv.spec import checks, formats
 from jaxconv.spec.activation import Activation, parse_activation
 from jaxconv.spec.geometry import INDEX_LIMIT, Geometry, build_axes
 from jaxconv.spec.layout import Layout, parse_layout
-from jaxconv.spec.numerics import Numerics
+from jaxconv.spec.numerics import Numerics, check_numerics
 
 
 class Shaped(Protocol):
@@ -34,22 +35,27 @@ class ConvSpec:
 
     @property
     def operand_formats(self) -> tuple[str, str]:
-        """The formats of x and w after step 1."""
-        x_format, w_format = self.numerics.operands
-        return (
-            formats.after_rounding(self.x_dtype, x_format),
-            formats.after_rounding(self.w_dtype, w_format),
-        )
+        return self.numerics.operand_formats(self.x_dtype, self.w_dtype)
 
     @property
     def epilogue_dtype(self) -> str:
         """The type that steps 5 and 6 compute in."""
+        if self.numerics.accumulator == "int32":
+            return "int32"
         addends = filter(None, (self.bias_dtype, self.residual_dtype))
         return formats.promote("float32", self.numerics.accumulator, *addends)
 
     @property
     def out_shape(self) -> tuple[int, ...]:
         return self.layout.stored(self.geometry.y_shape)
+
+    def type_of(self, name: str) -> tuple[tuple[int, ...], str]:
+        """The shape and dtype of "x", of channels-last "w", or of the result "y"."""
+        return {
+            "x": (self.layout.stored(self.geometry.x_shape), self.x_dtype),
+            "w": (self.geometry.w_shape, self.w_dtype),
+            "y": (self.out_shape, self.numerics.out_dtype),
+        }[name]
 
     def replace(self, **changes: Any) -> "ConvSpec":
         return dataclasses.replace(self, **changes)
@@ -115,33 +121,39 @@ def build_conv_spec(
     axes = build_axes(
         sizes, kernel, stride=stride, padding=padding, padding_mode=padding_mode, dilation=dilation
     )
-    if not isinstance(numerics, Numerics):
-        raise TypeError(
-            f"numerics={numerics!r} is not a Numerics; pass jaxconv.Numerics(...) or "
-            "jaxconv.Numerics.preset(name)."
-        )
     if workspace_limit is not None:
         workspace_limit = checks.integer("workspace_limit", workspace_limit, least=0)
-    x_dtype, w_dtype = formats.array_dtype("x", x), formats.array_dtype("w", w)
+    x_dtype = formats.array_dtype("x", x, (*formats.FLOAT_DTYPES, "int8"))
+    is_integer = x_dtype == "int8"
+    w_dtype = formats.array_dtype("w", w, ("int8",) if is_integer else formats.FLOAT_DTYPES)
+    addends = formats.INTEGER_DTYPES if is_integer else formats.FLOAT_DTYPES
+    parsed_activation = parse_activation(activation)
+    if is_integer and activation not in (None, "relu"):
+        raise ValueError(
+            f"activation={activation!r} has no integer form; pass 'relu', or convert the result "
+            "to a floating-point type and apply it then."
+        )
     geometry = Geometry(batch, axes, in_channels, out_channels, groups)
     out_shape = data_layout.stored(geometry.y_shape)
     return ConvSpec(
         geometry,
-        numerics.resolved(x_dtype, w_dtype),
+        check_numerics(numerics).resolved(x_dtype, w_dtype),
         x_dtype,
         w_dtype,
-        _addend_dtype("bias", bias, (out_channels,), "one value for each output channel"),
-        _addend_dtype("residual", residual, out_shape, "the output's shape"),
-        parse_activation(activation),
+        addend_dtype("bias", bias, (out_channels,), "one value for each output channel", addends),
+        addend_dtype("residual", residual, out_shape, "the output's shape", addends),
+        parsed_activation,
         data_layout,
         weight_layout,
         workspace_limit,
     )
 
 
-def _addend_dtype(name: str, array: Shaped | None, shape: tuple[int, ...], why: str) -> str | None:
+def addend_dtype(
+    name: str, array: Shaped | None, shape: tuple[int, ...], why: str, dtypes: Sequence[str]
+) -> str | None:
     if array is None:
         return None
     if tuple(array.shape) != shape:
         raise ValueError(f"{name} has shape {array.shape}; pass shape {shape}, {why}.")
-    return formats.array_dtype(name, array)
+    return formats.array_dtype(name, array, dtypes)

@@ -1,6 +1,7 @@
-"""The floating-point formats that values can be rounded to."""
+"""The formats that values can be rounded to, and the types that arrays can have."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
@@ -11,32 +12,50 @@ from jaxconv.spec import checks
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """An IEEE-style binary format. `dtype` is the narrowest array type that holds it."""
+    """A binary floating-point format.
+
+    Attributes:
+      dtype: The narrowest array type that holds it.
+      specials: "ieee", "fn" (no inf, and the top code is NaN), or "fnuz" (no inf, the code of -0
+        is NaN, and the bias is one more).
+      truncates: Whether it rounds toward zero where the others round to nearest.
+    """
 
     name: str
     exponent_bits: int
     fraction_bits: int
     dtype: np.dtype
+    specials: str = "ieee"
+    truncates: bool = False
 
     @property
     def max_exponent(self) -> int:
-        return 2 ** (self.exponent_bits - 1) - 1
+        return 2 ** (self.exponent_bits - 1) - (self.specials != "fn")
 
     @property
     def min_exponent(self) -> int:
-        return 1 - self.max_exponent
+        return 2 - 2 ** (self.exponent_bits - 1) - (self.specials == "fnuz")
+
+    @property
+    def unit_exponent(self) -> int:
+        """Every value is a multiple of two to this power."""
+        return self.min_exponent - self.fraction_bits
 
     @property
     def largest(self) -> float:
-        return (2 - 2.0**-self.fraction_bits) * 2.0**self.max_exponent
+        missing_codes = 2 if self.specials == "fn" else 1
+        return (2 - missing_codes * 2.0**-self.fraction_bits) * 2.0**self.max_exponent
 
     @property
     def smallest(self) -> float:
-        return 2.0 ** (self.min_exponent - self.fraction_bits)
+        return 2.0**self.unit_exponent
 
     def fits_in(self, other: "Format") -> bool:
         return (
-            self.exponent_bits <= other.exponent_bits and self.fraction_bits <= other.fraction_bits
+            self.fraction_bits <= other.fraction_bits
+            and self.largest <= other.largest
+            and self.smallest >= other.smallest
+            and other.specials in ("ieee", self.specials)
         )
 
 
@@ -46,70 +65,84 @@ FORMATS = {
         Format("float64", 11, 52, np.dtype(np.float64)),
         Format("float32", 8, 23, np.dtype(np.float32)),
         Format("tf32", 8, 10, np.dtype(np.float32)),
+        Format("xf32", 8, 10, np.dtype(np.float32), truncates=True),
         Format("float16", 5, 10, np.dtype(np.float16)),
         Format("bfloat16", 8, 7, np.dtype(ml_dtypes.bfloat16)),
+        Format("float8_e4m3fn", 4, 3, np.dtype(ml_dtypes.float8_e4m3fn), "fn"),
+        Format("float8_e5m2", 5, 2, np.dtype(ml_dtypes.float8_e5m2)),
+        Format("float8_e4m3fnuz", 4, 3, np.dtype(ml_dtypes.float8_e4m3fnuz), "fnuz"),
+        Format("float8_e5m2fnuz", 5, 2, np.dtype(ml_dtypes.float8_e5m2fnuz), "fnuz"),
     )
 }
-DTYPES = tuple(name for name, entry in FORMATS.items() if entry.dtype.name == name)
 HALF_DTYPES = ("float16", "bfloat16")
+ARITHMETIC_DTYPES = ("float64", "float32", *HALF_DTYPES)
+FP8_DTYPES = tuple(name for name in FORMATS if name.startswith("float8"))
+FLOAT_DTYPES = ARITHMETIC_DTYPES + FP8_DTYPES
+INTEGER_DTYPES = ("int8", "int32")
+COMPLEX_DTYPES = ("complex64", "complex128")
+DTYPES = FLOAT_DTYPES + INTEGER_DTYPES + COMPLEX_DTYPES
 
 
-def _name(argument: str, value: Any, options: tuple[str, ...]) -> str:
+def dtype_name(argument: str, value: Any, options: Sequence[str] = FLOAT_DTYPES) -> str:
+    """The name of a type that was given as a dtype or by name."""
     if not isinstance(value, str):
         try:
-            value = np.dtype(value).name
+            value = np.dtype("None" if value is None else value).name  # NumPy reads None as f64.
         except (TypeError, ValueError):
             raise TypeError(
                 f"{argument}={value!r} is not a dtype; pass one of {', '.join(options)}."
             ) from None
+    if value.startswith(("int", "uint")) and "int32" not in options:
+        raise ValueError(
+            f"{argument}={value!r} is an integer type, but the input is floating point; pass one "
+            f"of {', '.join(options)}."
+        )
     return checks.choice(argument, value, options)
 
 
 def format_name(argument: str, value: Any) -> str:
-    """The name of a format that was given as a dtype or by name."""
-    return _name(argument, value, tuple(FORMATS))
+    """As `dtype_name`, but also for the formats that no array is stored in."""
+    return dtype_name(argument, value, tuple(FORMATS))
 
 
-def dtype_name(argument: str, value: Any) -> str:
-    """As `format_name`, for formats that arrays can be stored in."""
-    if _is_integer_dtype(value):
-        raise ValueError(
-            f"{argument}={np.dtype(value).name!r} is an integer type, but the input is floating "
-            f"point; pass one of {', '.join(DTYPES)}."
-        )
-    return _name(argument, value, DTYPES)
-
-
-def _is_integer_dtype(value: Any) -> bool:
-    try:
-        return np.dtype(value).kind in "iub"
-    except (TypeError, ValueError):
-        return False
-
-
-def array_dtype(argument: str, array: Any) -> str:
+def array_dtype(argument: str, array: Any, options: Sequence[str] = FLOAT_DTYPES) -> str:
     name = str(array.dtype)
-    if name not in DTYPES:
+    if name not in options:
+        example = "float32" if "float32" in options else options[-1]
         raise TypeError(
-            f"{argument} has dtype {name}; convert it to one of {', '.join(DTYPES)}, for example "
-            f"with {argument}.astype('float32')."
+            f"{argument} has dtype {name}; convert it to one of {', '.join(options)}, for example "
+            f"with {argument}.astype({example!r})."
         )
     return name
 
 
 def promote(*dtypes: str) -> str:
-    """The narrowest dtype that holds all of these formats."""
+    """The narrowest type with arithmetic that holds all of these formats."""
     return next(
         name
-        for name in reversed(DTYPES)
+        for name in reversed(ARITHMETIC_DTYPES)
         if all(FORMATS[dtype].fits_in(FORMATS[name]) for dtype in dtypes)
     )
 
 
+def widened(dtype: str) -> str:
+    """The type that values of `dtype` are computed in: at least 32 bits, and of the same kind."""
+    if dtype in FORMATS:
+        return promote(dtype, "float32")
+    return "int32" if dtype in INTEGER_DTYPES else dtype
+
+
+def fits(name: str, other: str) -> bool:
+    """Whether every value of one format or type is a value of the other."""
+    if name in FORMATS and other in FORMATS:
+        return FORMATS[name].fits_in(FORMATS[other])
+    return other in (name, widened(name))
+
+
 def after_rounding(dtype: str, target: str | None) -> str:
     """A format that holds every value of `dtype` once it is rounded to `target`."""
-    return dtype if target is None or FORMATS[dtype].fits_in(FORMATS[target]) else target
+    return dtype if target is None or fits(dtype, target) else target
 
 
 def itemsize(name: str) -> int:
-    return FORMATS[name].dtype.itemsize
+    return (FORMATS[name].dtype if name in FORMATS else np.dtype(name)).itemsize

@@ -36,6 +36,19 @@ class Axis:
     def out(self) -> int:
         return (self.padded - self.span) // self.stride + 1
 
+    @property
+    def copies(self) -> int:
+        """The most places that one element has in the padded axis."""
+        low, high = max(self.low, 0), max(self.high, 0)
+        if self.mode == "zeros":
+            return 1
+        if self.size == 1:
+            return 1 + low + high
+        if self.mode == "replicate":
+            return 1 + max(low, high)
+        period = self.size - (self.mode == "reflect")
+        return 1 + -(-low // period) + -(-high // period)
+
     def window(self, outputs: int) -> "Axis":
         """The stretch of padded input that this many neighbouring outputs read."""
         size = (outputs - 1) * self.stride + self.span
@@ -106,8 +119,13 @@ def build_axes(
     padding: Any,
     padding_mode: Any,
     dilation: Any,
+    array: str = "x",
+    first_axis: int | None = None,
 ) -> tuple[Axis, ...]:
-    """Normalises the public spellings of stride, dilation and padding."""
+    """Normalises the public spellings of stride, dilation and padding.
+
+    Errors name `array`, and count its axes from `first_axis`, or else count spatial axes.
+    """
     rank = len(sizes)
     if isinstance(padding, str) and padding == "causal":
         padding = ("causal", *("same",) * (rank - 1))
@@ -136,7 +154,8 @@ def build_axes(
         axis = dataclasses.replace(
             axis, low=low, high=high, mode=mode if max(low, high) > 0 else "zeros"
         )
-        _check_extent(axis, index)
+        where = f"spatial axis {index}" if first_axis is None else f"axis {first_axis + index}"
+        _check_extent(axis, array, where)
         axes.append(axis)
     return tuple(axes)
 
@@ -165,13 +184,15 @@ def _padding_amounts(entry: Any, axis: Axis) -> tuple[int, int]:
     return (axis.span - 1 if name == "causal" else 0), 0
 
 
-def _check_extent(axis: Axis, index: int) -> None:
+def _check_extent(axis: Axis, array: str, where: str) -> None:
     if axis.size == 0:
-        raise ValueError(f"x has size 0 on spatial axis {index}; only the batch may be empty.")
+        raise ValueError(f"{array} has size 0 on {where}; a kernel needs something to slide over.")
+    if axis.kernel == 0:
+        raise ValueError(f"The kernel has no taps on {where} of {array}; it needs at least one.")
     if axis.span > axis.padded:
         raise ValueError(
-            f"The kernel is larger than the padded input on spatial axis {index}: {axis.kernel} "
-            f"taps at dilation={axis.dilation} span {axis.span}, but x has size {axis.size} with "
+            f"The kernel is larger than the padded input on {where}: {axis.kernel} taps "
+            f"at dilation={axis.dilation} span {axis.span}, but {array} has size {axis.size} with "
             f"padding=({axis.low}, {axis.high}). Pad by {axis.span - axis.padded} more, or use a "
             "smaller kernel or dilation."
         )
@@ -179,7 +200,7 @@ def _check_extent(axis: Axis, index: int) -> None:
         INDEX_LIMIT // 2  # Reflection computes with twice the size.
     ):
         raise ValueError(
-            f"Spatial axis {index} (size {axis.size}, padding=({axis.low}, {axis.high}), stride="
+            f"{where.capitalize()} (size {axis.size}, padding=({axis.low}, {axis.high}), stride="
             f"{axis.stride}, dilation={axis.dilation}) reaches 2**30, too far for 32-bit indices; "
-            "split x along that axis."
+            f"split {array} along that axis."
         )

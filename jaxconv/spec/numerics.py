@@ -1,13 +1,14 @@
-"""`Numerics`: where a convolution rounds, and to what."""
+"""`Numerics`: where a convolution or a contraction rounds, and to what."""
 
 import dataclasses
 from typing import Any
 
 from jaxconv.spec import checks, formats
-from jaxconv.spec.formats import FORMATS
 
 ACCUMULATE_MODES = ("fast", "exact", "sequential")
 ROUNDING_MODES = ("nearest", "toward_zero", "stochastic")
+_ACCUMULATORS = (*formats.ARITHMETIC_DTYPES, "int32", *formats.COMPLEX_DTYPES)
+_OUT_DTYPES = (*formats.FLOAT_DTYPES, "int32", *formats.COMPLEX_DTYPES)
 PRESETS: dict[str, dict[str, Any]] = {
     "ggml_cudnn": {"operands": "float16", "round_sum": "float16", "out_dtype": "float32"},
 }
@@ -15,17 +16,22 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Numerics:
-    """The roundings of one call. Formats are JAX dtypes, their names, or "tf32".
+    """The roundings of one call. Formats are JAX dtypes, their names, "tf32" or "xf32".
 
     Attributes:
       operands: The format that x and w are rounded to first, or a pair with one for each.
         Stored as a pair; None leaves an operand as it is.
-      accumulate: How products are summed. "fast" adds them in the hardware's order.
-      accumulator: The type of the sum: by default float32, or float64 if x or w is.
+      accumulate: How products are summed. "fast" adds them in the hardware's order. "exact" rounds
+        the true sum once. "sequential" is a scalar loop that rounds each product and each
+        addition. The last two give the same bits on every backend.
+      accumulator: The type of the sum: by default float32, or int32 for integers. float64 and
+        complex operands keep their own.
       round_sum: A format that the sum is rounded to before the bias is added.
       round_result: A format that the result is rounded to. It must fit in `out_dtype`.
-      out_dtype: The type that the result is stored in: by default x and w's promoted type.
-      rounding: How `round_result` and the store round. "nearest" breaks ties to even.
+      out_dtype: The type that the result is stored in: by default x and w's promoted type, or
+        float32 if both are fp8, or int32 for integers.
+      rounding: How `round_result` and the store round: "nearest" (ties to even), "toward_zero",
+        or "stochastic", which needs a key.
       saturate: Whether those two steps clamp to the largest finite value on overflow.
     """
 
@@ -40,27 +46,27 @@ class Numerics:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "operands", _operand_pair(self.operands))
-        for field, to_name in (
-            ("accumulator", formats.dtype_name),
-            ("round_sum", formats.format_name),
-            ("round_result", formats.format_name),
-            ("out_dtype", formats.dtype_name),
+        for field, options in (
+            ("accumulator", _ACCUMULATORS),
+            ("round_sum", tuple(formats.FORMATS)),
+            ("round_result", tuple(formats.FORMATS)),
+            ("out_dtype", _OUT_DTYPES),
         ):
             if (value := getattr(self, field)) is not None:
-                object.__setattr__(self, field, to_name(field, value))
+                object.__setattr__(self, field, formats.dtype_name(field, value, options))
         checks.choice("accumulate", self.accumulate, ACCUMULATE_MODES)
         checks.choice("rounding", self.rounding, ROUNDING_MODES)
-        if not isinstance(self.saturate, bool):
-            raise TypeError(f"saturate={self.saturate!r} is not a bool; pass True or False.")
+        checks.boolean("saturate", self.saturate)
         if self.accumulate == "fast" and self.accumulator in formats.HALF_DTYPES:
             raise ValueError(
                 f"accumulator={self.accumulator!r} contradicts accumulate='fast', which sums in "
-                f"float32 or wider; to round the finished sum, pass round_sum={self.accumulator!r}."
+                f"float32 or wider; to round the finished sum, pass round_sum={self.accumulator!r}"
+                ", and to round every step, pass accumulate='sequential'."
             )
         if (
             self.round_result
-            and self.out_dtype
-            and not FORMATS[self.round_result].fits_in(FORMATS[self.out_dtype])
+            and self.out_dtype in formats.FLOAT_DTYPES
+            and not formats.fits(self.round_result, self.out_dtype)
         ):
             raise ValueError(
                 f"round_result={self.round_result!r} does not fit in out_dtype="
@@ -76,17 +82,70 @@ class Numerics:
         """
         return cls(**(PRESETS[checks.choice("preset", name, PRESETS)] | changes))
 
+    @property
+    def is_portable(self) -> bool:
+        """Whether the order of the sum is defined, so that no backend can change the bits."""
+        return self.accumulate != "fast"
+
+    def operand_formats(self, x_dtype: str, w_dtype: str) -> tuple[str, str]:
+        """The formats of x and w after step 1."""
+        x_format, w_format = map(formats.after_rounding, (x_dtype, w_dtype), self.operands)
+        return x_format, w_format
+
+    def unrounded(self, out_dtype: str) -> "Numerics":
+        """Steps 1 to 6 as they are, and a plain store."""
+        return dataclasses.replace(
+            self, round_result=None, out_dtype=out_dtype, rounding="nearest", saturate=False
+        )
+
+    def for_tangents(self) -> "Numerics":
+        """Steps 1 and 3 alone, with a sum of at least 32 bits."""
+        wide = formats.widened(self.accumulator)
+        return Numerics(self.operands, self.accumulate, accumulator=wide, out_dtype=wide)
+
     def resolved(self, x_dtype: str, w_dtype: str) -> "Numerics":
         """A copy with the accumulator and the output type filled in for these inputs."""
+        if x_dtype not in formats.FLOAT_DTYPES:
+            return self._without_formats(formats.widened(x_dtype))
+        for field, options in (
+            ("accumulator", formats.ARITHMETIC_DTYPES),
+            ("out_dtype", formats.FLOAT_DTYPES),
+        ):
+            formats.dtype_name(field, getattr(self, field) or "float32", options)
         accumulator = self.accumulator or formats.promote(x_dtype, w_dtype, "float32")
-        operands = map(formats.after_rounding, (x_dtype, w_dtype), self.operands)
-        if accumulator != "float64" and "float64" in operands:
+        if accumulator != "float64" and "float64" in self.operand_formats(x_dtype, w_dtype):
             raise ValueError(
                 f"accumulator={accumulator!r} cannot hold float64 operands; leave it out, or "
                 "round the operands first with operands='float32'."
             )
-        out_dtype = self.out_dtype or formats.promote(x_dtype, w_dtype)
+        both_fp8 = x_dtype in formats.FP8_DTYPES and w_dtype in formats.FP8_DTYPES
+        out_dtype = self.out_dtype or ("float32" if both_fp8 else formats.promote(x_dtype, w_dtype))
         return dataclasses.replace(self, accumulator=accumulator, out_dtype=out_dtype)
+
+    def _without_formats(self, dtype: str) -> "Numerics":
+        """Integers and complex numbers are summed and stored in one type, and never rounded."""
+        plain = Numerics(accumulate=self.accumulate, accumulator=dtype, out_dtype=dtype)
+        for field, value in dataclasses.asdict(self).items():
+            if value not in (None, getattr(plain, field)):
+                raise ValueError(
+                    f"{field}={value!r} does not apply to operands that are summed and stored as "
+                    f"{dtype}; leave it out."
+                )
+        if dtype in formats.COMPLEX_DTYPES and self.accumulate == "exact":
+            raise NotImplementedError(
+                f"accumulate='exact' takes no {dtype} operands; pass accumulate='sequential', or "
+                "contract their real and imaginary parts."
+            )
+        return plain
+
+
+def check_numerics(numerics: Any) -> Numerics:
+    if not isinstance(numerics, Numerics):
+        raise TypeError(
+            f"numerics={numerics!r} is not a Numerics; pass jaxconv.Numerics(...) or "
+            "jaxconv.Numerics.preset(name)."
+        )
+    return numerics
 
 
 def _operand_pair(operands: Any) -> tuple[str | None, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxconv.spec import formats
-from jaxconv.sweep import peers, trial
+from jaxconv.sweep import peers
 from jaxconv.sweep.case import Case
 
 _SAMPLE_SECONDS = 0.05
@@ -21,12 +21,9 @@ def measure(
     case: Case, implementations: Sequence[str], rounds: int, torch: peers.Torch | None
 ) -> dict[str, dict[str, Any]]:
     """For each implementation, the figures of "forward" and, if checked, "forward_backward"."""
-    spec = case.spec()
-    arrays = jax.device_put(trial.make_arrays(case, "normal"))
-    contenders = {
-        name: (trial.convolution(case, name), trial.packed(case, arrays))
-        for name in implementations
-    } | {"lax": (peers.plain_lax(spec), arrays)}
+    arrays = jax.device_put(case.make_arrays("normal"))
+    contenders = {name: (case.function(name), case.prepared(arrays)) for name in implementations}
+    contenders |= {name: (function, arrays) for name, function in peers.in_jax(case).items()}
     figures: dict[str, dict[str, Any]] = {name: {} for name in implementations}
     for backward in (False, True) if "gradients" in case.checks else (False,):
         timers, temporary, peer_errors = {}, {}, {}
@@ -41,11 +38,11 @@ def measure(
             assert torch is not None
             device = "cpu" if jax.default_backend() == "cpu" else "cuda"
             try:
-                timers[f"torch_{dtype}"] = torch.timer(spec, dtype, device, backward)
+                timers[f"torch_{dtype}"] = torch.timer(case.spec(), dtype, device, backward)
             except ChildProcessError as error:
                 peer_errors[f"torch_{dtype}"] = str(error)
         seconds = interleaved_medians(timers, rounds)
-        flops = spec.geometry.flops * (3 if backward else 1)
+        flops = case.flops * (3 if backward else 1)
         others = {name: each for name, each in seconds.items() if name not in implementations}
         for name in implementations:
             figures[name]["forward_backward" if backward else "forward"] = {
@@ -61,9 +58,9 @@ def measure(
 
 
 def _torch_dtypes(case: Case, torch: peers.Torch | None) -> list[str]:
-    dtype = formats.promote(*case.spec().operand_formats)
-    if torch is None:
+    if torch is None or not peers.is_plain_conv(case):
         return []
+    dtype = formats.promote(*case.spec().operand_formats)
     if jax.default_backend() != "cpu":
         return [dtype] if torch.has_cuda else []
     # Few CPUs have half-precision arithmetic, so float32 is what PyTorch's users run there.

@@ -12,40 +12,43 @@ from typing import Any
 
 from jaxconv.spec import checks
 from jaxconv.sweep.case import Case
+from jaxconv.sweep.contraction_case import ContractionCase
+from jaxconv.sweep.conv_case import ConvCase
 
 FORMAT_VERSION = 1
 MOST_CASES = 10_000
-_KEYS = [field.name for field in dataclasses.fields(Case)]
-_REQUIRED = ("size", "in_channels", "out_channels", "kernel")
+_KINDS: dict[str, type[Case]] = {"case": ConvCase, "contraction": ContractionCase}
+type Grid = dict[str, list[Any]]
 
 
 class ConfigError(Exception):
     """The sweep cannot start. The message is for the user."""
 
 
-def bundled() -> dict[str, pathlib.Path]:
+def bundled(suffix: str = ".toml") -> dict[str, pathlib.Path]:
     """Configs are inside an installed package, and beside it in a checkout."""
     package = pathlib.Path(__file__).parents[1]
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+    return {path.name.removesuffix(suffix): path for path in sorted(folder.glob(f"*{suffix}"))}
 
 
-def find(name: str) -> pathlib.Path:
-    path, configs = pathlib.Path(name), bundled()
+def find(name: str, suffix: str = ".toml") -> pathlib.Path:
+    path, configs = pathlib.Path(name), bundled(suffix)
     if path.exists() and not path.is_dir():
         return path
     # A missing file in some other folder is a mistake, not a request for a bundled one.
-    if path.parent.name in ("", "configs") and path.name.removesuffix(".toml") in configs:
-        return configs[path.name.removesuffix(".toml")]
+    if path.parent.name in ("", "configs") and path.name.removesuffix(suffix) in configs:
+        return configs[path.name.removesuffix(suffix)]
     raise ConfigError(
-        f"{name!r} is not a file or a bundled config; the bundled ones are {', '.join(configs)}."
+        f"{name!r} is not a file or a bundled {suffix} file; the bundled ones are "
+        f"{', '.join(configs)}."
     )
 
 
 def load(name: str) -> list[Case]:
     """Every case of a config, given by path or bundled name, with grids expanded and checked."""
     path = find(name)
-    with _located(str(path)):
+    with located(str(path)):
         try:
             text = path.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError:
@@ -56,7 +59,7 @@ def load(name: str) -> list[Case]:
 
 
 @contextlib.contextmanager
-def _located(where: str) -> Iterator[None]:
+def located(where: str) -> Iterator[None]:
     try:
         yield
     except (ConfigError, OSError, TypeError, ValueError) as error:
@@ -64,36 +67,34 @@ def _located(where: str) -> Iterator[None]:
 
 
 def _cases(document: dict[str, Any]) -> list[Case]:
-    checks.known_keys(document, ("version", "defaults", "case"))
+    checks.known_keys(document, ("version", "defaults", *_KINDS))
     version = document.get("version", FORMAT_VERSION)
     if not checks.is_integer(version) or version != FORMAT_VERSION:
         raise ValueError(
             f"version={version!r}, but this jaxconv reads only version = {FORMAT_VERSION}."
         )
-    tables = document.get("case", [])
-    if not isinstance(tables, list) or not tables:
-        raise ValueError("there are no cases; start each with a line [[case]], in double brackets.")
-    with _located("[defaults]"):
-        defaults = _alternatives(document.get("defaults", {}))
-
-    grids = []
-    for number, table in enumerate(tables, start=1):
-        name = table.get("name", f"case {number}") if isinstance(table, dict) else f"case {number}"
-        with _located(f"case {name!r}"):
-            if not isinstance(name, str):
-                raise TypeError("name must be a string; put it in quotes.")
-            grid = defaults | _alternatives(table) | {"name": [name]}
-            if missing := [key for key in _REQUIRED if key not in grid]:
-                raise ValueError(f"{', '.join(missing)} must be given, here or in [defaults].")
-        grids.append(grid)
-    sizes = [math.prod(map(len, grid.values())) for grid in grids]
+    tables = {heading: document.get(heading, []) for heading in _KINDS}
+    if not all(isinstance(each, list) for each in tables.values()) or not any(tables.values()):
+        raise ValueError(
+            "there are no cases; start each with a line [[case]] or [[contraction]], in double "
+            "brackets."
+        )
+    with located("[defaults]"):
+        kinds = (kind for heading, kind in _KINDS.items() if tables[heading])
+        defaults = _alternatives(document.get("defaults", {}), _keys(*kinds))
+    grids = [
+        (kind, _grid(kind, table, f"{heading} {number}", defaults))
+        for heading, kind in _KINDS.items()
+        for number, table in enumerate(tables[heading], start=1)
+    ]
+    sizes = [math.prod(map(len, grid.values())) for _, grid in grids]
     if sum(sizes) > MOST_CASES:
-        largest = grids[sizes.index(max(sizes))]["name"][0]
+        largest = grids[sizes.index(max(sizes))][1]["name"][0]
         raise ValueError(
             f"the grids make {sum(sizes):,} cases, over the limit of {MOST_CASES:,}; shorten their "
             f"lists or split the config. Case {largest!r} makes {max(sizes):,}."
         )
-    cases = [case for grid in grids for case in _expand(grid)]
+    cases = [case for kind, grid in grids for case in _expand(kind, grid)]
     name, count = collections.Counter(case.name for case in cases).most_common(1)[0]
     if count > 1:
         raise ValueError(
@@ -102,12 +103,34 @@ def _cases(document: dict[str, Any]) -> list[Case]:
     return cases
 
 
-def _alternatives(table: Any) -> dict[str, list[Any]]:
+def _keys(*kinds: type[Case]) -> list[str]:
+    return [field.name for kind in kinds for field in dataclasses.fields(kind)]
+
+
+def _grid(kind: type[Case], table: Any, name: str, defaults: Grid) -> Grid:
+    """A default that only the other kind of case has is left for that kind."""
+    name = table.get("name", name) if isinstance(table, dict) else name
+    with located(f"case {name!r}"):
+        if not isinstance(name, str):
+            raise TypeError("name must be a string; put it in quotes.")
+        grid = {key: values for key, values in defaults.items() if key in _keys(kind)}
+        grid |= _alternatives(table, _keys(kind)) | {"name": [name]}
+        required = (
+            field.name
+            for field in dataclasses.fields(kind)
+            if field.default is field.default_factory is dataclasses.MISSING
+        )
+        if missing := [key for key in required if key not in grid]:
+            raise ValueError(f"{', '.join(missing)} must be given, here or in [defaults].")
+    return grid
+
+
+def _alternatives(table: Any, keys: list[str]) -> Grid:
     """Each key's list of values: one for a plain key, and several for a key under `grid`."""
     if not isinstance(table, dict) or not isinstance(grid := table.get("grid", {}), dict):
         raise TypeError("expected a table of keys, with lists of values in its `grid` table.")
-    checks.known_keys(table, [*_KEYS, "grid"])
-    checks.known_keys(grid, [key for key in _KEYS if key != "name"])
+    checks.known_keys(table, [*keys, "grid"])
+    checks.known_keys(grid, [key for key in keys if key != "name"])
     for key, values in grid.items():
         if not isinstance(values, list) or not values:
             raise ValueError(f"grid.{key}={values!r}; pass a list of one or more values.")
@@ -116,13 +139,13 @@ def _alternatives(table: Any) -> dict[str, list[Any]]:
     return {key: [value] for key, value in table.items() if key != "grid"} | grid
 
 
-def _expand(grid: dict[str, list[Any]]) -> Iterator[Case]:
+def _expand(kind: type[Case], grid: Grid) -> Iterator[Case]:
     for values in itertools.product(*grid.values()):
         fields = dict(zip(grid, values, strict=True))
         varied = [f"{key}={_label(value)}" for key, value in fields.items() if len(grid[key]) > 1]
         fields["name"] = " ".join([fields["name"], *varied])
-        with _located(f"case {fields['name']!r}"):
-            case = Case(**fields)
+        with located(f"case {fields['name']!r}"):
+            case = kind(**fields)
         yield case
 
 

@@ -1,4 +1,4 @@
-"""What a benchmark compares with: plain `lax`, and PyTorch in a process of its own."""
+"""What a benchmark compares with: plain JAX, and PyTorch in a process of its own."""
 
 import dataclasses
 import functools
@@ -15,7 +15,54 @@ from jax import lax
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.layout import Layout
+from jaxconv.sweep.case import Arrays, Case
+from jaxconv.sweep.contraction_case import ContractionCase
+from jaxconv.sweep.conv_case import ConvCase
 from jaxconv.xla import padding
+
+
+def is_plain_conv(case: Case) -> bool:
+    """Whether it is a layer that `lax` and PyTorch can run."""
+    numerics = case.spec().numerics
+    return (
+        isinstance(case, ConvCase) and not numerics.is_portable and numerics.accumulator != "int32"
+    )
+
+
+def in_jax(case: Case) -> dict[str, Callable[[Arrays], jax.Array]]:
+    """The portable modes are timed beside the fast one, and samples beside the whole output."""
+    spec = case.spec()
+    if is_plain_conv(case):
+        return {"lax": plain_lax(spec)}
+    if spec.numerics.is_portable:
+        wide = formats.widened(spec.numerics.accumulator)
+        fast = dataclasses.replace(spec.numerics, accumulate="fast", accumulator=wide)
+        return {"fast": case.function("xla", numerics=fast)}
+    if not isinstance(case, ContractionCase):
+        return {}
+    if case.every is not None:
+        return {"whole": case.function("xla", every=None)}
+    return {} if spec.sum.rules or spec.packed_int8 else {"einsum": plain_einsum(case)}
+
+
+def plain_einsum(case: ContractionCase) -> Callable[[Arrays], jax.Array]:
+    """The contraction as people write it, with the same accumulator and no TF32."""
+    numerics, options = case.spec().numerics, case.options
+
+    def function(arrays: Arrays) -> jax.Array:
+        a, b = (
+            arrays[name].conj() if options[f"conjugate_{name}"] else arrays[name] for name in "ab"
+        )
+        if a.dtype != b.dtype:  # JAX does not promote fp8.
+            a, b = a.astype("bfloat16"), b.astype("bfloat16")
+        y = options["alpha"] * jnp.einsum(
+            case.subscripts, a, b, precision="highest", preferred_element_type=numerics.accumulator
+        )
+        if options["beta"] != 0:
+            y = y + options["beta"] * arrays["c"].astype(y.dtype)
+        return y.astype(numerics.out_dtype)
+
+    return function
 
 
 def plain_lax(spec: ConvSpec) -> Callable[[dict[str, jax.Array]], jax.Array]:

@@ -28,6 +28,7 @@ class Outcome:
     errors: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     benchmark: dict[str, Any] | None = None
     case_seconds: float | None = None
+    digests: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
 
     def add(self, report: ValidationReport) -> None:
         self.checks_run += report.checks
@@ -107,6 +108,7 @@ def _checked(entry: Any, where: str) -> Record:
             f"{where} has version {entry.get('version')!r}, but this jaxconv reads version "
             f"{FORMAT_VERSION}; upgrade jaxconv, or name another file."
         )
+    entry.setdefault("digests", {})  # The first records of this version had none.
     if not _is_whole(entry):
         raise ConfigError(f"{where} is damaged; remove that line, and its case will run again.")
     return entry
@@ -124,6 +126,11 @@ def _is_whole(entry: Record) -> bool:
             for each in (outcome.benchmark or {}).values()
             for rate in (each["seconds"], each["flops_per_second"], *each["speedup"].values())
         ]
+        texts += [digest for each in outcome.digests.values() for digest in each.values()]
+        for each in (outcome.benchmark or {}).values():
+            rates.append(1 + each["temporary_bytes"])
+            texts += each["peer_errors"].values()
+        rates.append(entry["case"]["flop_share"] or 1)
         return (
             outcome.status in STATUSES
             and isinstance(entry["environment"]["versions"], dict)
@@ -135,7 +142,7 @@ def _is_whole(entry: Record) -> bool:
 
 
 def reusable(
-    records: list[Record], environment: dict[str, Any], benchmark: bool
+    records: list[Record], environment: dict[str, Any], benchmark: bool, needs_digests: bool
 ) -> dict[tuple[str, str], Record]:
     """The records that `--resume` keeps, by case digest and implementation. Errors are retried."""
 
@@ -147,6 +154,8 @@ def reusable(
 
     def is_complete(entry: Record) -> bool:
         untimed = entry["status"] == "pass" and not entry["interpreted"] and not entry["benchmark"]
+        if needs_digests and not (entry["status"] == "pass" and entry["digests"]):
+            return False
         return entry["status"] != "error" and not (benchmark and untimed)
 
     return {

@@ -16,6 +16,9 @@ import jax
 import jaxconv
 from jaxconv.sweep import benchmark, peers
 from jaxconv.sweep.case import Case
+from jaxconv.sweep.contraction_trial import ContractionTrial
+from jaxconv.sweep.conv_case import ConvCase
+from jaxconv.sweep.conv_trial import ConvTrial
 from jaxconv.sweep.results import Outcome
 from jaxconv.sweep.trial import Trial
 from jaxconv.testing import ValidationReport, interpret_pallas
@@ -62,6 +65,14 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
+def trial_of(case: Case, pattern: str, **options: Any) -> Trial:
+    return (ConvTrial if isinstance(case, ConvCase) else ContractionTrial)(case, pattern, **options)
+
+
+def oracle_digests(case: Case) -> dict[str, dict[str, str]]:
+    return {pattern: trial_of(case, pattern).expected_digests() for pattern in case.patterns}
+
+
 def run_case(case: Case, implementations: Sequence[str], settings: Settings) -> dict[str, Outcome]:
     """Never raises for a case's own faults: they become outcomes."""
     start = time.perf_counter()
@@ -86,21 +97,12 @@ def run_case(case: Case, implementations: Sequence[str], settings: Settings) -> 
 
 
 def _outcome_before_running(case: Case, name: str) -> Outcome:
-    def why_not() -> str | None:
-        arrays: Any = case.shapes()
-        if case.packed:
-            arrays["w"] = jax.eval_shape(
-                functools.partial(jaxconv.pack_weights, layout=case.layout), arrays["w"]
-            )
-        explanation = jaxconv.explain(**arrays, **case.options, implementation=name)
-        return explanation.why_not.get(name)
-
     outcome = Outcome("pass")
     with _recording_errors([outcome]):
-        reason = why_not()
-        if reason and name == "pallas":
+        reason = case.why_unsupported(name)
+        if reason and name == "pallas" and isinstance(case, ConvCase):
             with interpret_pallas():
-                reason = why_not()
+                reason = case.why_unsupported(name)
             outcome.interpreted = reason is None and case.interpret
             if reason is None and not case.interpret:
                 reason = "it needs a Hopper GPU, or interpret = true in the config"
@@ -114,13 +116,14 @@ def _check_pattern(case: Case, pattern: str, outcomes: dict[str, Outcome]) -> No
     if not running:
         return
     with _recording_errors(list(running.values())):
-        trial = Trial(case, pattern)
+        trial = trial_of(case, pattern)
         for name, outcome in running.items():
             report = ValidationReport()
             simulator = interpret_pallas() if outcome.interpreted else contextlib.nullcontext()
             with _recording_errors([outcome]), simulator:
                 trial.run(name, report)
             outcome.add(report)
+            outcome.digests[pattern] = trial.digests
 
 
 @contextlib.contextmanager

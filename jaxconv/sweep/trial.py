@@ -1,177 +1,135 @@
 """The checks of a sweep: one case on one pattern of data, for any implementation."""
 
-import dataclasses
+import abc
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
-import jaxconv
-from jaxconv.sweep.case import Case
-from jaxconv.testing import bounds, data, oracle
+from jaxconv.sweep import digests
+from jaxconv.sweep.case import Arrays, Case
+from jaxconv.testing import data
 from jaxconv.testing.report import ValidationReport
 
-Arrays = dict[str, Any]
-_BATCH_NMSE = 1e-7
 
+class Trial(abc.ABC):
+    """Holds the data and what the oracle makes of it, so that implementations share them.
 
-def make_arrays(case: Case, pattern: str) -> dict[str, np.ndarray]:
-    """Weights are scaled so that sums have about the size of the inputs."""
-    rng = np.random.default_rng(case.seed)
-    scales = {"w": 1 / math.sqrt(case.spec().geometry.terms)}
-    return {
-        name: data.make(pattern, shape.shape, shape.dtype.name, rng, scales.get(name, 1.0))
-        for name, shape in case.shapes().items()
-    }
-
-
-def packed(case: Case, arrays: Arrays) -> Arrays:
-    """The arrays as `conv` is to be given them."""
-    if not case.packed:
-        return arrays
-    return arrays | {"w": jaxconv.pack_weights(arrays["w"], layout=case.layout)}
-
-
-def convolution(case: Case, implementation: str, **changes: Any) -> Callable[[Arrays], jax.Array]:
-    options = case.options | changes
-    return lambda arrays: jaxconv.conv(**arrays, **options, implementation=implementation)
-
-
-class Trial:
-    """Holds the data and what the oracle makes of it, so that implementations share them."""
+    Attributes:
+      digests: Of the inputs, and of each output that the last `run` compared.
+    """
 
     def __init__(self, case: Case, pattern: str, transform: Callable = lambda call: call) -> None:
         """`transform` wraps each forward call, in `jax.jit` for example."""
         self.transform = transform
         self.case, self.pattern, self.spec = case, pattern, case.spec()
-        self.arrays = make_arrays(case, pattern)
-        self.rng = np.random.default_rng([case.seed, 1])
-        positions = None
-        if case.samples is not None:
-            positions = data.sample_positions(
-                self.spec.geometry.y_shape[:-1], case.samples, self.rng
-            )
-        self.problem = oracle.Problem.build(
-            **{"bias": None} | self.arrays, positions=positions, **case.options
-        )
+        self.digests: dict[str, str] = {}
+
+    @abc.abstractmethod
+    def _has_exact_epilogue(self, backward: bool) -> bool: ...
+
+    @abc.abstractmethod
+    def _result(self) -> np.ndarray:
+        """The oracle's output."""
+
+    @abc.abstractmethod
+    def _bound(self) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def _expect_gradients(self) -> tuple[np.ndarray, Arrays, Arrays | None]:
+        """A cotangent, the oracle's gradients, and their bounds unless they are exact."""
+
+    def _compared(self, y: np.ndarray) -> np.ndarray:
+        """The part of an output that the oracle computes."""
+        return y
+
+    @functools.cached_property
+    def arrays(self) -> dict[str, np.ndarray]:
+        return self.case.make_arrays(self.pattern)
+
+    @functools.cached_property
+    def _input_digest(self) -> str:
+        return digests.of(*self.arrays.values())
 
     def run(self, implementation: str, report: ValidationReport) -> np.ndarray:
         """Adds the case's checks to `report`, and returns the output."""
-        y = self._conv(implementation, self.arrays)
+        self.digests = {"inputs": self._input_digest}
+        y = self._call(implementation, self.arrays)
+        self.digests["output"] = digests.of(self._compared(y))
         for check in self.case.checks:
             getattr(self, f"_check_{check}")(f"{self.pattern} {check}", implementation, y, report)
         return y
 
-    def _conv(self, implementation: str, arrays: Arrays, **changes: Any) -> np.ndarray:
-        call = self.transform(convolution(self.case, implementation, **changes))
-        return np.asarray(call(packed(self.case, arrays)))
+    def expected_digests(self) -> dict[str, str]:
+        """What `digests` should be, from the oracle alone."""
+        gradients = self._expected_gradients[1] if "gradients" in self.case.checks else {}
+        outputs = {"output": self._result()} | {
+            f"gradient of {key}": each for key, each in gradients.items()
+        }
+        return {"inputs": self._input_digest} | {
+            name: digests.of(each) for name, each in outputs.items()
+        }
+
+    def _call(self, implementation: str, arrays: Arrays, **changes: Any) -> np.ndarray:
+        call = self.transform(self.case.function(implementation, **changes))
+        return np.asarray(call(self.case.prepared(arrays)))
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether the contract fixes every bit of the output, on any data."""
+        numerics = self.spec.numerics
+        return (
+            numerics.is_portable or numerics.accumulator == "int32"
+        ) and self._has_exact_epilogue(backward=False)
 
     @property
     def is_exact(self) -> bool:
-        """Whether every correct implementation gives the oracle's very output."""
-        return self._is_exact(0, ("relu", "leaky_relu"))
+        """Whether every correct implementation gives the oracle's very values."""
+        return self._is_exact(0, backward=False)
 
-    def _is_exact(self, terms: int, activations: tuple[str, ...]) -> bool:
-        activation = self.spec.activation
-        return (
+    def _is_exact(self, terms: int, *, backward: bool) -> bool:
+        return self.is_portable or (
             self.pattern in ("dyadic", "ones")
-            and terms <= data.DYADIC_EXACT_TERMS
-            and self.spec.geometry.terms <= data.DYADIC_EXACT_TERMS
-            and (activation is None or activation.name in activations)
+            and max(terms, self.case.terms) <= data.DYADIC_EXACT_TERMS
+            and self._has_exact_epilogue(backward)
         )
 
-    @functools.cached_property
-    def _expected(self) -> tuple[np.ndarray, Any]:
-        return self.problem.result(), 0 if self.is_exact else bounds.forward_bound(self.problem)
+    def _cotangent(self, shape: tuple[int, ...], terms: int) -> np.ndarray:
+        """Made like weights, so that the backward sums do not overflow float16."""
+        source = data.stream(self.case.seed, 1)
+        return data.make(self.pattern, shape, self.spec.numerics.out_dtype, source, terms=terms)
 
     @functools.cached_property
-    def _expected_gradients(self) -> tuple[np.ndarray, Arrays, Arrays]:
-        problem, geometry = self.problem, self.spec.geometry
-        shape = (len(problem.positions), geometry.out_channels)
-        # Scaled like the weights, so that the sums over positions do not overflow float16.
-        rows = data.make(
-            self.pattern, shape, self.spec.numerics.out_dtype, self.rng, shape[0] ** -0.5
-        )
-        expected = problem.gradients(rows.astype(np.float64))
-        exact = self._is_exact(max(shape[0], geometry.taps * shape[1]), ("relu",))
-        tolerances = {} if exact else bounds.gradient_bounds(problem, rows.astype(np.float64))
-        return problem.scatter(rows), expected, tolerances
+    def _expected(self) -> tuple[np.ndarray, np.ndarray | None]:
+        return self._result(), None if self.is_exact else self._bound()
+
+    @functools.cached_property
+    def _expected_gradients(self) -> tuple[np.ndarray, Arrays, Arrays | None]:
+        return self._expect_gradients()
 
     def _compare(
         self, name: str, actual: Any, expected: np.ndarray, atol: Any, report: ValidationReport
     ) -> None:
+        """An `atol` of None asks for equal values, and for equal bits where those are defined."""
         # The oracle is independent, so zeros that it agrees with are right, and so is an overflow.
+        if atol is None and self.is_portable:
+            report.check_bitwise(name, actual, expected, allow_all_zero=True)
+            return
+        atol = 0 if atol is None else atol
         report.check(
             name, actual, expected, rtol=0, atol=atol, allow_all_zero=True, allow_nonfinite=True
         )
 
     def _check_forward(self, name: str, _: str, y: np.ndarray, report: ValidationReport) -> None:
-        expected, tolerance = self._expected
-        if self.problem.sampled and y.shape == self.spec.out_shape:
-            y = self.problem.gather(y)
-        elif not self.problem.sampled:  # Whole arrays, so that errors give the output's indices.
-            expected = self.problem.as_output(expected)
-            tolerance = self.problem.as_output(tolerance) if np.ndim(tolerance) else tolerance
-        self._compare(name, y, expected, tolerance, report)
+        self._compare(name, self._compared(y), *self._expected, report)
 
     def _check_gradients(self, name: str, kind: str, _: Any, report: ValidationReport) -> None:
-        cotangent, expected, tolerances = self._expected_gradients
-        function = convolution(self.case, kind)
-
-        @jax.jit
-        def gradients(arrays: Arrays, cotangent: jax.Array) -> Arrays:
-            return jax.vjp(lambda arrays: function(packed(self.case, arrays)), arrays)[1](
-                cotangent
-            )[0]
-
-        for key, actual in gradients(self.arrays, cotangent).items():
-            self._compare(f"{name} of {key}", actual, expected[key], tolerances.get(key, 0), report)
+        cotangent, expected, bounds = self._expected_gradients
+        for key, actual in self.case.gradient_function(kind)(self.arrays, cotangent).items():
+            self.digests[f"gradient of {key}"] = digests.of(np.asarray(actual))
+            self._compare(f"{name} of {key}", actual, expected[key], bounds and bounds[key], report)
 
     def _check_repeat(self, name: str, kind: str, y: np.ndarray, report: ValidationReport) -> None:
         for _ in range(2):
-            report.check_bitwise(name, self._conv(kind, self.arrays), y, allow_all_zero=True)
-
-    def _check_fused(self, name: str, kind: str, y: np.ndarray, report: ValidationReport) -> None:
-        """The implementation's own bare sums, then steps 4, 5, 7 and 8 one by one in NumPy."""
-        numerics, wide = self.spec.numerics, self.spec.epilogue_dtype
-        if self.spec.activation is not None:
-            y = self._conv(kind, self.arrays, activation=None)
-        bare = dataclasses.replace(
-            numerics, round_sum=None, round_result=None, out_dtype=numerics.accumulator
-        )
-        operands = {key: self.arrays[key] for key in ("x", "w")}
-        sums = self._conv(kind, operands, numerics=bare, activation=None)
-        value = oracle.round_to(self.problem.gather(sums), numerics.round_sum).astype(wide)
-        for addend in self.problem.addends():
-            value = value + addend.astype(wide)
-        expected = oracle.store(oracle.round_to(value, numerics.round_result), numerics.out_dtype)
-        report.check_bitwise(name, self.problem.gather(y), expected, allow_all_zero=True)
-
-    def _check_batch(self, name: str, kind: str, y: np.ndarray, report: ValidationReport) -> None:
-        for item in range(self.case.batch):
-            single = {
-                key: array[item : item + 1] if key in ("x", "residual") else array
-                for key, array in self.arrays.items()
-            }
-            alone = self._conv(kind, single)
-            # Holding every element to this keeps the item's NMSE within the limit.
-            atol = math.sqrt(_BATCH_NMSE * np.mean(alone.astype(np.float64) ** 2))
-            if self._rounds_to_half:  # Another order of summation may cross a rounding boundary.
-                atol = max(atol, 2.0**-7 * float(np.abs(alone).max()))
-            self._compare(f"{name} item {item}", y[item : item + 1], alone, atol, report)
-
-    @property
-    def _rounds_to_half(self) -> bool:
-        numerics = self.spec.numerics
-        steps = {numerics.round_sum, numerics.round_result, numerics.out_dtype}
-        return not steps <= {None, "float32", "float64"}
-
-    def _check_im2col(self, name: str, _: str, __: Any, report: ValidationReport) -> None:
-        kernel, x = self.spec.geometry.w_shape[:-2], self.arrays["x"]
-        for dtype in dict.fromkeys((x.dtype.name, "float16", "float32")):
-            options: Any = self.case.geometry_options | {"out_dtype": dtype}
-            actual, expected = (op(x, kernel, **options) for op in (jaxconv.im2col, oracle.im2col))
-            report.check_bitwise(f"{name} to {dtype}", actual, expected, allow_all_zero=True)
+            report.check_bitwise(name, self._call(kind, self.arrays), y, allow_all_zero=True)

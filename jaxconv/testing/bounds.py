@@ -9,29 +9,33 @@ import math
 
 import numpy as np
 
+from jaxconv.spec.numerics import Numerics
 from jaxconv.testing import oracle
+from jaxconv.testing.contraction import Contraction
 from jaxconv.testing.oracle import Problem
+from jaxconv.testing.rounding import format_limits
 
 # The error of step 6, in ULPs of its input.
 ACTIVATION_ULPS = 8
 _STEEPEST_SLOPE = 1.13  # GELU's; SiLU's is 1.10.
 _SHARPEST_CURVE = 0.8  # GELU's second derivative at zero; SiLU's is 0.5.
+_IN_FLOAT64 = Numerics(accumulator="float64")
 
 
 def _ulp(name: str) -> float:
-    return 2.0 ** -oracle.format_limits(name)[0]
+    return 2.0 ** -format_limits(name)[0]
 
 
 def _sum_error(magnitude: np.ndarray, terms: int, accumulator: str) -> np.ndarray:
     # CPUs flush each subnormal product and partial sum to zero.
-    flushed = 2 * terms * 2.0 ** oracle.format_limits(accumulator)[1]
+    flushed = 2 * terms * 2.0 ** format_limits(accumulator)[1]
     return magnitude * math.expm1((terms + 1) * math.log1p(_ulp(accumulator))) + flushed
 
 
 def _after_rounding(error: np.ndarray, value: np.ndarray, name: str | None) -> np.ndarray:
     if name is None:
         return error
-    least_normal = 2.0 ** oracle.format_limits(name)[1]
+    least_normal = 2.0 ** format_limits(name)[1]
     return error + _ulp(name) * np.maximum(np.abs(value) + error, least_normal)
 
 
@@ -85,4 +89,44 @@ def gradient_bounds(problem: Problem, cotangent: np.ndarray) -> dict[str, np.nda
             problem.dtype_of(name),
         )
         for name, magnitude in magnitudes.items()
+    }
+
+
+def _contraction_sum_error(magnitude: np.ndarray, terms: int, accumulator: str) -> np.ndarray:
+    # Each part of a complex sum has twice the terms, and there are two parts.
+    parts = 2 if accumulator.startswith("complex") else 1
+    return parts * _sum_error(magnitude, parts * terms, accumulator)
+
+
+def contraction_bound(problem: Contraction) -> np.ndarray:
+    """A bound for each of `problem.result()`."""
+    numerics, wide = problem.spec.numerics, problem.spec.epilogue_dtype
+    magnitude = problem.sums(_IN_FLOAT64, np.abs)
+    error = _contraction_sum_error(magnitude, problem.spec.sum.terms, numerics.accumulator)
+    value = np.abs(problem.sums(numerics))
+    error, value = (
+        abs(problem.alpha) * each
+        for each in (_after_rounding(error, value, numerics.round_sum), value)
+    )
+    if (addend := problem.addend()) is not None:
+        value = value + np.abs(problem.beta * addend)
+    error = error + _contraction_sum_error(value + error, 2, wide)
+    return _after_rounding(
+        _after_rounding(error, value, numerics.round_result), value, numerics.out_dtype
+    )
+
+
+def contraction_gradient_bounds(
+    problem: Contraction, cotangent: np.ndarray
+) -> dict[str, np.ndarray]:
+    """A bound for each element of each gradient."""
+    spec = problem.spec
+    terms = {"a": spec.sum.producing("x").terms, "b": spec.sum.producing("w").terms, "c": 1}
+    return {
+        name: _after_rounding(
+            _contraction_sum_error(np.abs(magnitude), terms[name] + 1, spec.epilogue_dtype),
+            magnitude,
+            problem.arrays[name].dtype.name,
+        )
+        for name, magnitude in problem.adjoint(cotangent, _IN_FLOAT64, np.abs).items()
     }

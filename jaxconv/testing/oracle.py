@@ -1,31 +1,34 @@
-"""A convolution in NumPy that follows the numerics contract, and shares no arithmetic with it.
+"""Convolutions and contractions in NumPy, by the numerics contract, sharing no arithmetic with it.
 
-It shares only the reading of arguments with `jaxconv.conv`, and takes the same ones. Sums are in
-float64, so they are exact for dyadic data and far more accurate than float32 for any other.
+They share only the reading of arguments with `jaxconv`, and take the same ones. Exact sums are in
+Python's integers. Fast sums are in float64: exact for dyadic data, and far more accurate than
+float32 for any other.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from jaxconv.ops.implementations import why_numerics_unsupported
 from jaxconv.ops.packing import PackedWeights
 from jaxconv.spec.activation import Activation
 from jaxconv.spec.conv import ConvSpec, build_conv_spec
 from jaxconv.spec.geometry import Axis
+from jaxconv.testing.contraction import contract, contract_gradients
+from jaxconv.testing.rounding import finish, round_to, store, widen
+from jaxconv.testing.sums import Sums, multiply
 
-__all__ = ["conv", "conv_gradients", "im2col"]
+__all__ = ["contract", "contract_gradients", "conv", "conv_gradients", "im2col"]
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 
 def conv(x: Any, w: Any, bias: Any = None, *, positions: Any = None, **options: Any) -> np.ndarray:
-    """The result of `jaxconv.conv(x, w, bias, **options)`, with the sum taken in float64.
+    """The result of `jaxconv.conv(x, w, bias, **options)`.
 
     Args:
       positions: An integer array of shape (P, 1 + rank), each row a batch index and then a spatial
@@ -59,30 +62,6 @@ def im2col(
     return store(columns, np.dtype(x.dtype if out_dtype is None else out_dtype).name)
 
 
-def format_limits(name: str) -> tuple[int, int, float]:
-    """The fraction bits, least normal exponent and largest value of a format."""
-    if name == "tf32":
-        return 10, -126, (2 - 2.0**-10) * 2.0**127
-    info = ml_dtypes.finfo(np.dtype(name))
-    return info.nmant, info.minexp, float(info.max)
-
-
-def round_to(values: Any, name: str | None) -> np.ndarray:
-    """Rounds to the nearest value of a format, ties to even, and returns float64."""
-    with np.errstate(all="ignore"):
-        values = np.asarray(values, np.float64)
-        if name in (None, "float64"):
-            return values
-        fraction_bits, least_exponent, largest = format_limits(str(name))
-        unit = np.maximum(np.frexp(values)[1] - 1, least_exponent) - fraction_bits
-        rounded = np.ldexp(np.rint(np.ldexp(values, -unit)), unit)
-        return np.where(np.abs(rounded) > largest, np.copysign(np.inf, values), rounded)
-
-
-def store(values: Any, dtype: str) -> np.ndarray:
-    return round_to(values, dtype).astype(dtype)
-
-
 def activate(z: np.ndarray, activation: Activation | None, dtype: str) -> np.ndarray:
     if activation is None:
         return z
@@ -92,8 +71,8 @@ def activate(z: np.ndarray, activation: Activation | None, dtype: str) -> np.nda
         if activation.name == "gelu":
             return z * _erfc(-z / math.sqrt(2)) / 2
         if activation.name == "relu":
-            return np.maximum(z, 0)
-        return np.where(z < 0, z * round_to(activation.negative_slope, dtype), z)
+            return np.where(z <= 0, 0, z)
+        return np.where(z > 0, z, z * round_to(activation.negative_slope, dtype))
 
 
 def activation_slope(z: np.ndarray, activation: Activation | None) -> np.ndarray:
@@ -104,7 +83,9 @@ def activation_slope(z: np.ndarray, activation: Activation | None) -> np.ndarray
             return (1 + z / (1 + np.exp(z))) / (1 + np.exp(-z))
         if activation.name == "gelu":
             return _erfc(-z / math.sqrt(2)) / 2 + z * np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
-        return np.where(z > 0, 1.0, 0.0 if activation.name == "relu" else activation.negative_slope)
+        if activation.name == "relu":
+            return np.where(z <= 0, 0.0, 1.0)
+        return np.where(z > 0, 1.0, activation.negative_slope)
 
 
 def _sources(axis: Axis) -> np.ndarray:
@@ -130,6 +111,7 @@ class Problem:
     residual: np.ndarray | None
     positions: np.ndarray
     sampled: bool
+    key: Any
 
     @classmethod
     def build(cls, x: Any, w: Any, bias: Any, positions: Any, **options: Any) -> "Problem":
@@ -140,9 +122,8 @@ class Problem:
             for addend in (bias, options.pop("residual", None))
         )
         options.pop("implementation", None)
+        key = options.pop("key", None)
         spec = build_conv_spec(x, w, bias, residual=residual, packed=packed, **options)
-        if reason := why_numerics_unsupported(spec):
-            raise NotImplementedError(f"The oracle cannot compute this: {reason}.")
         if spec.layout.value == "channels_first":
             x = np.moveaxis(x, 1, -1)
             residual = None if residual is None else np.moveaxis(residual, 1, -1)
@@ -152,7 +133,7 @@ class Problem:
             rows = np.indices(extents).reshape(len(extents), math.prod(extents)).T
         else:
             rows = _checked_positions(positions, extents)
-        return cls(spec, x, w, bias, residual, rows, positions is not None)
+        return cls(spec, x, w, bias, residual, rows, positions is not None, key)
 
     def dtype_of(self, name: str) -> str:
         return getattr(self.spec, f"{name}_dtype")
@@ -183,7 +164,7 @@ class Problem:
         return round_to(self.w[tap], self.spec.numerics.operands[1])
 
     def sums(self, of: Any = np.positive) -> np.ndarray:
-        """Steps 1 to 3, with `of` applied to both operands."""
+        """Steps 1 to 3 in float64, with `of` applied to both operands."""
         total = np.zeros((len(self.positions), self.w.shape[-1]))
         with np.errstate(all="ignore"):
             for tap, _, window in self.windows():
@@ -192,29 +173,88 @@ class Problem:
                     total[:, outputs] += window[:, inputs] @ weights[:, outputs]
         return total
 
+    def _by_group(self, array: np.ndarray) -> np.ndarray:
+        return array.reshape(
+            *array.shape[:-1],
+            self.spec.geometry.groups,
+            array.shape[-1] // self.spec.geometry.groups,
+        )
+
+    @functools.cached_property
+    def rounded_sums(self) -> np.ndarray:
+        """Steps 1 to 4."""
+        numerics = self.spec.numerics
+        if not numerics.is_portable:
+            total = self.sums()
+            total = total.astype(np.int64) if numerics.accumulator == "int32" else total
+            return round_to(round_to(total, numerics.accumulator), numerics.round_sum)
+        sums = Sums((len(self.positions), self.w.shape[-1]), numerics)
+        taps = [
+            (self._by_group(window), self._by_group(self._weights(tap)))
+            for tap, _, window in self.windows()
+        ]
+        for channel, (window, weights) in itertools.product(range(self.w.shape[-2]), taps):
+            sums.add(self._by_group(sums.index), window[:, :, channel, None], weights[channel])
+        return sums.result()
+
     def addends(self) -> list[np.ndarray]:
         residual = None if self.residual is None else self.residual[*self.positions.T]
-        return [each.astype(np.float64) for each in (self.bias, residual) if each is not None]
+        return [widen(each) for each in (self.bias, residual) if each is not None]
 
-    def before_activation(self) -> np.ndarray:
-        """Steps 1 to 5."""
-        numerics = self.spec.numerics
-        value = round_to(round_to(self.sums(), numerics.accumulator), numerics.round_sum)
+    def before_activation(self, sums: np.ndarray) -> np.ndarray:
+        """Step 5."""
         with np.errstate(all="ignore"):
             for addend in self.addends():
-                value = round_to(value + addend, self.spec.epilogue_dtype)
-        return value
+                sums = round_to(sums + addend, self.spec.epilogue_dtype)
+        return sums
 
-    def result(self) -> np.ndarray:
-        wide, numerics = self.spec.epilogue_dtype, self.spec.numerics
-        value = round_to(activate(self.before_activation(), self.spec.activation, wide), wide)
-        return store(round_to(value, numerics.round_result), numerics.out_dtype)
+    def result(self, sums: np.ndarray | None = None) -> np.ndarray:
+        """Steps 5 to 8 on these rounded sums, or else on its own."""
+        wide, spec = self.spec.epilogue_dtype, self.spec
+        z = self.before_activation(self.rounded_sums if sums is None else sums)
+        coordinates = (*self.positions.T[:, :, None], np.arange(self.w.shape[-1]))
+        index = np.ravel_multi_index(spec.layout.stored(coordinates), spec.out_shape)
+        return finish(
+            round_to(activate(z, spec.activation, wide), wide), spec.numerics, self.key, index
+        )
 
     def gradients(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """The gradients, in their arrays' dtypes, from the cotangent of the output."""
-        slope = activation_slope(self.before_activation(), self.spec.activation)
-        unrounded = self.adjoint(rows * slope)
+        spec, wide = self.spec, self.spec.epilogue_dtype
+        if spec.activation is not None:
+            slope = activation_slope(self.before_activation(self.rounded_sums), spec.activation)
+            if spec.activation.name == "relu":
+                rows = np.where(slope == 0, 0, rows)
+            else:
+                rows = (
+                    multiply(rows, round_to(slope, wide), wide)
+                    if spec.numerics.is_portable
+                    else rows * slope
+                )
+        unrounded = (
+            self._portable_adjoint(rows) if spec.numerics.is_portable else self.adjoint(rows)
+        )
         return {name: store(value, self.dtype_of(name)) for name, value in unrounded.items()}
+
+    def _portable_adjoint(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """As `adjoint`, but each sum follows `accumulate`, in the order that the manual gives."""
+        numerics = self.spec.numerics.for_tangents()
+        dx, dw = Sums(self.x.shape, numerics), Sums(self.w.shape, numerics)
+        cotangent, taps = self._by_group(round_to(rows, numerics.accumulator)), list(self.windows())
+        for tap, _, window in taps:
+            by_input = self._by_group(window).swapaxes(1, 2)[..., None]
+            dw.add(self._by_group(dw.index[tap]), by_input, cotangent[:, None])
+        for channel, (tap, where, _) in itertools.product(range(cotangent.shape[-1]), taps):
+            real = np.min(where, axis=0) >= 0
+            weights = self._by_group(self._weights(tap))[:, :, channel].T
+            dx.add(
+                self._by_group(dx.index[where][real]), cotangent[real][:, :, channel, None], weights
+            )
+        bias = Sums(
+            rows.shape[1:], dataclasses.replace(numerics, accumulator=self.spec.epilogue_dtype)
+        )
+        bias.add(bias.index, rows, np.ones(()))
+        return self._named_gradients(dx.result(), dw.result(), bias.result(), rows)
 
     def adjoint(self, rows: np.ndarray, of: Any = np.positive) -> dict[str, np.ndarray]:
         """Unrounded gradients from the cotangent of step 5, in the caller's layouts."""
@@ -227,11 +267,16 @@ class Problem:
                 spread[:, inputs] = rows[:, outputs] @ weights[:, outputs].T
             real = np.min(where, axis=0) >= 0
             np.add.at(dx, tuple(index[real] for index in where), spread[real])
+        return self._named_gradients(dx, dw, rows.sum(0), rows)
+
+    def _named_gradients(
+        self, dx: np.ndarray, dw: np.ndarray, bias: np.ndarray, rows: np.ndarray
+    ) -> dict[str, np.ndarray]:
         if self.spec.weight_layout.value == "channels_first":
             dw = np.moveaxis(dw, (-1, -2), (0, 1))
         gradients = {"x": self._in_layout(dx), "w": dw}
         if self.bias is not None:
-            gradients["bias"] = rows.sum(0)
+            gradients["bias"] = bias
         if self.residual is not None:
             gradients["residual"] = self.scatter(rows)
         return gradients
@@ -248,7 +293,7 @@ class Problem:
         shape = (len(self.positions), self.w.shape[-1]) if self.sampled else self.spec.out_shape
         if output.shape != shape:
             raise ValueError(f"cotangent has shape {output.shape}; pass the result's, {shape}.")
-        return (output if self.sampled else self.gather(output)).astype(np.float64)
+        return widen(output if self.sampled else self.gather(output))
 
     def gather(self, output: Any) -> np.ndarray:
         """The rows of a whole output."""
@@ -258,7 +303,10 @@ class Problem:
     def scatter(self, rows: np.ndarray) -> np.ndarray:
         """A whole output that is zero outside these rows."""
         whole = np.zeros(self.spec.geometry.y_shape, rows.dtype)
-        np.add.at(whole, tuple(self.positions.T), rows)
+        if self.sampled:  # A position may be repeated.
+            np.add.at(whole, tuple(self.positions.T), rows)
+        else:
+            whole = rows.reshape(whole.shape)
         return self._in_layout(whole)
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxconv.numerics import epilogue, rounding
+from jaxconv.numerics import epilogue, noise, rounding
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.plan import Plan, workspace_error
 from jaxconv.xla import tiles, workspace
@@ -39,6 +39,7 @@ def conv(
     w: jax.Array,
     bias: jax.Array | None,
     residual: jax.Array | None,
+    key: jax.Array | None,
     spec: ConvSpec,
     platform: str,
     strategy: Strategy,
@@ -46,6 +47,7 @@ def conv(
     geometry, method = spec.geometry, strategy.forward(spec, platform)
     tile = _tile(spec, platform, strategy)
     x_format, w_format = spec.numerics.operands
+    data_axes = spec.layout.data_axes(x.ndim)
     weight_axes = spec.weight_layout.weight_axes(w.ndim)
 
     def channel_block(channels: tiles.Box, y: jax.Array) -> jax.Array:
@@ -63,11 +65,14 @@ def conv(
             part = tiles.tile_geometry(geometry, positions.sizes).replace(out_channels=count)
             total = lax.optimization_barrier(method.lowering.run(window, block, part, method))
             box = positions + channels
+            stored = box.stored(spec.layout)
+            index = noise.flat_index(spec.out_shape, stored.starts, stored.sizes)
             result = epilogue.apply(
                 total,
                 None if block_bias is None else lax.broadcast(block_bias, positions.sizes),
                 None if residual is None else tiles.read(residual, box, spec.layout),
                 spec,
+                None if key is None else noise.at(key, index.transpose(data_axes)),
             )
             return tiles.write(y, result, box, spec.layout)
 

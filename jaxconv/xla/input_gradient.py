@@ -101,7 +101,7 @@ def _zero_padded_gradient(
             x_dtype=g.dtype.name,
             weight_layout=Layout.CHANNELS_LAST,
         ).with_numerics(out_dtype=spec.x_dtype)
-        return forward.conv(g, weights, None, None, adjoint, platform, strategy)
+        return forward.conv(g, weights, None, None, None, adjoint, platform, strategy)
 
     if all(axis.stride == 1 for axis in geometry.axes):
         return convolve(tuple(_phases(axis)[0] for axis in geometry.axes))

@@ -38,3 +38,23 @@ def source_index(index: jax.Array, axis: Axis) -> jax.Array:
         last = axis.size - 1
         return last - jnp.abs(index % (2 * last) - last)
     return jnp.clip(index, 0, axis.size - 1)
+
+
+def place_of_copy(element: jax.Array, copy: jax.Array, axis: Axis) -> tuple[jax.Array, jax.Array]:
+    """Inverts `source_index`: the place of an element's n-th copy, and whether there is one.
+
+    Copies count upward from the start of the padding. A place may lie beyond its end.
+    """
+    if axis.mode == "zeros":
+        return element, jnp.bool_(True)
+    low, last = max(axis.low, 0), axis.size - 1
+    if axis.mode == "replicate" or axis.size == 1:
+        place = jnp.where(element == 0, -low, element) + copy
+        return place, source_index(place, axis) == element
+    if axis.mode == "circular":
+        return (element + low) % axis.size - low + copy * axis.size, jnp.bool_(True)
+    # Reflections lie at +-element, and repeat. At either end of the axis the two are one.
+    one, other = ((side + low) % (2 * last) - low for side in (element, -element))
+    first, second = jnp.minimum(one, other), jnp.maximum(one, other)
+    place = jnp.where(copy % 2 == 0, first, second) + copy // 2 * (2 * last)
+    return jnp.where(one == other, one + copy * (2 * last), place), jnp.bool_(True)

@@ -2,13 +2,13 @@
 
 import functools
 import pathlib
+from collections.abc import Sequence
 from types import ModuleType
 
 from jax import lax
 
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec
-from jaxconv.spec.formats import FORMATS
 from jaxconv.spec.geometry import Geometry
 from jaxconv.xla import lowerings, patches, weight_lowerings, workspace
 from jaxconv.xla.method import Lowering, Method, Strategy
@@ -26,8 +26,8 @@ def _plain(lowering: Lowering, spec: ConvSpec, tile_positions: int | None = None
     return Method(lowering, accumulator, accumulator, tile_positions=tile_positions)
 
 
-def _both_are(spec: ConvSpec, dtype: str) -> bool:
-    return spec.operand_formats == (dtype, dtype) and spec.numerics.accumulator == "float32"
+def _all_fit(names: Sequence[str], other: str) -> bool:
+    return all(formats.fits(name, other) for name in names)
 
 
 def _is_depthwise(geometry: Geometry) -> bool:
@@ -47,9 +47,10 @@ def _cpu_multiplies_bfloat16() -> bool:
 
 
 def _cpu_operand_dtype(spec: ConvSpec) -> str:
-    if _both_are(spec, "bfloat16") and spec.geometry.groups == 1 and _cpu_multiplies_bfloat16():
-        return "bfloat16"
-    return spec.numerics.accumulator
+    accumulator = spec.numerics.accumulator
+    if spec.geometry.groups > 1:
+        return accumulator
+    return dot_arithmetic(spec.operand_formats, accumulator, "cpu")[0]
 
 
 def _matmul(family: ModuleType, geometry: Geometry, split: int | None = None) -> Lowering:
@@ -116,6 +117,19 @@ def _cpu_weight_gradient(spec: ConvSpec) -> Method:
     return _cpu_matmul(weight_lowerings, spec, _cpu_operand_dtype(spec))
 
 
+def dot_arithmetic(
+    operand_formats: Sequence[str], accumulator: str, platform: str
+) -> tuple[str, lax.Precision]:
+    """The narrowest type and precision in which a platform multiplies these operands exactly."""
+    if accumulator == "int32":
+        return operand_formats[0], lax.Precision.DEFAULT
+    halves = {"cuda": formats.HALF_DTYPES, "cpu": ("bfloat16",) * _cpu_multiplies_bfloat16()}
+    for name in (*halves.get(platform, ()), *["tf32"] * (platform == "cuda")):
+        if accumulator == "float32" and _all_fit(operand_formats, name):
+            return formats.FORMATS[name].dtype.name, lax.Precision.DEFAULT
+    return accumulator, lax.Precision.HIGHEST
+
+
 def _accelerator(family: ModuleType, spec: ConvSpec, platform: str) -> Method:
     geometry, accumulator = spec.geometry, spec.numerics.accumulator
     # cuDNN has no algorithm for some convolutions that are both strided and dilated.
@@ -123,15 +137,9 @@ def _accelerator(family: ModuleType, spec: ConvSpec, platform: str) -> Method:
     dilated = any(axis.dilation > 1 for axis in geometry.axes)
     use_matmul = (strided and dilated) or geometry.taps == geometry.groups == 1
     lowering = _matmul(family, geometry) if use_matmul else family.CONV
-    if platform != "cuda" or accumulator != "float32":
-        return _plain(lowering, spec)
-    for dtype in formats.HALF_DTYPES:
-        if use_matmul and _both_are(spec, dtype):
-            return Method(lowering, dtype, accumulator, lax.Precision.DEFAULT)
+    dtype, precision = dot_arithmetic(spec.operand_formats, accumulator, platform)
     # cuDNN cannot return float32 sums of half operands, but TF32 tensor cores hold them exactly.
-    if all(FORMATS[name].fits_in(FORMATS["tf32"]) for name in spec.operand_formats):
-        return Method(lowering, "float32", accumulator, lax.Precision.DEFAULT)
-    return _plain(lowering, spec)
+    return Method(lowering, dtype if use_matmul else accumulator, accumulator, precision)
 
 
 def _tuned_forward(spec: ConvSpec, platform: str) -> Method:

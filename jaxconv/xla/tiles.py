@@ -26,13 +26,20 @@ class Box:
     def __add__(self, inner: "Box") -> "Box":
         return Box(self.starts + inner.starts, self.sizes + inner.sizes)
 
+    def of(self, array: jax.Array) -> jax.Array:
+        return lax.dynamic_slice(array, self.starts, self.sizes, allow_negative_indices=False)
 
-def for_each_box(
+    def stored(self, layout: Layout) -> "Box":
+        """This box of (N, *S, C), with its axes in the layout's order."""
+        return Box(layout.stored(self.starts), layout.stored(self.sizes))
+
+
+def for_each_box[T](
     extents: Sequence[int],
     sizes: Sequence[int],
-    body: Callable[[Box, jax.Array], jax.Array],
-    carry: jax.Array,
-) -> jax.Array:
+    body: Callable[[Box, T], T],
+    carry: T,
+) -> T:
     """Covers `extents` with boxes of `sizes`. Partial boxes at the ends get a loop of their own."""
     runs = [
         [(0, extent // size, size), (extent - extent % size, 1, extent % size)]
@@ -45,14 +52,27 @@ def for_each_box(
     return carry
 
 
-def _loop(
+def for_each_overlapping_box[T](
+    extents: Sequence[int], sizes: Sequence[int], body: Callable[[Box, T], T], carry: T
+) -> T:
+    """Covers `extents` with one loop, by moving the last box of each axis back to fit."""
+    lasts = [np.int32(extent - size) for extent, size in zip(extents, sizes, strict=True)]
+
+    def moved(box: Box, carry: T) -> T:
+        return body(Box(tuple(map(jnp.minimum, box.starts, lasts)), box.sizes), carry)
+
+    counts = tuple(-(-extent // size) for extent, size in zip(extents, sizes, strict=True))
+    return _loop((0,) * len(counts), counts, tuple(sizes), moved, carry)
+
+
+def _loop[T](
     firsts: tuple[int, ...],
     counts: tuple[int, ...],
     sizes: tuple[int, ...],
-    body: Callable[[Box, jax.Array], jax.Array],
-    carry: jax.Array,
-) -> jax.Array:
-    def step(index: Any, carry: jax.Array) -> jax.Array:
+    body: Callable[[Box, T], T],
+    carry: T,
+) -> T:
+    def step(index: Any, carry: T) -> T:
         starts = []
         for first, count, size in reversed(list(zip(firsts, counts, sizes, strict=True))):
             starts.append(np.int32(first) + (index % count * size if count > 1 else 0))
@@ -67,10 +87,7 @@ def _loop(
 
 def read(array: jax.Array, box: Box, layout: Layout) -> jax.Array:
     """The channels-last contents of a box of (N, *S, C)."""
-    part = lax.dynamic_slice(
-        array, layout.stored(box.starts), layout.stored(box.sizes), allow_negative_indices=False
-    )
-    return part.transpose(layout.data_axes(array.ndim))
+    return box.stored(layout).of(array).transpose(layout.data_axes(array.ndim))
 
 
 def write(array: jax.Array, part: jax.Array, box: Box, layout: Layout) -> jax.Array:
@@ -137,5 +154,5 @@ def _gather(
         axis = axes[dimension]
         if axis.mode == "zeros" and max(axis.low, axis.high) > 0:
             inside = lax.broadcast_in_dim(index == source, window.shape, (dimension,))
-            window = jnp.where(inside, window, 0)
+            window = jnp.where(inside, window, jnp.zeros_like(window))
     return window

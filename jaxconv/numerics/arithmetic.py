@@ -1,0 +1,112 @@
+"""The elementwise operations around a sum: the backend's own, or ones with portable bits."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxconv.numerics import ieee, rounding
+from jaxconv.spec.numerics import Numerics
+
+
+@dataclasses.dataclass(frozen=True)
+class Arithmetic:
+    """All of it can be differentiated.
+
+    Attributes:
+      convert: Changes type, rounding to nearest.
+      convert_tangent: The same, where XLA must not skip the rounding, forwards or transposed.
+      comparable: Gives a value that can be compared with zero in the argument's place.
+    """
+
+    convert: Callable[[jax.Array, str], jax.Array]
+    convert_tangent: Callable[[jax.Array, str], jax.Array]
+    add: Callable[[jax.Array, jax.Array], jax.Array]
+    multiply: Callable[[jax.Array, Any], jax.Array]
+    comparable: Callable[[jax.Array], jax.Array]
+
+
+def _elementwise(name: str, compute: Callable[..., jax.Array]) -> Primitive:
+    """JAX cannot differentiate through bits, so each operation is a primitive with its rules."""
+    primitive = Primitive(f"jaxconv_{name}")
+    primitive.def_impl(jax.jit(compute, static_argnames=["dtype"] * (name == "convert")))
+    mlir.register_lowering(primitive, mlir.lower_fun(compute, multiple_results=False))
+
+    @primitive.def_abstract_eval
+    def _(x: Any, *_: Any, dtype: str | None = None) -> Any:
+        return x.update(dtype=jnp.dtype(dtype or x.dtype), weak_type=False)
+
+    def batch(arrays: Any, dims: Any, **params: Any) -> tuple[jax.Array, int]:
+        size = next(a.shape[dim] for a, dim in zip(arrays, dims, strict=True) if dim is not None)
+        stacked = map(functools.partial(batching.bdim_at_front, size=size), arrays, dims)
+        return primitive.bind(*stacked, **params), 0
+
+    batching.primitive_batchers[primitive] = batch
+    return primitive
+
+
+def _convert(x: jax.Array, dtype: str) -> jax.Array:
+    # The barrier keeps XLA from cancelling a widening cast against the caller's narrowing one.
+    return rounding.portable_cast(lax.optimization_barrier(x) if x.itemsize < 4 else x, dtype)
+
+
+_convert_p = _elementwise("convert", _convert)
+_add_p = _elementwise("add", ieee.add)
+_multiply_p = _elementwise("multiply", ieee.multiply)
+
+
+def convert(x: jax.Array, dtype: str) -> jax.Array:
+    return _convert_p.bind(x, dtype=jnp.dtype(dtype).name)
+
+
+def _add(a: jax.Array, b: jax.Array) -> jax.Array:
+    return _add_p.bind(*jnp.broadcast_arrays(a, b))
+
+
+def _multiply(a: jax.Array, b: Any) -> jax.Array:
+    return _multiply_p.bind(*jnp.broadcast_arrays(a, jnp.asarray(b, a.dtype)))
+
+
+def _comparable(x: jax.Array) -> jax.Array:
+    if x.dtype.kind == "c":
+        return lax.complex(ieee.comparable(x.real), ieee.comparable(x.imag))
+    return ieee.comparable(x)
+
+
+def _add_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    nonzero = (each for each in tangents if not isinstance(each, ad.Zero))
+    return _add(*primals), functools.reduce(_add, nonzero)
+
+
+def _multiply_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    pairs = zip(tangents, reversed(primals), strict=True)
+    terms = (_multiply(each, other) for each, other in pairs if not isinstance(each, ad.Zero))
+    return _multiply(*primals), functools.reduce(_add, terms)
+
+
+def _multiply_transpose(cotangent: Any, tangent: Any, factor: jax.Array) -> list[Any]:
+    return [None if isinstance(cotangent, ad.Zero) else _multiply(cotangent, factor), None]
+
+
+ad.deflinear2(_convert_p, lambda cotangent, x, dtype: [convert(cotangent, x.aval.dtype)])
+ad.primitive_jvps[_add_p] = _add_jvp
+ad.primitive_transposes[_add_p] = lambda cotangent, *terms: [
+    cotangent if ad.is_undefined_primal(term) else None for term in terms
+]
+ad.primitive_jvps[_multiply_p] = _multiply_jvp
+ad.primitive_transposes[_multiply_p] = _multiply_transpose
+
+NATIVE = Arithmetic(rounding.cast, rounding.cast_tangent, operator.add, operator.mul, lambda x: x)
+PORTABLE = Arithmetic(convert, convert, _add, _multiply, _comparable)
+
+
+def for_numerics(numerics: Numerics) -> Arithmetic:
+    """Integer arithmetic is portable as it is."""
+    return PORTABLE if numerics.is_portable and numerics.accumulator != "int32" else NATIVE

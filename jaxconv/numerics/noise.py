@@ -1,0 +1,37 @@
+"""Random bits for stochastic rounding, which depend only on a key and an element's index."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+MOST_ELEMENTS = 2**32
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = np.uint32(0x1BD11BDA)
+
+
+def at(key: jax.Array, index: jax.Array) -> jax.Array:
+    """Threefry-2x32 of (0, index) under the two words of `key`, with its halves XORed.
+
+    JAX's own primitive is a loop on CPUs, which holds several arrays the size of `index`.
+    """
+    keys = key[0], key[1], key[0] ^ key[1] ^ _PARITY
+    left, right = keys[0], index.astype(np.uint32) + keys[1]
+    for group in range(1, 6):
+        for rotation in _ROTATIONS[1 - group % 2]:
+            left = left + right
+            right = left ^ ((right << rotation) | (right >> (32 - rotation)))
+        left, right = left + keys[group % 3], right + keys[(group + 1) % 3] + group
+    return left ^ right
+
+
+def flat_index(shape: Sequence[int], starts: Sequence[Any], sizes: Sequence[int]) -> jax.Array:
+    """The row-major index of each element in one box of an array."""
+    index = jnp.zeros(sizes, np.uint32)
+    for axis, (extent, start) in enumerate(zip(shape, starts, strict=True)):
+        position = lax.broadcasted_iota(np.uint32, sizes, axis) + jnp.uint32(start)
+        index = index * np.uint32(extent % MOST_ELEMENTS) + position
+    return index

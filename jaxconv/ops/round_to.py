@@ -1,0 +1,78 @@
+"""`round_to`, and steps 7 and 8 on a whole array."""
+
+import functools
+from typing import Any
+
+import jax
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxconv.numerics import arithmetic, epilogue, noise
+from jaxconv.ops import arrays
+from jaxconv.spec import formats
+from jaxconv.spec.numerics import Numerics
+
+
+def round_to(
+    x: ArrayLike,
+    format: Any,
+    *,
+    rounding: str = "nearest",
+    saturate: bool = False,
+    key: jax.Array | None = None,
+) -> jax.Array:
+    """Rounds x to a format, once, and keeps its dtype. The gradient is straight-through.
+
+    The bits are the same on every backend, and under `jit`. Subnormals are kept.
+
+    Args:
+      x: A floating-point array whose dtype can hold the rounded values.
+      format: A floating-point dtype or its name, "tf32", or "xf32" (which truncates).
+      rounding: "nearest" (ties to even), "toward_zero" or "stochastic".
+      saturate: Whether to clamp to the largest finite value. Otherwise an overflow is inf, or NaN
+        in a format with no inf.
+      key: A random key, for stochastic rounding. The other modes do not read it.
+    """
+    x = arrays.as_array("x", x)
+    dtype, target = formats.array_dtype("x", x), formats.format_name("format", format)
+    changes_nothing = formats.fits(dtype, target) and saturate is False
+    if not (changes_nothing or formats.fits(target, dtype)):
+        raise ValueError(
+            f"format={target!r} has values that x's dtype, {dtype}, cannot hold; pass "
+            f"x.astype({formats.promote(dtype, target)!r})."
+        )
+    numerics = Numerics(
+        accumulate="exact",  # Asks for portable arithmetic.
+        round_result=dtype if changes_nothing else target,
+        out_dtype=dtype,
+        rounding=rounding,
+        saturate=saturate,
+    )
+    return _round_to(x, arrays.key_words(key, rounding, x.shape), numerics)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def store(value: jax.Array, key: jax.Array | None, numerics: Numerics) -> jax.Array:
+    """Steps 7 and 8 on float32 or wider."""
+    index = noise.flat_index(value.shape, (0,) * value.ndim, value.shape)
+    stored = epilogue.store(value, numerics, None if key is None else noise.at(key, index))
+    return lax.optimization_barrier(stored)
+
+
+@store.defjvp
+def _(numerics: Numerics, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    ops = arithmetic.for_numerics(numerics)
+    return store(*primals, numerics), ops.convert_tangent(tangents[0], numerics.out_dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _straight_through(x: jax.Array, key: jax.Array | None, numerics: Numerics) -> jax.Array:
+    return store(arithmetic.convert(x, formats.widened(x.dtype.name)), key, numerics)
+
+
+@_straight_through.defjvp
+def _(numerics: Numerics, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _straight_through(*primals, numerics), tangents[0]
+
+
+_round_to = jax.jit(_straight_through, static_argnums=2)

@@ -1,0 +1,151 @@
+"""`ContractSpec`: everything about one contraction but the values of its arrays."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxconv.spec import checks, contract_types, formats, subscripts
+from jaxconv.spec.conv import Shaped, addend_dtype
+from jaxconv.spec.geometry import INDEX_LIMIT
+from jaxconv.spec.numerics import Numerics, check_numerics
+from jaxconv.spec.summation import Sum
+
+
+@dataclasses.dataclass(frozen=True)
+class ContractSpec:
+    """The operands a and b are called x and w here, as in a convolution.
+
+    Attributes:
+      numerics: Resolved.
+      conjugate: Whether x and w are conjugated.
+      packed_int8: Whether each int32 of x and w holds four int8 terms.
+      every: If set, the result is every n-th element of the flattened output.
+    """
+
+    sum: Sum
+    numerics: Numerics
+    x_dtype: str
+    w_dtype: str
+    conjugate: tuple[bool, bool] = (False, False)
+    packed_int8: bool = False
+    every: int | None = None
+    workspace_limit: int | None = None
+
+    @property
+    def operand_formats(self) -> tuple[str, str]:
+        return self.numerics.operand_formats(self.x_dtype, self.w_dtype)
+
+    @property
+    def epilogue_dtype(self) -> str:
+        """The type that step 5 computes in."""
+        return formats.widened(self.numerics.accumulator)
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.sum.shape(self.sum.y)
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        whole = self.whole_shape
+        return whole if self.every is None else (-(-math.prod(whole) // self.every),)
+
+    def type_of(self, name: str) -> tuple[tuple[int, ...], str]:
+        """The shape and dtype of "x", "w" or the whole result "y"."""
+        dtype = {"x": self.x_dtype, "w": self.w_dtype, "y": self.numerics.out_dtype}[name]
+        return self.sum.shape(getattr(self.sum, name)), dtype
+
+    def replace(self, **changes: Any) -> "ContractSpec":
+        return dataclasses.replace(self, **changes)
+
+    def with_numerics(self, **changes: Any) -> "ContractSpec":
+        return self.replace(numerics=dataclasses.replace(self.numerics, **changes))
+
+
+def build_contract_spec(
+    text: Any,
+    a: Shaped | None,
+    b: Shaped | None,
+    c: Shaped | None = None,
+    *,
+    conjugate_a: Any = False,
+    conjugate_b: Any = False,
+    mirror_a: Any = "",
+    mirror_b: Any = "",
+    stride: Any = 1,
+    padding: Any = "valid",
+    dilation: Any = 1,
+    packed_int8: Any = False,
+    every: Any = None,
+    numerics: Any = Numerics(),
+    workspace_limit: Any = None,
+) -> ContractSpec:
+    """Checks `contract`'s arguments. Axes of a and b that only broadcast are left out."""
+    arrays = {"a": a, "b": b, "c": c}
+    shapes = {name: None if each is None else tuple(each.shape) for name, each in arrays.items()}
+    a_dtype, b_dtype, c_dtype = (None if each is None else str(each.dtype) for each in (a, b, c))
+    if checks.boolean("packed_int8", packed_int8):
+        for name, array in (("a", a), ("b", b)):
+            if array is not None:
+                formats.array_dtype(name, array, ("uint32", "int32"))
+        a_dtype = b_dtype = "int32"
+    numerics = contract_types.resolve(a_dtype, b_dtype, c_dtype, check_numerics(numerics))
+    terms = subscripts.parse(text, shapes)
+    for name, positions in subscripts.broadcast_axes(terms, shapes).items():
+        if positions:
+            terms[name] = [axis for i, axis in enumerate(terms[name]) if i not in positions]
+            shapes[name] = tuple(np.delete(shapes[name] or (), positions).tolist())
+    mirrored = {"a": mirror_a, "b": mirror_b}
+    spec = ContractSpec(
+        subscripts.build_sum(
+            text, terms, shapes, mirrored, stride=stride, padding=padding, dilation=dilation
+        ),
+        numerics,
+        a_dtype or numerics.accumulator,
+        b_dtype or numerics.accumulator,
+        (checks.boolean("conjugate_a", conjugate_a), checks.boolean("conjugate_b", conjugate_b)),
+        packed_int8,
+        None if every is None else checks.integer("every", every, least=1),
+        None
+        if workspace_limit is None
+        else checks.integer("workspace_limit", workspace_limit, least=0),
+    )
+    addend_dtype("c", c, spec.whole_shape, "the whole output's shape", formats.DTYPES)
+    if every is not None and math.prod(spec.whole_shape) > INDEX_LIMIT:
+        raise ValueError(
+            f"every={every} samples an output of shape {spec.whole_shape}, too large for 32-bit "
+            "indices; split it into parts of fewer than 2**31 elements."
+        )
+    return spec
+
+
+def check_scalar(name: str, value: Any, dtype: str = "complex128") -> None:
+    """Requires a number that keeps its kind when it is converted to `dtype`."""
+    array = value if hasattr(value, "dtype") else np.asarray(value)
+    kind = "f" if str(array.dtype) in formats.FLOAT_DTYPES else getattr(array.dtype, "kind", "O")
+    if array.shape != () or kind not in "iufc":
+        shown = f" has shape {array.shape}" if array.shape else f"={value!r}"
+        raise TypeError(f"{name}{shown}; pass one number.")
+    kinds, needed = {"i": ("iu", "an integer"), "f": ("iuf", "a real number"), "c": ("iufc", "")}[
+        np.dtype(dtype).kind
+    ]
+    if kind not in kinds:
+        raise TypeError(f"{name}={value!r}, but the sum is {dtype}; pass {needed}.")
+    if (
+        dtype == "int32"
+        and isinstance(array, np.ndarray | np.generic)
+        and not -(2**31) <= int(array) < 2**31
+    ):
+        raise ValueError(f"{name}={value!r} does not fit in int32; pass a smaller integer.")
+
+
+def check_needed(name: str, value: Any, arrays: Mapping[str, Any]) -> None:
+    """Requires the arrays that alpha or beta multiplies, unless it is zero."""
+    missing = [each for each in ("ab" if name == "alpha" else "c") if arrays[each] is None]
+    if missing and np.asarray(value) != 0:
+        raise ValueError(
+            f"{' and '.join(missing)} {'are' if missing[1:] else 'is'} None, but {name}={value}; "
+            f"pass {'them' if missing[1:] else 'it'}, or {name}=0."
+        )

@@ -1,0 +1,45 @@
+"""The combinations of types that `contract` takes, which are those of Tensile's reference."""
+
+import dataclasses
+
+from jaxconv.spec.numerics import Numerics
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """a and b may each have any of `operands`; c and the result, any of `results`."""
+
+    operands: tuple[str, ...]
+    accumulators: tuple[str, ...]
+    results: tuple[str, ...]
+
+    def __str__(self) -> str:
+        a, accumulator, d = map(" or ".join, dataclasses.astuple(self))
+        return f"a, b: {a}; accumulator: {accumulator}; c, out_dtype: {d}"
+
+
+TABLE = (
+    *(Row((name,), (name,), (name,)) for name in ("float32", "float64", "complex64", "complex128")),
+    *(Row((name,), (name, "float32"), (name, "float32")) for name in ("float16", "bfloat16")),
+    *(Row((name,), ("int32",), ("int32",)) for name in ("int8", "int32")),
+    *(
+        Row(pair, ("float32",), (*pair, "float16", "float32"))
+        for pair in (("float8_e4m3fn", "float8_e5m2"), ("float8_e4m3fnuz", "float8_e5m2fnuz"))
+    ),
+)
+
+
+def resolve(a: str | None, b: str | None, c: str | None, numerics: Numerics) -> Numerics:
+    """Fills in the defaults, for the dtypes of the arrays that are present."""
+    given = {"a": a, "b": b, "accumulator": numerics.accumulator, "c": c}
+    given["out_dtype"] = numerics.out_dtype
+    for row in TABLE:
+        allowed = (row.operands, row.operands, row.accumulators, row.results, row.results)
+        if all(name in (None, *names) for name, names in zip(given.values(), allowed, strict=True)):
+            if a is None and b is None:
+                numerics = dataclasses.replace(numerics, out_dtype=numerics.out_dtype or c)
+            return numerics.resolved(a or b or row.operands[0], b or a or row.operands[0])
+    shown = ", ".join(f"{name}: {dtype}" for name, dtype in given.items() if dtype)
+    raise ValueError(
+        "\n  ".join([f"contract does not take {shown}. Convert to one of these:", *map(str, TABLE)])
+    )

@@ -1,0 +1,120 @@
+"""`Sum`: y = Σ x·w over labelled indices. Each convolution, contraction or gradient is one.
+
+Some labels are looped over. The others follow from those by rules.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxconv.spec.geometry import Axis
+
+# The two arrays that each of the three is computed from, in order.
+OPERANDS = {"y": ("x", "w"), "x": ("y", "w"), "w": ("x", "y")}
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """Defines the label `name`, whose values lie in range(size), from the labels `inputs`."""
+
+    name: str
+    size: int
+    inputs: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Mirror(Rule):
+    """Runs through its one input backwards."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Window(Rule):
+    """The element that inputs (output, tap) read. Zero padding holds real zeros."""
+
+    axis: Axis
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader(Rule):
+    """The output that inputs (element, tap, copy) are read by. If there is none, there is no term.
+
+    Padding may hold copies of an element. They count from its first place in the padded axis.
+    """
+
+    axis: Axis
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookup(Rule):
+    """One coordinate of the flat positions in `table`, which has an axis for each input."""
+
+    table: Any = dataclasses.field(compare=False)
+    stride: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Sum:
+    """Which elements of x and w meet in each element of y.
+
+    Attributes:
+      loops: Each looped label with its size, outermost first. Those that y lacks are summed.
+      x, w, y: The label of each axis. None is repeated within an array.
+    """
+
+    loops: tuple[tuple[str, int], ...]
+    x: tuple[str, ...]
+    w: tuple[str, ...]
+    y: tuple[str, ...]
+    rules: tuple[Rule, ...] = ()
+
+    @functools.cached_property
+    def sizes(self) -> dict[str, int]:
+        return dict(self.loops) | {rule.name: rule.size for rule in self.rules}
+
+    @property
+    def summed(self) -> tuple[str, ...]:
+        return tuple(label for label, _ in self.loops if label not in self.y)
+
+    @property
+    def terms(self) -> int:
+        return math.prod(self.shape(self.summed))
+
+    def shape(self, labels: Iterable[str]) -> tuple[int, ...]:
+        return tuple(map(self.sizes.__getitem__, labels))
+
+    def rule(self, label: str) -> Rule | None:
+        return next((rule for rule in self.rules if rule.name == label), None)
+
+    def looped(self, labels: Iterable[str]) -> tuple[str, ...]:
+        """The looped labels that these are made of."""
+        found: list[str] = []
+        for label in labels:
+            rule = self.rule(label)
+            found += self.looped(rule.inputs) if rule else [label]
+        return tuple(dict.fromkeys(found))
+
+    def producing(self, name: str) -> "Sum":
+        """The sum that gives the cotangent of "x" or "w" from its `OPERANDS`, or this for "y"."""
+        loops, rules = dict(self.loops), {rule.name: rule for rule in self.rules}
+        for label in getattr(self, name):
+            if (rule := rules.pop(label, None)) is None:
+                continue
+            # The array's own axis is now looped over, so the rule is solved for its first input.
+            solved, size = rule.inputs[0], loops.pop(rule.inputs[0])
+            loops[label] = rule.size
+            if isinstance(rule, Window):
+                copy = f"copy of {label}"
+                loops[copy] = rule.axis.copies
+                rules[solved] = Reader(solved, size, (label, rule.inputs[1], copy), rule.axis)
+            else:
+                rules[solved] = Mirror(solved, size, (label,))
+        first, second = (getattr(self, operand) for operand in OPERANDS[name])
+        return Sum(tuple(loops.items()), first, second, getattr(self, name), tuple(rules.values()))
+
+    def batched(self, size: int, arrays: Iterable[str]) -> "Sum":
+        """With a new first axis on each of the named arrays."""
+        label = f"batch {len(self.loops)}"
+        changes: Mapping[str, Any] = {name: (label, *getattr(self, name)) for name in arrays}
+        return dataclasses.replace(self, loops=((label, size), *self.loops), **changes)

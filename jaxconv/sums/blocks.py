@@ -1,0 +1,191 @@
+"""Reading what one operand gives to part of a sum, by moving data only."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxconv.spec.geometry import Axis
+from jaxconv.spec.summation import Lookup, Mirror, Reader, Sum, Window
+from jaxconv.xla import padding, patches
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    """A range of each looped label. The starts may be traced."""
+
+    starts: dict[str, Any]
+    sizes: dict[str, int]
+
+    def __or__(self, other: "Region") -> "Region":
+        return Region(self.starts | other.starts, self.sizes | other.sizes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """Elementwise work is done on `values`, before overlapping windows multiply it.
+
+    Attributes:
+      present: Where `values` belongs to a term. Elsewhere it is zero.
+      unfold: Turns an array like `values` into one with an axis for each of `labels`.
+    """
+
+    values: jax.Array
+    present: jax.Array
+    labels: tuple[str, ...]
+    unfold: Callable[[jax.Array], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    """How an operand is read.
+
+    Attributes:
+      sliced: Labels that are axes of their own.
+      stretches: Windows whose overlapping reads are taken as one stretch of the padded axis.
+      gathered: Every other looped label that it depends on.
+    """
+
+    sliced: tuple[str, ...]
+    stretches: dict[Window, Axis]
+    gathered: tuple[str, ...]
+
+    @classmethod
+    def of(cls, problem: Sum, axes: Sequence[str], sizes: Mapping[str, int]) -> "Access":
+        uses = [label for axis in axes for label in problem.looped([axis])]
+        alone = {label for label in uses if uses.count(label) == 1}
+        stretches = {}
+        for rule in map(problem.rule, axes):
+            if isinstance(rule, Window) and alone.issuperset(rule.inputs):
+                outputs, taps = (sizes[label] for label in rule.inputs)
+                stretch = dataclasses.replace(rule.axis, kernel=taps).window(outputs)
+                if stretch.size <= outputs * taps:
+                    stretches[rule] = stretch
+        sliced = tuple(axis for axis in axes if axis in alone)
+        taken = {*sliced, *(label for rule in stretches for label in rule.inputs)}
+        return cls(
+            sliced, stretches, tuple(label for label in problem.looped(axes) if label not in taken)
+        )
+
+    def index_sizes(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """The axes of the gather's index."""
+        stretched = {rule.name: axis.size for rule, axis in self.stretches.items()}
+        return {label: sizes[label] for label in self.gathered} | stretched
+
+
+def read(array: jax.Array, axes: Sequence[str], problem: Sum, region: Region) -> Block:
+    access = Access.of(problem, axes, region.sizes)
+    index_sizes = access.index_sizes(region.sizes)
+    if not index_sizes:
+        starts, sizes = ([each[axis] for axis in axes] for each in (region.starts, region.sizes))
+        values = lax.dynamic_slice(array, starts, sizes, allow_negative_indices=False)
+        return Block(values, jnp.ones(sizes, bool), tuple(axes), lambda each: each)
+
+    locator = _Locator(problem, region, access)
+    indexed = [
+        i
+        for i, axis in enumerate(axes)
+        if axis not in access.sliced or region.sizes[axis] < array.shape[i]
+    ]
+    starts = [
+        region.starts[axes[i]] if axes[i] in access.sliced else locator.index(axes[i])
+        for i in indexed
+    ]
+    shape = tuple(index_sizes.values())
+    values = lax.gather(
+        array,
+        jnp.stack([jnp.broadcast_to(start, shape) for start in starts], axis=-1),
+        lax.GatherDimensionNumbers(
+            offset_dims=tuple(range(len(shape), len(shape) + len(access.sliced))),
+            collapsed_slice_dims=tuple(
+                i for i, axis in enumerate(axes) if axis not in access.sliced
+            ),
+            start_index_map=tuple(indexed),
+        ),
+        slice_sizes=[region.sizes[axis] if axis in access.sliced else 1 for axis in axes],
+        mode="promise_in_bounds",
+    )
+
+    def everywhere(masks: list[jax.Array]) -> jax.Array:
+        mask = functools.reduce(jnp.logical_and, masks, jnp.ones(shape, bool))
+        return lax.broadcast_in_dim(mask, values.shape, range(len(shape)))
+
+    present = everywhere(locator.has_term)
+    values = jnp.where(present & everywhere(locator.not_padding), values, jnp.zeros_like(values))
+    return _with_unfolding(values, present, (*index_sizes, *access.sliced), access, problem, region)
+
+
+class _Locator:
+    """Evaluates labels over the axes of a gather's index, and collects the masks that it needs."""
+
+    def __init__(self, problem: Sum, region: Region, access: Access) -> None:
+        self.problem, self.region, self.access = problem, region, access
+        self.sizes = access.index_sizes(region.sizes)
+        self.has_term: list[jax.Array] = []
+        self.not_padding: list[jax.Array] = []
+
+    def _iota(self, label: str) -> jax.Array:
+        shape = [size if name == label else 1 for name, size in self.sizes.items()]
+        return lax.iota(np.int32, self.sizes[label]).reshape(shape)
+
+    def index(self, label: str) -> jax.Array:
+        rule = self.problem.rule(label)
+        if rule is None:
+            return self.region.starts[label] + self._iota(label)
+        is_stretch = rule in self.access.stretches
+        inputs = [self.region.starts[i] if is_stretch else self.index(i) for i in rule.inputs]
+        match rule:
+            case Mirror():
+                return rule.size - 1 - inputs[0]
+            case Lookup():
+                return jnp.asarray(rule.table)[*inputs] // rule.stride % rule.size
+            case Window(axis=axis):
+                place = inputs[0] * axis.stride + inputs[1] * axis.dilation - axis.low
+                place = place + self._iota(label) if is_stretch else place
+                source = padding.source_index(place, axis)
+                if axis.mode == "zeros" and max(axis.low, axis.high) > 0:
+                    self.not_padding.append(source == place)
+                return source
+            case Reader(axis=axis):
+                element, tap, copy = inputs
+                place, exists = padding.place_of_copy(element, copy, axis)
+                output, rest = jnp.divmod(place + axis.low - tap * axis.dilation, axis.stride)
+                self.has_term.append(exists & (rest == 0) & (output >= 0) & (output < rule.size))
+                return jnp.clip(output, 0, rule.size - 1)
+        raise AssertionError(rule)
+
+
+def _with_unfolding(
+    values: jax.Array,
+    present: jax.Array,
+    names: tuple[str, ...],
+    access: Access,
+    problem: Sum,
+    region: Region,
+) -> Block:
+    if not access.stretches:
+        return Block(values, present, names, lambda each: each)
+    windows = [rule.name for rule in access.stretches]
+    outputs, taps = zip(*(rule.inputs for rule in access.stretches), strict=True)
+    # Labels on the taps' side of the matmul go last, so that patches are copied in long runs.
+    others = [name for name in names if name not in windows]
+    inner = [name for name in others if (name in problem.y) == (taps[0] in problem.y)]
+    outer = [name for name in others if name not in inner]
+    labels = (*outer, *outputs, *taps, *inner)
+    axes = list(access.stretches.values())
+
+    def unfold(array: jax.Array) -> jax.Array:
+        stretches = (axis.size for axis in axes)
+        array = array.reshape(math.prod(array.shape[: len(outer)]), *stretches, -1)
+        # The barrier keeps XLA from redoing the elementwise work for every tap.
+        columns = patches.patches(lax.optimization_barrier(array), axes)
+        return columns.reshape([region.sizes[label] for label in labels])
+
+    order = [names.index(name) for name in (*outer, *windows, *inner)]
+    return Block(values.transpose(order), present.transpose(order), labels, unfold)

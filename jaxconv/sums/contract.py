@@ -1,0 +1,76 @@
+"""A contraction with its epilogue, and the bare sums that its derivatives are made of."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxconv.numerics import epilogue, noise
+from jaxconv.numerics.arithmetic import for_numerics
+from jaxconv.spec import formats
+from jaxconv.spec.contract import ContractSpec
+from jaxconv.spec.geometry import INDEX_LIMIT
+from jaxconv.sums import sampling
+from jaxconv.sums.loop import Loop
+from jaxconv.xla.tiles import Box
+
+
+def contract(
+    spec: ContractSpec,
+    platform: str,
+    *,
+    x: jax.Array | None = None,
+    w: jax.Array | None = None,
+    c: jax.Array | None = None,
+    alpha: jax.Array | None = None,
+    beta: jax.Array | None = None,
+    key: jax.Array | None = None,
+) -> jax.Array:
+    """An alpha or beta of None is one."""
+    numerics, places, reserved = spec.numerics, None, 0
+    if math.prod(spec.whole_shape) == 0:
+        return jnp.zeros(spec.out_shape, numerics.out_dtype)
+    looped = spec
+    if spec.every is not None:
+        problem, places = sampling.sampled(spec.sum, spec.every)
+        looped = spec.replace(sum=problem)
+        # The classes' results, which XLA may widen to put them in order.
+        reserved = 3 * places.size * formats.itemsize(spec.epilogue_dtype)
+        flat = jnp.asarray((places.clip(0) * min(spec.every, INDEX_LIMIT)).astype(np.int32))
+
+    def finish(total: jax.Array, box: Box) -> jax.Array:
+        if places is None:
+            index = noise.flat_index(spec.whole_shape, box.starts, box.sizes)
+            addend = None if c is None else box.of(c)
+        else:
+            index = box.of(flat)
+            addend = None if c is None else c.ravel().at[index].get(mode="promise_in_bounds")
+        value = epilogue.scale_and_add(total, alpha, beta, addend, numerics)
+        return epilogue.store(value, numerics, None if key is None else noise.at(key, index))
+
+    loop = Loop.of(looped, platform, reserved)
+    loop.plan(reserved)
+    y = loop.run(
+        x, w, finish, None if alpha is None else for_numerics(numerics).comparable(alpha) == 0
+    )
+    if places is None:
+        return y
+    order = np.argsort(places, axis=None)[-spec.out_shape[0] :]
+    return y.ravel().at[order.astype(np.int32)].get(mode="promise_in_bounds")
+
+
+def bilinear(
+    a: jax.Array, b: jax.Array, produce: str, spec: ContractSpec, platform: str
+) -> jax.Array:
+    """Makes "y", or the cotangent of "x" or "w", from its `OPERANDS`."""
+    a_dtype, b_dtype = a.dtype.name, b.dtype.name
+    dtype = spec.type_of(produce)[1]
+    problem = spec.sum.producing(produce)
+    inner = spec.replace(sum=problem, x_dtype=a_dtype, w_dtype=b_dtype).with_numerics(
+        out_dtype=dtype
+    )
+    a, b = a.reshape(problem.shape(problem.x)), b.reshape(problem.shape(problem.w))
+    return Loop.of(inner, platform).run(
+        a, b, lambda total, _: epilogue.store(total, inner.numerics)
+    )

@@ -1,0 +1,101 @@
+"""A convolution as a `Sum`, for the portable modes and for integers."""
+
+import dataclasses
+import math
+
+import jax
+from jax import lax
+
+from jaxconv.numerics import epilogue, noise
+from jaxconv.spec.contract import ContractSpec
+from jaxconv.spec.conv import ConvSpec
+from jaxconv.spec.layout import inverse
+from jaxconv.spec.plan import Plan
+from jaxconv.spec.summation import Sum, Window
+from jaxconv.sums.loop import Loop
+from jaxconv.xla.tiles import Box
+
+
+def is_needed(spec: ConvSpec) -> bool:
+    """XLA's convolutions have no defined order, and on a GPU none returns int32."""
+    return spec.numerics.is_portable or spec.numerics.accumulator == "int32"
+
+
+def as_contraction(spec: ConvSpec) -> ContractSpec:
+    """Its arrays are the convolution's, with the channels of x and y split into groups."""
+    geometry = spec.geometry
+    windows = tuple(
+        Window(f"element {i}", axis.size, (f"output {i}", f"tap {i}"), axis)
+        for i, axis in enumerate(geometry.axes)
+    )
+    outputs, taps = zip(*(window.inputs for window in windows), strict=True)
+    # An axis is split only if it must be: XLA copies an array that gains an axis of size 1.
+    per_group = {"in": geometry.in_channels, "out": geometry.out_channels}
+    channels = {"group": geometry.groups} if geometry.groups > 1 else {}
+    for label in ("out", "in"):
+        if per_group[label] > geometry.groups or geometry.groups == 1:
+            channels[label] = per_group[label] // geometry.groups
+    loops = (
+        ("item", geometry.batch),
+        *zip(outputs, geometry.y_shape[1:-1], strict=True),
+        *channels.items(),
+        *zip(taps, geometry.w_shape[:-2], strict=True),
+    )
+
+    def stored(axes: list[str], order: tuple[int, ...], last: str) -> tuple[str, ...]:
+        parts = [*((axis,) for axis in axes), ("group", last)]
+        labels = (label for position in inverse(order) for label in parts[position])
+        return tuple(label for label in labels if label not in {"group", "in", "out"} - {*channels})
+
+    data_order = spec.layout.data_axes(geometry.rank + 2)
+    problem = Sum(
+        loops,
+        stored(["item", *(window.name for window in windows)], data_order, "in"),
+        stored([*taps, "in"], spec.weight_layout.weight_axes(geometry.rank + 2), "out"),
+        stored(["item", *outputs], data_order, "out"),
+        windows,
+    )
+    return ContractSpec(
+        problem, spec.numerics, spec.x_dtype, spec.w_dtype, workspace_limit=spec.workspace_limit
+    )
+
+
+def channel_labels(problem: Sum) -> tuple[str, ...]:
+    return tuple(label for label in problem.y if label in ("group", "out"))
+
+
+def plan(spec: ConvSpec, platform: str) -> Plan:
+    loop = Loop.of(as_contraction(spec.with_batch(max(spec.geometry.batch, 1))), platform)
+    positions = list(loop.tile.values())[: 1 + spec.geometry.rank]
+    channels = math.prod(loop.tile[label] for label in channel_labels(loop.spec.sum))
+    return dataclasses.replace(loop.plan(), tile=(*positions, channels))
+
+
+def conv(
+    x: jax.Array,
+    w: jax.Array,
+    bias: jax.Array | None,
+    residual: jax.Array | None,
+    key: jax.Array | None,
+    spec: ConvSpec,
+    platform: str,
+) -> jax.Array:
+    contraction = as_contraction(spec)
+    problem, shape = contraction.sum, contraction.whole_shape
+    channels = [problem.y.index(label) for label in channel_labels(problem)]
+    # Reshaped out here, where it costs nothing: in the loop XLA might copy them for each tile.
+    x, w = x.reshape(problem.shape(problem.x)), w.reshape(problem.shape(problem.w))
+    bias = None if bias is None else bias.reshape([shape[axis] for axis in channels])
+    residual = None if residual is None else residual.reshape(shape)
+
+    def finish(total: jax.Array, box: Box) -> jax.Array:
+        own = Box(*(tuple(each[axis] for axis in channels) for each in (box.starts, box.sizes)))
+        return epilogue.apply(
+            total,
+            None if bias is None else lax.broadcast_in_dim(own.of(bias), box.sizes, channels),
+            None if residual is None else box.of(residual),
+            spec,
+            None if key is None else noise.at(key, noise.flat_index(shape, box.starts, box.sizes)),
+        )
+
+    return Loop.of(contraction, platform).run(x, w, finish).reshape(spec.out_shape)

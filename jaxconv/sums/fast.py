@@ -1,0 +1,37 @@
+"""Sums in the hardware's order: one dot for each chunk. Integers wrap, so any order is right."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxconv.numerics import rounding
+from jaxconv.spec import formats
+from jaxconv.spec.contract import ContractSpec
+from jaxconv.sums.blocks import Block
+from jaxconv.sums.summer import Fold, Summer, dot
+from jaxconv.xla import strategies
+
+
+def summer(spec: ContractSpec, platform: str) -> Summer:
+    accumulator = spec.numerics.accumulator
+    dtype, precision = strategies.dot_arithmetic(spec.operand_formats, accumulator, platform)
+
+    def operand(block: Block, position: int) -> tuple[jax.Array, tuple[str, ...]]:
+        if spec.packed_int8:
+            lanes = lax.bitcast_convert_type(block.unfold(block.values), np.int8)
+            return lanes, (*block.labels, "lane")
+        values = block.values.conj() if spec.conjugate[position] else block.values
+        values = rounding.round_operand(values, spec.numerics.operands[position], dtype)
+        return block.unfold(values), block.labels
+
+    def add_chunk(x: Block, w: Block, total: jax.Array) -> jax.Array:
+        return total + dot(*operand(x, 0), *operand(w, 1), spec.sum.y, accumulator, precision)
+
+    def total(fold: Fold, shape: tuple[int, ...], scratch: Any) -> tuple[jax.Array, Any]:
+        return fold(add_chunk, jnp.zeros(shape, accumulator)), scratch
+
+    width = formats.itemsize(accumulator)
+    return Summer("a dot", total, (4 * width, 4 * width), 3 * width)

@@ -1,0 +1,120 @@
+"""The loop over the tiles of a sum's output, and over the chunks of each tile's terms."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxconv.spec.contract import ContractSpec
+from jaxconv.spec.plan import Plan, workspace_error
+from jaxconv.sums import blocks, exact, fast, sequential, tiling
+from jaxconv.sums.blocks import Block, Region
+from jaxconv.sums.summer import Summer
+from jaxconv.xla import strategies, tiles, workspace
+from jaxconv.xla.tiles import Box
+
+_SUMMERS = {"fast": fast.summer, "exact": exact.summer, "sequential": sequential.summer}
+# Tiles of this size are the fastest on a CPU, as the parts of them that are used stay in cache.
+_CPU_TILE_BYTES = {"exact": 2**27, "sequential": 2**23}
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    spec: ContractSpec
+    summer: Summer
+    tile: dict[str, int]
+
+    @classmethod
+    def of(cls, spec: ContractSpec, platform: str, reserved: int = 0) -> "Loop":
+        """`reserved` bytes of the workspace are the caller's."""
+        mode = "fast" if spec.numerics.accumulator == "int32" else spec.numerics.accumulate
+        summer = _SUMMERS[mode](spec, platform)
+        limit: float = strategies.DEFAULT_WORKSPACE
+        if spec.workspace_limit is not None:
+            limit = min(spec.workspace_limit - reserved, workspace.LARGEST)
+        elif mode == "fast" and not spec.sum.rules:
+            limit = math.inf  # One dot, as in einsum.
+        if platform == "cpu":
+            limit = min(limit, _CPU_TILE_BYTES.get(mode, limit))
+        return cls(spec, summer, tiling.choose_tile(spec, summer, limit))
+
+    def plan(self, reserved: int = 0) -> Plan:
+        """Raises ValueError if the caller's workspace limit cannot be met."""
+        limit = self.spec.workspace_limit
+        needed = reserved + tiling.tile_bytes(self.spec, self.summer, self.tile)
+        if limit is not None and needed > limit:
+            raise workspace_error(limit, needed, "the smallest tile needs more")
+        return Plan(self.summer.name, tuple(self.tile[label] for label in self.spec.sum.y), needed)
+
+    def run(
+        self,
+        x: jax.Array | None,
+        w: jax.Array | None,
+        finish: Callable[[jax.Array, Box], jax.Array],
+        skip: jax.Array | None = None,
+    ) -> jax.Array:
+        """Stores what `finish` makes of each tile's sums.
+
+        The sums are +0, and x and w are not read, if either is None or if `skip` is true.
+        """
+        spec, problem = self.spec, self.spec.sum
+        y = jnp.zeros(problem.shape(problem.y), spec.numerics.out_dtype)
+        if y.size == 0:
+            return y
+        shape = tuple(self.tile[label] for label in problem.y)
+
+        def no_terms(box: Box, scratch: Any) -> tuple[jax.Array, Any]:
+            return jnp.zeros(shape, spec.epilogue_dtype), scratch
+
+        def all_terms(box: Box, scratch: Any) -> tuple[jax.Array, Any]:
+            assert x is not None and w is not None
+
+            def fold(body: Callable[[Block, Block, Any], Any], carry: Any) -> Any:
+                def chunk(region: Region, carry: Any) -> Any:
+                    left = blocks.read(x, problem.x, problem, region)
+                    return body(left, blocks.read(w, problem.w, problem, region), carry)
+
+                return self._for_each_chunk(problem.summed, _region(problem.y, box), chunk, carry)
+
+            return self.summer.total(fold, shape, scratch)
+
+        def one_tile(box: Box, state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+            y, scratch = state
+            if x is None or w is None or problem.terms == 0:
+                total, scratch = no_terms(box, scratch)
+            elif skip is None:
+                total, scratch = all_terms(box, scratch)
+            else:
+                total, scratch = lax.cond(
+                    skip, lambda s: no_terms(box, s), lambda s: all_terms(box, s), scratch
+                )
+            # The barrier keeps XLA from merging the epilogue into the sum, and moving a rounding.
+            part = finish(lax.optimization_barrier(total), box)
+            return lax.dynamic_update_slice(
+                y, part, box.starts, allow_negative_indices=False
+            ), scratch
+
+        state = y, self.summer.scratch(shape)
+        return tiles.for_each_overlapping_box(y.shape, shape, one_tile, state)[0]
+
+    def _for_each_chunk(
+        self, labels: Sequence[str], region: Region, body: Callable[[Region, Any], Any], carry: Any
+    ) -> Any:
+        """One loop within another, because the terms must come in order."""
+        if not labels:
+            return body(region, carry)
+
+        def inner(box: Box, carry: Any) -> Any:
+            return self._for_each_chunk(labels[1:], region | _region(labels[:1], box), body, carry)
+
+        return tiles.for_each_box(
+            self.spec.sum.shape(labels[:1]), [self.tile[labels[0]]], inner, carry
+        )
+
+
+def _region(labels: Sequence[str], box: Box) -> Region:
+    return Region(*(dict(zip(labels, each, strict=True)) for each in (box.starts, box.sizes)))

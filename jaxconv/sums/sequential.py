@@ -1,0 +1,52 @@
+"""A scalar loop over the terms, for all the outputs of a tile at once."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxconv.numerics import ieee
+from jaxconv.spec import formats
+from jaxconv.spec.contract import ContractSpec
+from jaxconv.spec.summation import Sum
+from jaxconv.sums.blocks import Block
+from jaxconv.sums.summer import Fold, Summer, portable_operand
+
+
+def summer(spec: ContractSpec, platform: str) -> Summer:
+    del platform
+    accumulator = spec.numerics.accumulator
+    target = accumulator if accumulator in formats.HALF_DTYPES else None
+
+    def add_term(total: jax.Array, term: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        x, x_present, w, w_present = term
+        added = ieee.add(total, ieee.multiply(x, w, target), target)
+        return jnp.where(x_present & w_present, added, total), None
+
+    def add_chunk(x: Block, w: Block, total: jax.Array) -> jax.Array:
+        arrays = [
+            _aligned(block.unfold(array), block.labels, spec.sum)
+            for position, block in enumerate((x, w))
+            for array in (portable_operand(block, spec, position), block.present)
+        ]
+        count = len(spec.sum.summed)
+        chunk = jnp.broadcast_shapes(*(array.shape[:count] for array in arrays))
+        terms = tuple(
+            jnp.broadcast_to(array, chunk + array.shape[count:]).reshape(-1, *array.shape[count:])
+            for array in arrays
+        )
+        return lax.scan(add_term, total, terms)[0]
+
+    def total(fold: Fold, shape: tuple[int, ...], scratch: Any) -> tuple[jax.Array, Any]:
+        return fold(add_chunk, jnp.zeros(shape, spec.epilogue_dtype)), scratch
+
+    width = formats.itemsize(spec.epilogue_dtype)
+    return Summer("a loop over the terms", total, (5 * width, 5 * width), 16 * width)
+
+
+def _aligned(array: jax.Array, labels: tuple[str, ...], problem: Sum) -> jax.Array:
+    """With an axis for each summed label, then each of the output's, of size 1 if it is new."""
+    order = (*problem.summed, *problem.y)
+    array = array.transpose([labels.index(label) for label in order if label in labels])
+    return jnp.expand_dims(array, [i for i, label in enumerate(order) if label not in labels])

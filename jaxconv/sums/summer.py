@@ -1,0 +1,73 @@
+"""What the three ways to sum have in common."""
+
+import dataclasses
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxconv.numerics import bits, rounding
+from jaxconv.spec import formats
+from jaxconv.spec.contract import ContractSpec
+from jaxconv.sums.blocks import Block
+
+# Calls a function of (x's block, w's block, carry) for each chunk of the terms, in their order.
+type Fold = Callable[[Callable[[Block, Block, Any], Any], Any], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Summer:
+    """One way to sum the terms of a tile of outputs.
+
+    Attributes:
+      name: What `explain` calls it.
+      total: Takes a `Fold`, the tile's shape and the scratch. Returns the sums, in the accumulator
+        widened to 32 bits or more, and the scratch.
+      scratch: Makes, for a shape of tile, the memory that passes from each tile to the next.
+      term_bytes: A bound on the memory for each unfolded element of x, and of w.
+      output_bytes: A bound on the memory for each output, apart from the epilogue's.
+    """
+
+    name: str
+    total: Callable[[Fold, tuple[int, ...], Any], tuple[jax.Array, Any]]
+    term_bytes: tuple[int, int]
+    output_bytes: int
+    most_terms: int | None = None
+    scratch: Callable[[tuple[int, ...]], Any] = lambda shape: ()
+
+
+def dot(
+    x: jax.Array,
+    x_labels: Sequence[str],
+    w: jax.Array,
+    w_labels: Sequence[str],
+    labels: Sequence[str],
+    dtype: str,
+    precision: Any = None,
+) -> jax.Array:
+    """Sums over what is not in `labels`. The result has size 1 along labels that both lack."""
+    if any(label not in labels for label in {*x_labels} ^ {*w_labels}):
+        x, w = x.astype(dtype), w.astype(dtype)  # einsum sums these first, in the operand's type.
+    # einsum orders summed axes by letter. Following x's order spares it a transpose.
+    letters = dict(zip(dict.fromkeys([*x_labels, *w_labels]), string.ascii_letters, strict=False))
+    left, right, result = (
+        "".join(letters.get(label, "") for label in each) for each in (x_labels, w_labels, labels)
+    )
+    total = jnp.einsum(
+        f"{left},{right}->{result}", x, w, precision=precision, preferred_element_type=dtype
+    )
+    return jnp.expand_dims(total, [i for i, label in enumerate(labels) if label not in letters])
+
+
+def portable_operand(block: Block, spec: ContractSpec, position: int) -> jax.Array:
+    """Step 1 with subnormals kept, in the accumulator widened to 32 bits or more."""
+    values = block.values
+    if values.dtype.kind == "c":
+        return values.conj() if spec.conjugate[position] else values
+    values = bits.recast(values, formats.widened(values.dtype.name))
+    values = rounding.round_to(values, spec.numerics.operands[position])
+    return (
+        values if values.dtype == spec.epilogue_dtype else bits.recast(values, spec.epilogue_dtype)
+    )

@@ -1,0 +1,62 @@
+"""Choosing how much of each label of a sum to take at once."""
+
+import math
+from collections.abc import Iterable
+
+from jaxconv.spec import formats
+from jaxconv.spec.contract import ContractSpec
+from jaxconv.sums.blocks import Access
+from jaxconv.sums.summer import Summer
+
+type Tile = dict[str, int]
+
+_LOOP_STATE_BYTES = 16384
+# That of the costliest epilogue, so that none changes the tiles, or the bits of a fast sum.
+_EPILOGUE_BYTES = 64
+
+
+def _count(labels: Iterable[str], tile: Tile) -> int:
+    return math.prod(tile[label] for label in labels)
+
+
+def tile_bytes(spec: ContractSpec, summer: Summer, tile: Tile) -> int:
+    """An upper bound on XLA's temporary memory."""
+    problem = spec.sum
+    total = _LOOP_STATE_BYTES + _count(problem.y, tile) * (summer.output_bytes + _EPILOGUE_BYTES)
+    for axes, dtype, term_bytes in zip(
+        (problem.x, problem.w), (spec.x_dtype, spec.w_dtype), summer.term_bytes, strict=True
+    ):
+        access = Access.of(problem, axes, tile)
+        positions = math.prod(access.index_sizes(tile).values())
+        width = max(formats.itemsize(dtype), formats.itemsize(spec.epilogue_dtype))
+        total += positions * 8 * (len(axes) + 1)  # The gather's index, which XLA may copy.
+        total += positions * _count(access.sliced, tile) * 5 * width
+        total += _count({*problem.looped(axes), *problem.summed}, tile) * term_bytes
+    return total
+
+
+def choose_tile(spec: ContractSpec, summer: Summer, limit: float) -> Tile:
+    """A tile within `limit`, or the smallest if none is.
+
+    Each step halves the label that adds least to the memory traffic of the whole sum. Summed labels
+    are split from the outermost in, so that chunks keep the order of the terms.
+    """
+    extents, summed = dict(spec.sum.loops), spec.sum.summed
+
+    def tiles(tile: Tile, label: str) -> int:
+        return -(-extents[label] // tile[label])
+
+    def traffic(tile: Tile) -> int:
+        return tile_bytes(spec, summer, tile) * math.prod(tiles(tile, label) for label in tile)
+
+    tile = dict(extents)
+    while True:
+        splittable = [label for label in summed if tile[label] > 1][:1]
+        if _count(summed, tile) <= (summer.most_terms or math.inf):
+            splittable = [label for label in spec.sum.y if tile[label] > 1] + splittable
+            if not splittable or tile_bytes(spec, summer, tile) <= limit:
+                return tile
+        halves = (
+            tile | {label: -(-extents[label] // (2 * tiles(tile, label)))} for label in splittable
+        )
+        tile = min(halves, key=traffic)
