@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxconv.numerics import ieee, rounding
+from jaxconv.spec import formats
 from jaxconv.spec.numerics import Numerics
 
 
@@ -66,6 +67,11 @@ def convert(x: jax.Array, dtype: str) -> jax.Array:
     return _convert_p.bind(x, dtype=jnp.dtype(dtype).name)
 
 
+def _native_convert(x: jax.Array, dtype: str) -> jax.Array:
+    """`rounding.cast` makes fp8 from bits, which have no gradient."""
+    return convert(x, dtype) if dtype in formats.FP8_DTYPES else rounding.cast(x, dtype)
+
+
 def _add(a: jax.Array, b: jax.Array) -> jax.Array:
     return _add_p.bind(*jnp.broadcast_arrays(a, b))
 
@@ -103,7 +109,7 @@ ad.primitive_transposes[_add_p] = lambda cotangent, *terms: [
 ad.primitive_jvps[_multiply_p] = _multiply_jvp
 ad.primitive_transposes[_multiply_p] = _multiply_transpose
 
-NATIVE = Arithmetic(rounding.cast, rounding.cast_tangent, operator.add, operator.mul, lambda x: x)
+NATIVE = Arithmetic(_native_convert, rounding.cast_tangent, operator.add, operator.mul, lambda x: x)
 PORTABLE = Arithmetic(convert, convert, _add, _multiply, _comparable)
 
 

@@ -42,13 +42,10 @@ def tangent_sums(
     """
     spec = _unrounded(spec.replace(numerics=spec.numerics.for_tangents()), tangent)
     if isinstance(spec, ConvSpec):
-        w = w.transpose(spec.weight_layout.weight_axes(w.ndim))
-        spec = spec.replace(
-            bias_dtype=None,
-            residual_dtype=None,
-            activation=None,
-            weight_layout=Layout.CHANNELS_LAST,
-        )
+        spec = spec.replace(bias_dtype=None, residual_dtype=None, activation=None)
+        if not conv.is_needed(spec):  # XLA's gradients read channels-last weights.
+            w = w.transpose(spec.weight_layout.weight_axes(w.ndim))
+            spec = spec.replace(weight_layout=Layout.CHANNELS_LAST)
     return bilinear_p.bind(x, w, produce="y", spec=spec, strategy=strategy, narrow=narrow)
 
 
@@ -142,9 +139,9 @@ def _transpose(
 
 def _batch(arrays: Any, dims: Any, **params: Any) -> tuple[jax.Array, int]:
     if isinstance(spec := params["spec"], ContractSpec):
-        names = OPERANDS[params["produce"]]
-        stacked, problem = primitive.batch_sum(arrays, dims, names, spec.sum, params["produce"])
-        return bilinear_p.bind(*stacked, **params | {"spec": spec.replace(sum=problem)}), 0
+        axes = dict(zip(OPERANDS[params["produce"]], dims, strict=True)) | {params["produce"]: 0}
+        problem = spec.sum.batched(primitive.mapped_size(arrays, dims), axes)
+        return bilinear_p.bind(*arrays, **params | {"spec": spec.replace(sum=problem)}), 0
     # A weight gradient sums over the batch, so mapped items cannot join it.
     merges = [params["produce"] != "w", False]
     return primitive.batch(bilinear_p, arrays, dims, merges, params)

@@ -41,7 +41,8 @@ def _tangent_terms(
         """A zero scalar keeps an array's NaNs out of the derivatives too."""
         if scalar not in primals:
             return array
-        return jnp.where(ops.comparable(primals[scalar]) == 0, jnp.zeros_like(array), array)
+        masked = jnp.where(ops.comparable(primals[scalar]) == 0, 0, ops.convert(array, wide))
+        return ops.convert(masked, array.dtype.name)
 
     def scaled(scalar: str, array: jax.Array) -> jax.Array:
         return ops.multiply(array, primals[scalar]) if scalar in primals else array
@@ -88,11 +89,12 @@ def _batch(arrays: Any, dims: Any, *, names: tuple[str, ...], spec: ContractSpec
     # Scalars serve a whole call, and samples and random bits are counted within one.
     if mapped & {"alpha", "beta"} or "key" in names or spec.every is not None:
         return primitive.batch_by_loop(contract_p, arrays, dims, {"names": names, "spec": spec})
-    stacked, problem = primitive.batch_sum(arrays, dims, names, spec.sum, "y")
-    named = dict(zip(names, stacked, strict=True))
+    named, axes = (dict(zip(names, each, strict=True)) for each in (arrays, dims))
+    size = primitive.mapped_size(arrays, dims)
     if "c" in named:
-        named["c"] = jnp.broadcast_to(named["c"], problem.shape(problem.y))
-    return bind(named, spec.replace(sum=problem)), 0
+        c = arithmetic.for_numerics(spec.numerics).convert(named["c"], spec.epilogue_dtype)
+        named["c"] = batching.bdim_at_front(c, axes.pop("c"), size)
+    return bind(named, spec.replace(sum=spec.sum.batched(size, axes | {"y": 0}))), 0
 
 
 ad.primitive_jvps[contract_p] = _jvp

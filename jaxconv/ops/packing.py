@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jaxconv.numerics import rounding
+from jaxconv.numerics import arithmetic, rounding
 from jaxconv.ops import arrays
 from jaxconv.spec import checks, formats
 from jaxconv.spec.layout import LAYOUTS, Layout
@@ -46,6 +46,9 @@ def pack_weights(
         dtype = formats.dtype_name("dtype", dtype)
         arrays.require_x64_for(dtype=dtype)
         values = rounding.convert(values, dtype)
-    if layout == "ggml_packed":
-        return PackedWeights(values.transpose(*range(1, values.ndim), 0))
-    return PackedWeights(values.transpose(Layout(layout).weight_axes(values.ndim)))
+    ggml = (*range(1, values.ndim), 0)
+    axes = ggml if layout == "ggml_packed" else Layout(layout).weight_axes(values.ndim)
+    if values.dtype != "bfloat16" or layout == "channels_last":
+        return PackedWeights(values.transpose(axes))
+    wide = arithmetic.convert(values, "float32")  # See xla/storage.py.
+    return PackedWeights(arithmetic.convert(wide.transpose(axes), "bfloat16"))

@@ -10,8 +10,6 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jaxconv.spec.summation import Sum
-
 
 def define(name: str, compute: Callable[..., jax.Array]) -> Primitive:
     """A primitive that becomes `compute(*arrays, platform=..., **params)` when it is lowered.
@@ -82,19 +80,3 @@ def batch_by_loop(
 
     stacked = {i: jnp.moveaxis(arrays[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
     return lax.map(one, stacked), 0
-
-
-def batch_sum(
-    arrays: Sequence[jax.Array],
-    dims: Sequence[int | None],
-    names: Sequence[str],
-    problem: Sum,
-    result: str,
-) -> tuple[list[jax.Array], Sum]:
-    """Makes the mapped axis one more label: the first of each mapped array, and of the result."""
-    mapped = {name for name, dim in zip(names, dims, strict=True) if dim is not None}
-    stacked = [
-        array if dim is None else jnp.moveaxis(array, dim, 0)
-        for array, dim in zip(arrays, dims, strict=True)
-    ]
-    return stacked, problem.batched(mapped_size(arrays, dims), {"x", "w", "y"} & mapped | {result})

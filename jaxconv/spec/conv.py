@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from jaxconv.spec import checks, formats
 from jaxconv.spec.activation import Activation, parse_activation
 from jaxconv.spec.geometry import INDEX_LIMIT, Geometry, build_axes
-from jaxconv.spec.layout import Layout, parse_layout
+from jaxconv.spec.layout import Layout, inverse, parse_layout
 from jaxconv.spec.numerics import Numerics, check_numerics
 
 
@@ -50,10 +50,12 @@ class ConvSpec:
         return self.layout.stored(self.geometry.y_shape)
 
     def type_of(self, name: str) -> tuple[tuple[int, ...], str]:
-        """The shape and dtype of "x", of channels-last "w", or of the result "y"."""
+        """The shape and dtype of "x", "w" or the result "y"."""
+        w_shape = self.geometry.w_shape
+        w_axes = inverse(self.weight_layout.weight_axes(len(w_shape)))
         return {
             "x": (self.layout.stored(self.geometry.x_shape), self.x_dtype),
-            "w": (self.geometry.w_shape, self.w_dtype),
+            "w": (tuple(w_shape[axis] for axis in w_axes), self.w_dtype),
             "y": (self.out_shape, self.numerics.out_dtype),
         }[name]
 

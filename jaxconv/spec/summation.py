@@ -113,8 +113,12 @@ class Sum:
         first, second = (getattr(self, operand) for operand in OPERANDS[name])
         return Sum(tuple(loops.items()), first, second, getattr(self, name), tuple(rules.values()))
 
-    def batched(self, size: int, arrays: Iterable[str]) -> "Sum":
-        """With a new first axis on each of the named arrays."""
+    def batched(self, size: int, axes: Mapping[str, int | None]) -> "Sum":
+        """With one more label, at these axes of "x", "w" and "y". None leaves an array alone."""
         label = f"batch {len(self.loops)}"
-        changes: Mapping[str, Any] = {name: (label, *getattr(self, name)) for name in arrays}
+        changes: dict[str, Any] = {
+            name: (*getattr(self, name)[:axis], label, *getattr(self, name)[axis:])
+            for name, axis in axes.items()
+            if axis is not None
+        }
         return dataclasses.replace(self, loops=((label, size), *self.loops), **changes)

@@ -13,7 +13,8 @@ from jax import lax
 
 from jaxconv.spec.geometry import Axis
 from jaxconv.spec.summation import Lookup, Mirror, Reader, Sum, Window
-from jaxconv.xla import padding, patches
+from jaxconv.xla import padding, patches, storage
+from jaxconv.xla.tiles import Box
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,41 +84,31 @@ def read(array: jax.Array, axes: Sequence[str], problem: Sum, region: Region) ->
     access = Access.of(problem, axes, region.sizes)
     index_sizes = access.index_sizes(region.sizes)
     if not index_sizes:
-        starts, sizes = ([each[axis] for axis in axes] for each in (region.starts, region.sizes))
-        values = lax.dynamic_slice(array, starts, sizes, allow_negative_indices=False)
-        return Block(values, jnp.ones(sizes, bool), tuple(axes), lambda each: each)
+        box = Box(*(tuple(each[axis] for axis in axes) for each in (region.starts, region.sizes)))
+        return Block(box.of(array), jnp.ones(box.sizes, bool), tuple(axes), lambda each: each)
 
-    locator = _Locator(problem, region, access)
-    indexed = [
-        i
-        for i, axis in enumerate(axes)
-        if axis not in access.sliced or region.sizes[axis] < array.shape[i]
-    ]
-    starts = [
-        region.starts[axes[i]] if axes[i] in access.sliced else locator.index(axes[i])
-        for i in indexed
-    ]
-    shape = tuple(index_sizes.values())
-    values = lax.gather(
-        array,
-        jnp.stack([jnp.broadcast_to(start, shape) for start in starts], axis=-1),
-        lax.GatherDimensionNumbers(
-            offset_dims=tuple(range(len(shape), len(shape) + len(access.sliced))),
-            collapsed_slice_dims=tuple(
-                i for i, axis in enumerate(axes) if axis not in access.sliced
-            ),
-            start_index_map=tuple(indexed),
-        ),
-        slice_sizes=[region.sizes[axis] if axis in access.sliced else 1 for axis in axes],
-        mode="promise_in_bounds",
-    )
+    locator, is_sliced = _Locator(problem, region, access), [axis in access.sliced for axis in axes]
+    sizes = [region.sizes[axis] if axis in access.sliced else 1 for axis in axes]
+    indexed = [i for i in range(len(axes)) if not is_sliced[i] or sizes[i] < array.shape[i]]
+    starts = [region.starts[axes[i]] if is_sliced[i] else locator.index(axes[i]) for i in indexed]
+    index_shape = tuple(index_sizes.values())
+    shape = (*index_shape, *(region.sizes[label] for label in access.sliced))
 
     def everywhere(masks: list[jax.Array]) -> jax.Array:
-        mask = functools.reduce(jnp.logical_and, masks, jnp.ones(shape, bool))
-        return lax.broadcast_in_dim(mask, values.shape, range(len(shape)))
+        mask = functools.reduce(jnp.logical_and, masks, jnp.ones(index_shape, bool))
+        return lax.broadcast_in_dim(mask, shape, range(len(index_shape)))
 
-    present = everywhere(locator.has_term)
-    values = jnp.where(present & everywhere(locator.not_padding), values, jnp.zeros_like(values))
+    def gather(array: jax.Array, index: jax.Array) -> jax.Array:
+        numbers = lax.GatherDimensionNumbers(
+            offset_dims=tuple(range(len(index_shape), len(shape))),
+            collapsed_slice_dims=tuple(i for i in range(len(axes)) if not is_sliced[i]),
+            start_index_map=tuple(indexed),
+        )
+        values = lax.gather(array, index, numbers, sizes, mode="promise_in_bounds")
+        return jnp.where(everywhere(locator.has_term + locator.not_padding), values, 0)
+
+    index = jnp.stack([jnp.broadcast_to(start, index_shape) for start in starts], axis=-1)
+    values, present = storage.read(gather, array, index), everywhere(locator.has_term)
     return _with_unfolding(values, present, (*index_sizes, *access.sliced), access, problem, region)
 
 
@@ -182,10 +173,10 @@ def _with_unfolding(
 
     def unfold(array: jax.Array) -> jax.Array:
         stretches = (axis.size for axis in axes)
+        array = array.transpose([names.index(name) for name in (*outer, *windows, *inner)])
         array = array.reshape(math.prod(array.shape[: len(outer)]), *stretches, -1)
         # The barrier keeps XLA from redoing the elementwise work for every tap.
         columns = patches.patches(lax.optimization_barrier(array), axes)
         return columns.reshape([region.sizes[label] for label in labels])
 
-    order = [names.index(name) for name in (*outer, *windows, *inner)]
-    return Block(values.transpose(order), present.transpose(order), labels, unfold)
+    return Block(values, present, labels, unfold)

@@ -13,6 +13,7 @@ from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.geometry import INDEX_LIMIT
 from jaxconv.sums import sampling
 from jaxconv.sums.loop import Loop
+from jaxconv.xla import storage
 from jaxconv.xla.tiles import Box
 
 
@@ -45,19 +46,23 @@ def contract(
             addend = None if c is None else box.of(c)
         else:
             index = box.of(flat)
-            addend = None if c is None else c.ravel().at[index].get(mode="promise_in_bounds")
+            addend = None if c is None else _take(c, index)
         value = epilogue.scale_and_add(total, alpha, beta, addend, numerics)
         return epilogue.store(value, numerics, None if key is None else noise.at(key, index))
 
     loop = Loop.of(looped, platform, reserved)
-    loop.plan(reserved)
+    loop.plan()
     y = loop.run(
         x, w, finish, None if alpha is None else for_numerics(numerics).comparable(alpha) == 0
     )
     if places is None:
         return y
     order = np.argsort(places, axis=None)[-spec.out_shape[0] :]
-    return y.ravel().at[order.astype(np.int32)].get(mode="promise_in_bounds")
+    return _take(y, jnp.asarray(order, np.int32))
+
+
+def _take(array: jax.Array, index: jax.Array) -> jax.Array:
+    return storage.read(lambda a, i: a.ravel().at[i].get(mode="promise_in_bounds"), array, index)
 
 
 def bilinear(

@@ -83,6 +83,7 @@ def conv(
     contraction = as_contraction(spec)
     problem, shape = contraction.sum, contraction.whole_shape
     channels = [problem.y.index(label) for label in channel_labels(problem)]
+    others = [axis for axis in range(len(shape)) if axis not in channels]
     # Reshaped out here, where it costs nothing: in the loop XLA might copy them for each tile.
     x, w = x.reshape(problem.shape(problem.x)), w.reshape(problem.shape(problem.w))
     bias = None if bias is None else bias.reshape([shape[axis] for axis in channels])
@@ -92,7 +93,7 @@ def conv(
         own = Box(*(tuple(each[axis] for axis in channels) for each in (box.starts, box.sizes)))
         return epilogue.apply(
             total,
-            None if bias is None else lax.broadcast_in_dim(own.of(bias), box.sizes, channels),
+            None if bias is None else lax.expand_dims(own.of(bias), others),
             None if residual is None else box.of(residual),
             spec,
             None if key is None else noise.at(key, noise.flat_index(shape, box.starts, box.sizes)),

@@ -14,7 +14,7 @@ from jaxconv.spec.plan import Plan, workspace_error
 from jaxconv.sums import blocks, exact, fast, sequential, tiling
 from jaxconv.sums.blocks import Block, Region
 from jaxconv.sums.summer import Summer
-from jaxconv.xla import strategies, tiles, workspace
+from jaxconv.xla import storage, strategies, tiles, workspace
 from jaxconv.xla.tiles import Box
 
 _SUMMERS = {"fast": fast.summer, "exact": exact.summer, "sequential": sequential.summer}
@@ -27,12 +27,14 @@ class Loop:
     spec: ContractSpec
     summer: Summer
     tile: dict[str, int]
+    reserved: int
 
     @classmethod
     def of(cls, spec: ContractSpec, platform: str, reserved: int = 0) -> "Loop":
         """`reserved` bytes of the workspace are the caller's."""
         mode = "fast" if spec.numerics.accumulator == "int32" else spec.numerics.accumulate
         summer = _SUMMERS[mode](spec, platform)
+        reserved += storage.blank_bytes(*spec.type_of("y"))
         limit: float = strategies.DEFAULT_WORKSPACE
         if spec.workspace_limit is not None:
             limit = min(spec.workspace_limit - reserved, workspace.LARGEST)
@@ -40,12 +42,12 @@ class Loop:
             limit = math.inf  # One dot, as in einsum.
         if platform == "cpu":
             limit = min(limit, _CPU_TILE_BYTES.get(mode, limit))
-        return cls(spec, summer, tiling.choose_tile(spec, summer, limit))
+        return cls(spec, summer, tiling.choose_tile(spec, summer, limit), reserved)
 
-    def plan(self, reserved: int = 0) -> Plan:
+    def plan(self) -> Plan:
         """Raises ValueError if the caller's workspace limit cannot be met."""
         limit = self.spec.workspace_limit
-        needed = reserved + tiling.tile_bytes(self.spec, self.summer, self.tile)
+        needed = self.reserved + tiling.tile_bytes(self.spec, self.summer, self.tile)
         if limit is not None and needed > limit:
             raise workspace_error(limit, needed, "the smallest tile needs more")
         return Plan(self.summer.name, tuple(self.tile[label] for label in self.spec.sum.y), needed)
@@ -62,9 +64,7 @@ class Loop:
         The sums are +0, and x and w are not read, if either is None or if `skip` is true.
         """
         spec, problem = self.spec, self.spec.sum
-        y = jnp.zeros(problem.shape(problem.y), spec.numerics.out_dtype)
-        if y.size == 0:
-            return y
+        y = storage.blank(*spec.type_of("y"))
         shape = tuple(self.tile[label] for label in problem.y)
 
         def no_terms(box: Box, scratch: Any) -> tuple[jax.Array, Any]:
@@ -94,12 +94,12 @@ class Loop:
                 )
             # The barrier keeps XLA from merging the epilogue into the sum, and moving a rounding.
             part = finish(lax.optimization_barrier(total), box)
-            return lax.dynamic_update_slice(
-                y, part, box.starts, allow_negative_indices=False
-            ), scratch
+            return storage.write(y, part, box.starts), scratch
 
         state = y, self.summer.scratch(shape)
-        return tiles.for_each_overlapping_box(y.shape, shape, one_tile, state)[0]
+        return tiles.for_each_overlapping_box(y.shape, shape, one_tile, state)[0].view(
+            spec.numerics.out_dtype
+        )
 
     def _for_each_chunk(
         self, labels: Sequence[str], region: Region, body: Callable[[Region, Any], Any], carry: Any

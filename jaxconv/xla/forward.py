@@ -1,13 +1,14 @@
 """The whole contract in pure JAX, one tile at a time."""
 
+import functools
+
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jaxconv.numerics import epilogue, noise, rounding
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.plan import Plan, workspace_error
-from jaxconv.xla import tiles, workspace
+from jaxconv.xla import storage, tiles, workspace
 from jaxconv.xla.method import Strategy
 
 
@@ -16,9 +17,15 @@ def limit_for(spec: ConvSpec, strategy: Strategy) -> int:
     return min(limit, workspace.LARGEST)
 
 
+def _staging_bytes(spec: ConvSpec) -> int:
+    return storage.blank_bytes(spec.out_shape, spec.numerics.out_dtype)
+
+
 def _tile(spec: ConvSpec, platform: str, strategy: Strategy) -> tuple[int, ...]:
     method = strategy.forward(spec, platform)
     limit = limit_for(spec, strategy)
+    if spec.workspace_limit is not None:
+        limit -= _staging_bytes(spec)
     return workspace.choose_tile(spec.geometry, method, limit, split_channels=True)
 
 
@@ -28,7 +35,7 @@ def plan(spec: ConvSpec, platform: str, strategy: Strategy) -> Plan:
     if spec.geometry.batch == 0:
         return Plan(method.lowering.name, spec.geometry.y_shape, 0)
     tile = _tile(spec, platform, strategy)
-    needed = workspace.tile_bytes(spec.geometry, tile, method)
+    needed = workspace.tile_bytes(spec.geometry, tile, method) + _staging_bytes(spec)
     if spec.workspace_limit is not None and needed > spec.workspace_limit:
         raise workspace_error(spec.workspace_limit, needed, "the smallest tile needs more")
     return Plan(method.lowering.name, tile, needed)
@@ -52,12 +59,13 @@ def conv(
 
     def channel_block(channels: tiles.Box, y: jax.Array) -> jax.Array:
         (first,), (count,) = channels.starts, channels.sizes
-        block = lax.dynamic_slice_in_dim(w, first, count, weight_axes[-1]).transpose(weight_axes)
+        take = functools.partial(lax.dynamic_slice_in_dim, slice_size=count, axis=weight_axes[-1])
+        block = storage.read(take, w, first).transpose(weight_axes)
         # Barriers here and below keep XLA from merging a layout change, a cast or the epilogue
         # into the sum, where it would pick another kernel or move a rounding.
         block = rounding.round_operand(block, w_format, method.operand_dtype)
         block = lax.optimization_barrier(method.lowering.prepare(block))
-        block_bias = None if bias is None else lax.dynamic_slice_in_dim(bias, first, count)
+        block_bias = None if bias is None else channels.of(bias)
 
         def one_tile(positions: tiles.Box, y: jax.Array) -> jax.Array:
             window = tiles.read_window(x, positions, geometry, spec.layout)
@@ -78,5 +86,6 @@ def conv(
 
         return tiles.for_each_box(geometry.y_shape[:-1], tile[:-1], one_tile, y)
 
-    y = jnp.zeros(spec.out_shape, spec.numerics.out_dtype)
-    return tiles.for_each_box(geometry.y_shape[-1:], tile[-1:], channel_block, y)
+    y = storage.blank(spec.out_shape, spec.numerics.out_dtype)
+    y = tiles.for_each_box(geometry.y_shape[-1:], tile[-1:], channel_block, y)
+    return y.view(spec.numerics.out_dtype)

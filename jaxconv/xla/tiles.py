@@ -1,6 +1,7 @@
 """Looping over tiles of an output, and reading and writing the data of one tile."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from jax import lax
 
 from jaxconv.spec.geometry import Axis, Geometry
 from jaxconv.spec.layout import Layout, inverse
-from jaxconv.xla import padding
+from jaxconv.xla import padding, storage
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +28,10 @@ class Box:
         return Box(self.starts + inner.starts, self.sizes + inner.sizes)
 
     def of(self, array: jax.Array) -> jax.Array:
-        return lax.dynamic_slice(array, self.starts, self.sizes, allow_negative_indices=False)
+        def copy(array: jax.Array, starts: tuple[Any, ...]) -> jax.Array:
+            return lax.dynamic_slice(array, starts, self.sizes, allow_negative_indices=False)
+
+        return storage.read(copy, array, self.starts)
 
     def stored(self, layout: Layout) -> "Box":
         """This box of (N, *S, C), with its axes in the layout's order."""
@@ -92,9 +96,7 @@ def read(array: jax.Array, box: Box, layout: Layout) -> jax.Array:
 
 def write(array: jax.Array, part: jax.Array, box: Box, layout: Layout) -> jax.Array:
     part = part.transpose(inverse(layout.data_axes(array.ndim)))
-    return lax.dynamic_update_slice(
-        array, part, layout.stored(box.starts), allow_negative_indices=False
-    )
+    return storage.write(array, part, layout.stored(box.starts))
 
 
 def tile_geometry(geometry: Geometry, sizes: Sequence[int]) -> Geometry:
@@ -124,7 +126,10 @@ def read_window(x: jax.Array, box: Box, geometry: Geometry, layout: Layout) -> j
         )
         if cut[dimension]
     }
-    window = _gather(x, indices, axes, layout) if indices else x.transpose(layout.data_axes(x.ndim))
+    if indices:
+        window = storage.read(functools.partial(_gather, axes=axes, layout=layout), x, indices)
+    else:
+        window = x.transpose(layout.data_axes(x.ndim))
     unpadded = [
         Axis() if is_cut or _pads_itself(axis) else axis
         for axis, is_cut in zip(axes, cut, strict=True)
@@ -154,5 +159,5 @@ def _gather(
         axis = axes[dimension]
         if axis.mode == "zeros" and max(axis.low, axis.high) > 0:
             inside = lax.broadcast_in_dim(index == source, window.shape, (dimension,))
-            window = jnp.where(inside, window, jnp.zeros_like(window))
+            window = jnp.where(inside, window, 0)
     return window

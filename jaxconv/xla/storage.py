@@ -1,0 +1,42 @@
+"""Moving bfloat16 and fp8 arrays as integers, because XLA's CPU backend mishandles them.
+
+It slices or updates an fp8 array by converting all of it to float16, which costs memory and time
+and changes the bits of a NaN. And on x86, LLVM may copy bfloat16 values with a conversion that
+flushes subnormals.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxconv.numerics import bits
+from jaxconv.spec.formats import FP8_DTYPES
+
+
+def read[T](copy: Callable[[jax.Array, T], jax.Array], array: jax.Array, where: T) -> jax.Array:
+    """`copy(array, where)`, for a function that only copies elements or zeroes them."""
+    if array.dtype.name not in ("bfloat16", *FP8_DTYPES):
+        return copy(array, where)
+    # Tied to the loop's index, the bitcast stays in the loop and fuses with the copy.
+    array, where = lax.optimization_barrier((array, where))
+    return lax.bitcast_convert_type(copy(bits.of(array), where), array.dtype)
+
+
+def blank(shape: Sequence[int], dtype: str) -> jax.Array:
+    """An array for `write` to fill. `.view(dtype)` then gives the result."""
+    return jnp.zeros(shape, "int8" if dtype in FP8_DTYPES else dtype)
+
+
+def blank_bytes(shape: Sequence[int], dtype: str) -> int:
+    """The memory that `blank` takes beside the result."""
+    return math.prod(shape) if dtype in FP8_DTYPES else 0
+
+
+def write(array: jax.Array, part: jax.Array, starts: Sequence[Any]) -> jax.Array:
+    return lax.dynamic_update_slice(
+        array, part.view(array.dtype), starts, allow_negative_indices=False
+    )
