@@ -38,14 +38,16 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
             x, portable_operand(x, spec, 0), w, portable_operand(w, spec, 1), carry
         )
 
-    def stacked_dot(x: Block, left: jax.Array, w: Block, rights: jax.Array) -> jax.Array:
+    def stacked_dot(x: Block, w: Block, rights: jax.Array) -> Callable[[jax.Array], jax.Array]:
         """The dot with each of `rights`. They stand beside w's own labels, to spare transposes."""
         own = set(w.labels) - set(x.labels)
         (w_labels, w_axis), (labels, axis) = (
             _with_stack(each, own) for each in (w.labels, spec.sum.y)
         )
-        right = jax.vmap(w.unfold, out_axes=w_axis)(rights)
-        return jnp.moveaxis(dot(left, x.labels, right, w_labels, labels, "int32"), axis, 0)
+        right = lax.optimization_barrier(jax.vmap(w.unfold, out_axes=w_axis)(rights))
+        return lambda left: jnp.moveaxis(
+            dot(x.unfold(left), x.labels, right, w_labels, labels, "int32"), axis, 0
+        )
 
     def total(fold: Fold, shape: tuple[int, ...], scratch: jax.Array) -> tuple[jax.Array, Any]:
         x_range, w_range = fold(
@@ -54,31 +56,27 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
         )
 
         def add_chunk(x: Block, x_values: Any, w: Block, w_values: Any, state: Any) -> Any:
-            def add_digit(i: jax.Array, scratch: jax.Array) -> jax.Array:
-                left = x.unfold(digits.digit(x_values, x_range.low + 8 * i))
+            def add_group(size: int, j: jax.Array, scratch: jax.Array) -> jax.Array:
+                units = w_range.low + 8 * (size * j + lax.iota(np.int32, size))
+                dot_with = stacked_dot(x, w, jax.vmap(digits.digit, (None, 0))(w_values, units))
 
-                def add_group(size: int, j: jax.Array, scratch: jax.Array) -> jax.Array:
-                    units = w_range.low + 8 * (size * j + lax.iota(np.int32, size))
-                    rights = jax.vmap(digits.digit, (None, 0))(w_values, units)
-                    products = jnp.broadcast_to(stacked_dot(x, left, w, rights), (size, *shape))
+                def add_digit(i: jax.Array, scratch: jax.Array) -> jax.Array:
+                    products = dot_with(digits.digit(x_values, x_range.low + 8 * i))
+                    products = jnp.broadcast_to(products, (size, *shape))
                     return limbs.add(scratch, products, i + size * j, spare if may_overflow else 0)
 
-                groups = w_range.digits // _GROUP
-                scratch = lax.fori_loop(np.int32(0), groups, partial(add_group, _GROUP), scratch)
-                return lax.fori_loop(
-                    groups * _GROUP, w_range.digits, partial(add_group, 1), scratch
-                )
+                return lax.fori_loop(np.int32(0), x_range.digits, add_digit, scratch)
 
             def add_class(i: jax.Array, reached: jax.Array) -> jax.Array:
                 left, right = _class_bits(x_values, x.present), _class_bits(w_values, w.present)
                 partners = jnp.stack([right >> (i ^ 2), right >> (i ^ 3)]) & 1
-                return reached | (stacked_dot(x, x.unfold((left >> i) & 1), w, partners) > 0)
+                return reached | (stacked_dot(x, w, partners)((left >> i) & 1) > 0)
 
             classes = jnp.where(x_range.has_special | w_range.has_special, np.int8(4), np.int8(0))
-            return (
-                lax.fori_loop(np.int32(0), x_range.digits, add_digit, state[0]),
-                lax.fori_loop(np.int8(0), classes, add_class, state[1]),
-            )
+            groups = w_range.digits // _GROUP
+            scratch = lax.fori_loop(np.int32(0), groups, partial(add_group, _GROUP), state[0])
+            scratch = lax.fori_loop(groups * _GROUP, w_range.digits, partial(add_group, 1), scratch)
+            return scratch, lax.fori_loop(np.int8(0), classes, add_class, state[1])
 
         count = limb_count(x_range.digits, w_range.digits)
         state = limbs.clear(scratch, count), jnp.zeros((2, *shape), bool)
