@@ -11,6 +11,7 @@ from absl.testing import absltest, parameterized
 import jaxconv
 from jaxconv.ops import bilinear
 from jaxconv.ops.implementations import IMPLEMENTATIONS
+from jaxconv.sweep.contraction_trial import ContractionTrial
 from jaxconv.sweep.conv_trial import ConvTrial
 from jaxconv.testing import ValidationReport, oracle
 
@@ -95,9 +96,9 @@ def swapped_batch_and_channel(run, *arguments):
     return y.swapaxes(0, -1).reshape(y.shape)
 
 
-def bias_before_rounding(run, x, w, bias, residual, spec, target):
+def bias_before_rounding(run, x, w, bias, residual, key, spec, target):
     late = spec.with_numerics(round_sum=None, round_result=spec.numerics.round_sum)
-    return run(x, w, bias, residual, late, target)
+    return run(x, w, bias, residual, key, late, target)
 
 
 class PlantedFaultTest(harness.TestCase):
@@ -118,8 +119,29 @@ class PlantedFaultTest(harness.TestCase):
         self.assertEqual(self.failures("forward", pattern, samples=samples), [f"{pattern} forward"])
 
     def test_forward_sees_tf32(self):
-        self.plant(lambda run, *a: run(*a[:4], a[4].with_numerics(operands="tf32"), a[5]))
+        self.plant(lambda run, *a: run(*a[:5], a[5].with_numerics(operands="tf32"), a[6]))
         self.assertNotEmpty(self.failures("forward", numerics={}))
+
+    @parameterized.parameters(
+        ("exact", "cancelling", "fast"),
+        ("exact", "normal", "sequential"),
+        ("sequential", "subnormal", "fast"),
+    )
+    def test_portable_modes_see_another_order(self, mode, pattern, planted):
+        self.plant(lambda run, *a: run(*a[:5], a[5].with_numerics(accumulate=planted), a[6]))
+        self.assertLen(
+            self.failures("forward", pattern, numerics={"accumulate": mode}, bias=False), 1
+        )
+
+    @parameterized.parameters("float32", "complex64")
+    def test_the_contraction_bounds_see_one_part_in_ten_thousand(self, dtype):
+        case = harness.contraction(
+            "ik,kj->ij", [4, 9], [9, 5], dtype=dtype, checks=["forward", "gradients"]
+        )
+        honest, report = jaxconv.contract, ValidationReport()
+        with mock.patch.object(jaxconv, "contract", lambda *a, **k: honest(*a, **k) * 1.0001):
+            ContractionTrial(case, "normal").run("xla", report)
+        self.assertLen(report.errors, 3)
 
     def test_batch(self):
         self.plant(swapped_batch_and_channel)

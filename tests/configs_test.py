@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import operator
 
 import harness
 import jax
@@ -70,11 +69,12 @@ class HalfConv3dTest(harness.TestCase):
         unbiased = scalar_loop(x, w, cases[0])
         for backend in harness.backends(implementation):
             with backend:
-                convolve = operator.methodcaller("function", implementation)
-                sums = np.asarray(convolve(cases[0], numerics=GGML)({"x": x, "w": w}))
+                sums = np.asarray(
+                    cases[0].function(implementation, numerics=GGML)({"x": x, "w": w})
+                )
                 for case in cases:
                     bias = {"bias": arrays["bias"]} if case.bias else {}
-                    y = convolve(case)(case.prepared({"x": x, "w": w, **bias}))
+                    y = case.function(implementation)(case.prepared({"x": x, "w": w, **bias}))
                     added = arrays["bias"][:, None, None, None] if case.bias else np.float32(0)
                     numerics = case.spec().numerics
                     stepwise = (sums + added if case.bias else sums).astype(

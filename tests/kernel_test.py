@@ -42,6 +42,15 @@ SHAPES = {
     "long_rows": {"size": [530], "stride": 4, "dilation": 5, "padding": "same", "batch": 2},
     "axes_of_size_one": {"size": [1, 1, 1], "stride": [1, 2, 9], "kernel": [2, 2, 2], "padding": 1},
     "rows_that_overhang": {"size": [2, 5, 16], "kernel": 1, "out_channels": 32},
+    "truncates_and_saturates": {
+        "size": [20],
+        "numerics": {
+            "round_sum": "float8_e4m3fn",
+            "round_result": "float8_e5m2",
+            "rounding": "toward_zero",
+            "saturate": True,
+        },
+    },
     "rounds_its_input": {
         "size": [2, 4, 9],
         "kernel": [3, 1, 2],

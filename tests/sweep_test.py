@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import io
 import json
 import os
@@ -26,6 +27,14 @@ size = [9]
 in_channels = 2
 out_channels = 3
 kernel = 3
+patterns = ["dyadic"]
+"""
+CONTRACTION = """
+[[contraction]]
+name = "product"
+subscripts = "ik,kj->ij"
+a_shape = [3, 4]
+b_shape = [4, 5]
 patterns = ["dyadic"]
 """
 XLA = 'implementations = ["xla"]\n'
@@ -88,6 +97,13 @@ class ConfigTest(SweepTestCase):
         (CASE + "checks = []", "checks="),
         (CASE + "groups = 3", "groups=3 does not divide in_channels=2"),
         (CASE + "stride = ", "line 9|end of document"),
+        (CASE.replace("dyadic", "subnormal"), "'subnormal'.*numerics.accumulate"),
+        (CASE + "dtype = 'int8'\nchecks = ['gradients']", "'gradients', which is not for integers"),
+        (CONTRACTION + "kernel = 3", "case 'product': unknown key 'kernel'"),
+        (CONTRACTION + "checks = ['batch']", "checks='batch'"),
+        (CONTRACTION + "b_dtype = 'float16'", "does not take a: float32, b: float16"),
+        (CONTRACTION + "alpha = [1, 2]", "alpha=.*real number"),
+        ("[defaults]\nbias = true" + CONTRACTION, r"\[defaults\].*'bias'"),
         (CASE + CASE, "2 cases are named 'small'"),
         (
             CASE
@@ -129,6 +145,13 @@ class ConfigTest(SweepTestCase):
         self.assertEqual(cases[1].name, "small dtype=float16 bias=true")
         self.assertLen(cases, 4)
 
+    def test_each_kind_of_case_takes_the_defaults_that_it_has(self):
+        text = "[defaults]\nbias = true\nbeta = 2\nseed = 7"
+        conv, contraction = config.load(self.write(text + CONTRACTION + CASE))
+        self.assertEqual(
+            (conv.bias, conv.seed, contraction.beta, contraction.seed), (True, 7, 2, 7)
+        )
+
     def test_every_bundled_config_loads_and_is_listed(self):
         status, printed = self.run_cli("configs")
         self.assertEqual(status, 0)
@@ -142,7 +165,8 @@ class ConfigTest(SweepTestCase):
             sum(case.flop_share for case in config.load("wan_full")), 100, delta=0.01
         )
 
-    def test_mangled_configs_load_or_get_a_config_error(self):
+    @parameterized.parameters((CASE, config.ConvCase), (CONTRACTION, config.ContractionCase))
+    def test_mangled_configs_load_or_get_a_config_error(self, good, kind):
         rng, outcomes = np.random.default_rng(0), set()
         values = [
             "0",
@@ -159,14 +183,14 @@ class ConfigTest(SweepTestCase):
             "[1, 'a']",
         ]
         for _ in range(400):
-            key = rng.choice([field.name for field in dataclasses.fields(config.Case)])
-            kept = [line for line in CASE.splitlines() if not line.startswith(key)]
+            key = rng.choice([field.name for field in dataclasses.fields(kind)])
+            kept = [line for line in good.splitlines() if not line.startswith(key + " ")]
             text = "\n".join([*kept, f"{rng.choice(['', 'grid.'])}{key} = {rng.choice(values)}"])
             try:
                 outcomes.add(all(case.digest() for case in config.load(self.write(text))))
             except config.ConfigError as error:
                 outcomes.add(False)
-                self.assertRegex(str(error), f"{key}|padded input")
+                self.assertRegex(str(error), f"{key}|padded input|^.*: [ab] has shape")
         self.assertEqual(outcomes, {True, False})
 
 
@@ -243,6 +267,7 @@ class RunTest(SweepTestCase):
         ("notes", ["--resume"], "line 1 is not a sweep's record"),
         ('{"format": "jaxconv-sweep", "version": 2}\n', ["--resume"], "version 2"),
         ('{"format": "jaxconv-sweep", "version": 1}\n', ["--resume"], "line 1 is damaged"),
+        (STORED.replace("temporary_bytes", "bytes"), ["--resume"], "line 1 is damaged"),
         (STORED.replace('"seconds": ', '"seconds": -'), ["--resume"], "line 1 is damaged"),
     )
     def test_an_existing_file_is_never_overwritten(self, content, flags, message):
@@ -252,7 +277,104 @@ class RunTest(SweepTestCase):
         self.assertIn(message, printed)
 
 
+class DigestTest(SweepTestCase):
+    TEXT = CONTRACTION + "numerics.accumulate = 'sequential'\n"
+
+    def setUp(self):
+        super().setUp()
+        self.digests = self.folder / "digests.json"
+
+    def from_the_oracle(self, text):
+        return self.run_cli("digests", self.write(text), f"--out={self.digests}")
+
+    def test_a_sweep_writes_what_the_oracle_does(self):
+        text, written = self.TEXT + "checks = ['gradients']", self.folder / "written.json"
+        self.assertEqual(self.from_the_oracle(text)[0], 0)
+        status, _ = self.sweep(text, f"--digests={self.digests}", f"--write_digests={written}")
+        self.assertEqual((status, written.read_text()), (0, self.digests.read_text()))
+        arrays = config.load(self.write(text))[0].make_arrays("dyadic")
+        digest = hashlib.sha256((arrays["a"] @ arrays["b"] + np.float32(0)).tobytes()).hexdigest()
+        self.assertEqual(self.records()[0]["digests"]["dyadic"]["output"], digest[:16])
+
+    @parameterized.parameters(
+        ("alpha = 2", "dyadic output: the digest"), ("seed = 1", "inputs.*not the one")
+    )
+    def test_other_bits_fail_even_when_resumed(self, change, message):
+        self.from_the_oracle(self.TEXT)
+        self.assertEqual(self.sweep(self.TEXT + change)[0], 0)
+        status, printed = self.sweep(self.TEXT + change, "--resume", f"--digests={self.digests}")
+        self.assertEqual((status, self.records()[-1]["status"]), (1, "fail"))
+        self.assertRegex(printed, message)
+
+    @parameterized.parameters(
+        ("", "not JSON"),
+        ("[" * 100_000, "not JSON"),
+        ("[]", "not a file of digests"),
+        ('{"format": "jaxconv-digests", "version": 2}', "version=2"),
+        ('{"format": "jaxconv-digests", "version": 1, "cases": {"product": 3}}', "damaged"),
+        (
+            '{"format": "jaxconv-digests", "version": 1, "cases": {}}',
+            "no digests for case 'product'",
+        ),
+    )
+    def test_a_bad_file_exits_2(self, content, message):
+        self.digests.write_text(content)
+        status, printed = self.sweep(self.TEXT, f"--digests={self.digests}")
+        self.assertEqual(status, 2)
+        self.assertIn(message, printed)
+
+    def test_what_cannot_be_shared_is_not_written(self):
+        status, printed = self.from_the_oracle(CONTRACTION)
+        self.assertEqual((status, self.digests.exists()), (2, False))
+        self.assertIn("no bits that every backend shares", printed)
+        honest = IMPLEMENTATIONS["im2col"]
+        nudged = dataclasses.replace(honest, run=lambda *a: np.float32(1 + 2**-23) * honest.run(*a))
+        with mock.patch.dict(IMPLEMENTATIONS, im2col=nudged):
+            status, printed = self.sweep(
+                CASE.replace("dyadic", "normal"), f"--write_digests={self.digests}"
+            )
+        self.assertEqual((status, self.digests.exists()), (1, False))
+        self.assertIn("give other bits", printed)
+
+    def test_an_existing_file_is_never_overwritten(self):
+        self.digests.write_text("notes")
+        self.assertEqual(
+            (self.from_the_oracle(self.TEXT)[0], self.digests.read_text()), (2, "notes")
+        )
+
+    def test_the_oracle_still_makes_the_bundled_digests(self):
+        self.assertEqual(self.run_cli("digests", "portable", f"--out={self.digests}")[0], 0)
+        self.assertEqual(
+            self.digests.read_text(), config.find("portable", ".digests.json").read_text()
+        )
+
+    def test_a_gpu_reproduces_the_bundled_digests(self):
+        """CI runs the same command on a CPU, with two versions of JAX."""
+        if len(harness.devices()) == 1:
+            self.skipTest("needs a GPU")
+        status, printed = self.run_cli("sweep", "portable", "--digests=portable")
+        self.assertEqual(status, 0, printed)
+
+
 class BenchmarkTest(SweepTestCase):
+    @parameterized.parameters(
+        ("", "einsum"), ("every = 2", "whole"), ("numerics.accumulate = 'sequential'", "fast")
+    )
+    def test_the_peer_of_a_contraction(self, extra, peer):
+        with mock.patch.object(cli.importlib.util, "find_spec", lambda _: None):
+            status, printed = self.sweep(CONTRACTION + extra, "--benchmark", "--rounds=1")
+        self.assertEqual(status, 0)
+        self.assertIn(f"vs {peer}", printed)
+
+    def test_the_einsum_peer_computes_the_same_contraction(self):
+        case = harness.contraction(
+            "ik,jk->ij", [3, 4], [5, 4], dtype="complex64", conjugate_b=True, alpha=2, beta=[0, 1]
+        )
+        arrays = case.make_arrays("dyadic")
+        np.testing.assert_array_equal(
+            peers.plain_einsum(case)(arrays), case.function("xla")(arrays)
+        )
+
     def test_figures_are_recorded_and_printed(self):
         text = CASE + XLA + "checks = ['forward', 'gradients']\nflop_share = 1"
         with mock.patch.object(cli.importlib.util, "find_spec", lambda _: None):

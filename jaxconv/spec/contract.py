@@ -88,8 +88,11 @@ def build_contract_spec(
     a_dtype, b_dtype, c_dtype = (None if each is None else str(each.dtype) for each in (a, b, c))
     if checks.boolean("packed_int8", packed_int8):
         for name, array in (("a", a), ("b", b)):
-            if array is not None:
-                formats.array_dtype(name, array, ("uint32", "int32"))
+            if array is not None and array.dtype not in ("int32", "uint32"):
+                raise TypeError(
+                    f"packed_int8=True reads 32-bit words, but {name} has dtype {array.dtype}; "
+                    "pass int32 or uint32, or int8 without packed_int8."
+                )
         a_dtype = b_dtype = "int32"
     numerics = contract_types.resolve(a_dtype, b_dtype, c_dtype, check_numerics(numerics))
     terms = subscripts.parse(text, shapes)

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxconv.spec import checks, formats
-from jaxconv.spec.numerics import Numerics
+from jaxconv.spec.numerics import PRESETS, Numerics
 from jaxconv.testing import data
 
 type Arrays = dict[str, Any]
@@ -127,7 +127,7 @@ class Case(abc.ABC):
     def parsed_numerics(self) -> Numerics:
         value = self.numerics
         if isinstance(value, str):
-            return Numerics.preset(value)
+            return Numerics.preset(checks.choice("numerics", value, PRESETS))
         if not isinstance(value, dict):
             raise TypeError(
                 f"numerics={value!r}; pass a preset's name, or a table of Numerics fields."
