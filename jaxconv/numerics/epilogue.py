@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxconv.numerics import arithmetic, rounding
+from jaxconv.numerics import arithmetic, bits, rounding
 from jaxconv.numerics.arithmetic import Arithmetic
 from jaxconv.spec import formats
 from jaxconv.spec.activation import Activation
@@ -43,14 +43,21 @@ def scale_and_add(
     def scaled(x: jax.Array, scalar: jax.Array | None) -> jax.Array:
         if scalar is None:
             return x
-        product = jnp.where(ops.comparable(scalar) == 0, 0, ops.multiply(x, scalar))
-        return lax.optimization_barrier(product)  # Or the addition would make it an FMA.
+        return _unfusable(jnp.where(ops.comparable(scalar) == 0, 0, ops.multiply(x, scalar)))
 
     value = scaled(rounding.round_to(total, numerics.round_sum), alpha)
     if c is None:
         return value
     both = ops.add(value, scaled(ops.convert(c, value.dtype.name), beta))
     return both if beta is None else jnp.where(ops.comparable(beta) == 0, value, both)
+
+
+def _unfusable(product: jax.Array) -> jax.Array:
+    """Keeps a product out of an FMA without storing it, by a step that the compiler cannot drop."""
+    if product.dtype.kind != "f":
+        return lax.optimization_barrier(product)
+    raw = bits.of(product)
+    return bits.to_float(raw ^ lax.optimization_barrier(jnp.zeros((), raw.dtype)))
 
 
 def activate(

@@ -1,0 +1,52 @@
+"""Times exact and sequential sums beside fast ones, on a 96 to 96 channel 3x3x3 layer at 4x60x104.
+
+The cost of an exact sum follows the range of its data, so the worst case is timed too.
+"""
+
+import functools
+
+import jax
+import ml_dtypes
+import numpy as np
+
+import jaxconv
+from jaxconv.sweep import benchmark
+
+SHAPES = (1, 4, 60, 104, 96), (3, 3, 3, 96, 96)
+
+
+def gaussian(dtype: str) -> list[np.ndarray]:
+    rng = np.random.default_rng(0)
+    return [
+        (rng.standard_normal(shape) * scale).astype(dtype)
+        for shape, scale in zip(SHAPES, (1, 0.02), strict=True)
+    ]
+
+
+def widest(dtype: str) -> list[np.ndarray]:
+    """The largest value, the smallest and an inf at every position, so no tile escapes them."""
+    arrays, info = gaussian(dtype), ml_dtypes.finfo(dtype)
+    for array in arrays:
+        array[..., :3] = info.max, info.smallest_subnormal, np.inf
+    return arrays
+
+
+def timer(accumulate: str, arrays: list[np.ndarray]):
+    numerics = jaxconv.Numerics(accumulate=accumulate)
+    call = jax.jit(functools.partial(jaxconv.conv, padding="causal", numerics=numerics))
+    compiled = call.lower(*arrays).compile()
+    return functools.partial(benchmark.seconds_per_call, compiled, *jax.device_put(arrays))
+
+
+def main() -> None:
+    for dtype in ("float16", "bfloat16", "float32"):
+        usual = {mode: timer(mode, gaussian(dtype)) for mode in ("fast", "exact")}
+        seconds = benchmark.interleaved_medians(usual, 15)
+        seconds["exact, worst case"] = timer("exact", widest(dtype))()
+        seconds["sequential"] = timer("sequential", gaussian(dtype))()
+        for name, each in seconds.items():
+            print(f"{dtype:10}{name:19}{each:8.3f} s{each / seconds['fast']:8.1f}x", flush=True)
+
+
+if __name__ == "__main__":
+    main()
