@@ -136,6 +136,8 @@ class BadInputTest(harness.TestCase):
             jaxconv.pack_weights(ones(3, 3))
         with self.assertRaisesRegex(TypeError, "already packed"):
             jaxconv.pack_weights(jaxconv.pack_weights(GOOD["w"]))
+        with self.assertRaisesRegex(ValueError, "dtype='float16' rounds floats, but w is int8"):
+            jaxconv.pack_weights(GOOD["w"].astype("int8"), dtype="float16")
 
     def test_numpy_spellings_are_accepted(self):
         y = jaxconv.conv(

@@ -505,6 +505,8 @@ class BadInputTest(harness.TestCase):
             "larger than the padded input on axis 1.* a has size 3",
         ),
         ({"stride": 2}, ValueError, "stride=2 is for windows"),
+        ({"stride": np.array([1, 2])}, ValueError, r"stride=\[1, 2\] is for windows"),
+        ({"subscripts": "(i+k)r,k(j+r)->ij", "stride": [1] * 3}, ValueError, "are 2 windows"),
         ({"mirror_a": "i"}, ValueError, "mirror_a='i'.*It has 'k'"),
         ({"mirror_b": ["k"]}, ValueError, r"mirror_b=\['k'\]"),
         ({"conjugate_a": "yes"}, TypeError, "conjugate_a='yes'"),

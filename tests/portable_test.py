@@ -201,7 +201,14 @@ class GeometryTest(harness.TestCase):
                 "padding_mode": ["replicate", "reflect", "circular"],
                 "layout": "channels_first",
                 "activation": "leaky_relu",
-            }
+            },
+            {  # The input gradient takes the first two axes by phase.
+                "size": [8, 5, 4],
+                "kernel": [4, 2, 2],
+                "stride": [3, 1, 2],
+                "dilation": [1, 3, 2],
+                "padding": [[-1, 3], [4, -1], [1, 0]],
+            },
         ],
         accumulate=MODES,
     )

@@ -43,6 +43,8 @@ def pack_weights(
             f"w has shape {values.shape}; pass 3 to 5 axes: two of channels, and 1 to 3 of taps."
         )
     if dtype is not None:
+        if values.dtype == "int8":
+            raise ValueError(f"dtype={dtype!r} rounds floats, but w is int8; leave it out.")
         dtype = formats.dtype_name("dtype", dtype)
         arrays.require_x64_for(dtype=dtype)
         values = rounding.convert(values, dtype)

@@ -40,16 +40,17 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
     return value
 
 
-def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+def per_axis(name: str, value: Any, rank: int, axes: str | None = None) -> tuple[Any, ...]:
     """Repeats a single value, or checks that a sequence has an entry for each spatial axis."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if not isinstance(value, list | tuple):
         return (value,) * rank
     if len(value) != rank:
+        count = f"there are {rank} {axes}" if axes else f"the input is {rank}-D"
         raise ValueError(
-            f"{name}={value!r} has {len(value)} entries, but the input is {rank}-D; pass one "
-            "value for all spatial axes, or one entry for each."
+            f"{name}={value!r} has {len(value)} entries, but {count}; pass one value for all "
+            f"{axes or 'spatial axes'}, or one entry for each."
         )
     return tuple(value)
 

@@ -200,6 +200,7 @@ def _window_options(
         return [dict(options)]
     columns = {}
     for name, value in options.items():
+        value = value.tolist() if hasattr(value, "tolist") else value
         if count == 0 and value not in ((0, "valid") if name == "padding" else (1,)):
             raise ValueError(
                 f"{name}={value!r} is for windows, and subscripts={subscripts!r} has none; write "
@@ -207,5 +208,5 @@ def _window_options(
             )
         if name == "padding" and isinstance(value, str) and value == "causal":
             value = ["causal", *["same"] * (count - 1)]
-        columns[name] = checks.per_axis(name, value, count)
+        columns[name] = checks.per_axis(name, value, count, "windows")
     return [{name: [values[i]] for name, values in columns.items()} for i in range(count)]

@@ -31,9 +31,13 @@ class Mirror(Rule):
 
 @dataclasses.dataclass(frozen=True)
 class Window(Rule):
-    """The element that inputs (output, tap) read. Zero padding holds real zeros."""
+    """The element that inputs (output, tap) read. Zero padding holds real zeros.
+
+    Without `has_padding`, a read outside the axis is no term at all.
+    """
 
     axis: Axis
+    has_padding: bool = True
 
 
 @dataclasses.dataclass(frozen=True)

@@ -141,7 +141,8 @@ class _Locator:
                 place = place + self._iota(label) if is_stretch else place
                 source = padding.source_index(place, axis)
                 if axis.mode == "zeros" and max(axis.low, axis.high) > 0:
-                    self.not_padding.append(source == place)
+                    masks = self.not_padding if rule.has_padding else self.has_term
+                    masks.append(source == place)
                 return source
             case Reader(axis=axis):
                 element, tap, copy = inputs

@@ -11,7 +11,7 @@ from jaxconv.numerics.arithmetic import for_numerics
 from jaxconv.spec import formats
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.geometry import INDEX_LIMIT
-from jaxconv.sums import sampling
+from jaxconv.sums import phases, sampling
 from jaxconv.sums.loop import Loop
 from jaxconv.xla import storage
 from jaxconv.xla.tiles import Box
@@ -72,10 +72,8 @@ def bilinear(
     a_dtype, b_dtype = a.dtype.name, b.dtype.name
     dtype = spec.type_of(produce)[1]
     problem = spec.sum.producing(produce)
-    inner = spec.replace(sum=problem, x_dtype=a_dtype, w_dtype=b_dtype).with_numerics(
-        out_dtype=dtype
-    )
+    split = phases.by_phase(problem, keep_order=spec.numerics.accumulate == "sequential")
+    inner = spec.replace(sum=split, x_dtype=a_dtype, w_dtype=b_dtype).with_numerics(out_dtype=dtype)
     a, b = a.reshape(problem.shape(problem.x)), b.reshape(problem.shape(problem.w))
-    return Loop.of(inner, platform).run(
-        a, b, lambda total, _: epilogue.store(total, inner.numerics)
-    )
+    y = Loop.of(inner, platform).run(a, b, lambda total, _: epilogue.store(total, inner.numerics))
+    return phases.crop(y, problem)
