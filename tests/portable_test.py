@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+from unittest import mock
 
 import harness
 import jax
@@ -14,6 +15,7 @@ from absl.testing import absltest, parameterized
 import jaxconv
 from jaxconv import Numerics
 from jaxconv.spec.geometry import PADDING_MODES, Axis
+from jaxconv.sums import planes
 from jaxconv.testing import data, oracle
 from jaxconv.xla import padding
 
@@ -28,6 +30,13 @@ def with_gradients(**options):
         return dict(zip("yxw", (y, *pull_back(g)), strict=True))
 
     return function
+
+
+def on_planes(kind):
+    """Whichever this CPU would choose."""
+    return mock.patch.object(
+        planes, "choose", lambda _, platform: kind if platform == "cpu" else planes.INT8
+    )
 
 
 def hard_data(shapes, dtypes):
@@ -71,8 +80,11 @@ class AgainstFractionsTest(harness.TestCase):
         ("sequential", "float16", "float16", "float16"),
         ("sequential", "bfloat16", "bfloat16", "bfloat16"),
         ("sequential", "float32", "float32", "bfloat16"),
+        ("exact", "float32", "float32", "float32", planes.FLOAT64),
+        ("exact", "float8_e5m2", "float16", "float32", planes.FLOAT64),
     )
-    def test_forward_and_backward(self, accumulate, x_dtype, w_dtype, accumulator):
+    def test_forward_and_backward(self, accumulate, x_dtype, w_dtype, accumulator, kind=None):
+        self.enter_context(on_planes(kind or planes.INT8))
         numerics = Numerics(accumulate=accumulate, accumulator=accumulator, out_dtype="float32")
         options = {"stride": 2, "padding": [(1, 1)], "numerics": numerics}
         function, dtypes = with_gradients(**options), {"y": "float32", "x": x_dtype, "w": w_dtype}
@@ -159,8 +171,10 @@ class EdgeTest(harness.TestCase):
             harness.case(**fields, dtype="bfloat16", numerics=numerics, patterns=["subnormal"])
         )
 
-    def test_a_reduction_too_long_for_one_int32(self):
+    @parameterized.parameters(planes.INT8, planes.FLOAT64)
+    def test_a_reduction_too_long_for_one_dot(self, kind):
         """Every digit is near -128, so each dot is as large as it can be."""
+        self.enter_context(on_planes(kind))
         count, value = 2**19 + 3, -float(0x7E8081)
         x = np.full((1, count, 1), value, np.float32)
         expected = scalar.nearest(count * int(value) ** 2, "float32")
@@ -325,6 +339,12 @@ class CompilationTest(harness.TestCase):
             harness.temporary_bytes(case, "xla"), harness.plan(case, "xla").workspace_bytes
         )
         self.assertLessEqual(harness.plan(case, "xla").workspace_bytes, 2**20)
+
+    def test_float64_planes_are_within_the_workspace_limit(self):
+        case = harness.case(size=[300, 300], numerics={"accumulate": "exact"}, in_channels=40)
+        with on_planes(planes.FLOAT64):
+            limited = dataclasses.replace(case, workspace_limit=2**22)
+            self.assertLessEqual(harness.temporary_bytes(limited, "xla"), 2**22)
 
     def test_an_empty_batch(self):
         y = with_gradients(numerics=EXACT)(

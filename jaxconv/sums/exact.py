@@ -12,33 +12,31 @@ from jax import lax
 from jaxconv.numerics import bits, rounding
 from jaxconv.spec import formats
 from jaxconv.spec.contract import ContractSpec
-from jaxconv.sums import digits, limbs
+from jaxconv.sums import digits, limbs, planes
 from jaxconv.sums.blocks import Block
 from jaxconv.sums.digits import Range
 from jaxconv.sums.summer import Fold, Summer, dot, portable_operand
 
-# A product of two digits is at most 2**14, so a dot of this many is at most 2**30.
-_MOST_TERMS = 2**16
-# A dot takes this many digits of w at once, while there are that many: wide dots are faster.
-_GROUP = 4
-
 
 def summer(spec: ContractSpec, platform: str) -> Summer:
-    del platform
+    kind = planes.choose(spec, platform)
     wide, spare = spec.epilogue_dtype, limbs.headroom(spec.sum.terms)
     rounds_to = spec.numerics.round_sum or spec.numerics.accumulator
-    x_most, w_most = (max(digits.most_digits(name), _GROUP) for name in spec.operand_formats)
-    may_overflow = spec.sum.terms * min(x_most, w_most) > 3 * _MOST_TERMS // 2
+    group_digits = kind.group * kind.w_digits
+    x_most, w_most = (max(digits.most_digits(name), group_digits) for name in spec.operand_formats)
+    may_overflow = (
+        kind.dtype != "int8" or spec.sum.terms * min(x_most, w_most) > 3 * kind.most_terms // 2
+    )
 
     def limb_count(x_digits: Any, w_digits: Any) -> Any:
-        return limbs.rounded_up(x_digits + w_digits + spare, wide)
+        return limbs.rounded_up(x_digits + w_digits + kind.reach + spare, wide)
 
     def on_values(function: Callable[..., Any]) -> Callable[[Block, Block, Any], Any]:
         return lambda x, w, carry: function(
             x, portable_operand(x, spec, 0), w, portable_operand(w, spec, 1), carry
         )
 
-    def stacked_dot(x: Block, w: Block, rights: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    def stacked_dot(x: Block, w: Block, rights: jax.Array, dtype: str) -> Callable[..., jax.Array]:
         """The dot with each of `rights`. They stand beside w's own labels, to spare transposes."""
         own = set(w.labels) - set(x.labels)
         (w_labels, w_axis), (labels, axis) = (
@@ -46,7 +44,7 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
         )
         right = lax.optimization_barrier(jax.vmap(w.unfold, out_axes=w_axis)(rights))
         return lambda left: jnp.moveaxis(
-            dot(x.unfold(left), x.labels, right, w_labels, labels, "int32"), axis, 0
+            dot(x.unfold(left), x.labels, right, w_labels, labels, dtype), axis, 0
         )
 
     def total(fold: Fold, shape: tuple[int, ...], scratch: jax.Array) -> tuple[jax.Array, Any]:
@@ -57,25 +55,32 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
 
         def add_chunk(x: Block, x_values: Any, w: Block, w_values: Any, state: Any) -> Any:
             def add_group(size: int, j: jax.Array, scratch: jax.Array) -> jax.Array:
-                units = w_range.low + 8 * (size * j + lax.iota(np.int32, size))
-                dot_with = stacked_dot(x, w, jax.vmap(digits.digit, (None, 0))(w_values, units))
+                first = kind.w_digits * size * j
+                units = w_range.low + 8 * (first + kind.w_digits * lax.iota(np.int32, size))
+                with kind.arithmetic():
+                    rights = jax.vmap(lambda unit: kind.cut(w_values, unit, kind.w_digits))(units)
+                    dot_with = stacked_dot(x, w, rights, kind.sum_dtype)
 
-                def add_digit(i: jax.Array, scratch: jax.Array) -> jax.Array:
-                    products = dot_with(digits.digit(x_values, x_range.low + 8 * i))
-                    products = jnp.broadcast_to(products, (size, *shape))
-                    return limbs.add(scratch, products, i + size * j, spare if may_overflow else 0)
+                def add_plane(i: jax.Array, scratch: jax.Array) -> jax.Array:
+                    digit = kind.x_digits * i
+                    with kind.arithmetic():
+                        sums = dot_with(kind.cut(x_values, x_range.low + 8 * digit, kind.x_digits))
+                        parts = kind.limbs(jnp.broadcast_to(sums, (size, *shape)))
+                    return limbs.add(scratch, parts, first + digit, spare if may_overflow else 0)
 
-                return lax.fori_loop(np.int32(0), x_range.digits, add_digit, scratch)
+                x_planes = -(-x_range.digits // kind.x_digits)
+                return lax.fori_loop(np.int32(0), x_planes, add_plane, scratch)
 
             def add_class(i: jax.Array, reached: jax.Array) -> jax.Array:
                 left, right = _class_bits(x_values, x.present), _class_bits(w_values, w.present)
                 partners = jnp.stack([right >> (i ^ 2), right >> (i ^ 3)]) & 1
-                return reached | (stacked_dot(x, w, partners)((left >> i) & 1) > 0)
+                return reached | (stacked_dot(x, w, partners, "int32")((left >> i) & 1) > 0)
 
             classes = jnp.where(x_range.has_special | w_range.has_special, np.int8(4), np.int8(0))
-            groups = w_range.digits // _GROUP
-            scratch = lax.fori_loop(np.int32(0), groups, partial(add_group, _GROUP), state[0])
-            scratch = lax.fori_loop(groups * _GROUP, w_range.digits, partial(add_group, 1), scratch)
+            w_planes = -(-w_range.digits // kind.w_digits)
+            groups = w_planes // kind.group
+            scratch = lax.fori_loop(np.int32(0), groups, partial(add_group, kind.group), state[0])
+            scratch = lax.fori_loop(groups * kind.group, w_planes, partial(add_group, 1), scratch)
             return scratch, lax.fori_loop(np.int8(0), classes, add_class, state[1])
 
         count = limb_count(x_range.digits, w_range.digits)
@@ -88,13 +93,13 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
         special = jnp.where(up & down, np.nan, jnp.where(up, np.inf, -np.inf)).astype(wide)
         return jnp.where(up | down, special, finite), scratch
 
-    most_limbs = limb_count(x_most, w_most)
+    most_limbs, term_bytes = limb_count(x_most, w_most), 3 + 3 * formats.itemsize(kind.dtype)
     return Summer(
-        "exact dots of 8-bit digits",
+        kind.name,
         total,
-        (6, 6 * _GROUP),
-        4 * (most_limbs + 3 * _GROUP + spare) + 12 * formats.itemsize(wide),
-        _MOST_TERMS,
+        (term_bytes, term_bytes * kind.group),
+        4 * (most_limbs + 3 * (group_digits + kind.reach) + spare) + 12 * formats.itemsize(wide),
+        kind.most_terms,
         lambda shape: jnp.zeros((most_limbs, *shape), np.int32),
     )
 

@@ -58,7 +58,7 @@ def read(name: str, cases: Sequence[Case]) -> Table:
         if document.get("version") != FORMAT_VERSION:
             raise ValueError(
                 f"version={document.get('version')!r}, but this jaxconv reads version "
-                f"{FORMAT_VERSION}; upgrade jaxconv."
+                f"{FORMAT_VERSION}; upgrade jaxconv, or write the file again."
             )
         table: Any = document.get("cases")
         if not _holds_text(table, depth=3):

@@ -40,10 +40,15 @@ def _has_narrow_image(geometry: Geometry) -> bool:
 
 
 @functools.cache
+def cpu_flags() -> frozenset[str]:
+    """The instruction sets of this CPU, among other words. It is empty outside Linux."""
+    cpuinfo = pathlib.Path("/proc/cpuinfo")
+    return frozenset(cpuinfo.read_text().split() if cpuinfo.exists() else ())
+
+
 def _cpu_multiplies_bfloat16() -> bool:
     """Whether this x86 CPU has bfloat16 dot products, which double a matmul's speed."""
-    cpuinfo = pathlib.Path("/proc/cpuinfo")
-    return cpuinfo.exists() and "avx512_bf16" in cpuinfo.read_text()
+    return "avx512_bf16" in cpu_flags()
 
 
 def _cpu_operand_dtype(spec: ConvSpec) -> str:
