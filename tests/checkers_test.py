@@ -1,10 +1,9 @@
-"""The oracle and the report, and proof that each checker can fail."""
+"""The oracle, and proof that each checker can fail."""
 
 import dataclasses
 from unittest import mock
 
 import harness
-import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
@@ -45,46 +44,6 @@ class OracleTest(harness.TestCase):
     def test_bad_positions(self, positions, message):
         with self.assertRaisesRegex(ValueError, message):
             oracle.conv(np.ones((1, 5, 1)), np.ones((3, 1, 1)), positions=positions)
-
-
-class ReportTest(parameterized.TestCase):
-    def test_only_failures_are_listed_in_order(self):
-        report, values = ValidationReport(), np.arange(12.0).reshape(3, 4)
-        wrong = values.copy()
-        wrong[0, 1], wrong[2, 3] = 1.5, 14
-        self.assertFalse(report.check("first", wrong, values))
-        self.assertTrue(report.check("equal", jnp.ones(3), np.ones(3, "float32")))
-        self.assertTrue(report.check("loose", wrong, values, atol=np.abs(wrong - values), rtol=0))
-        self.assertFalse(report.check("scalar", np.float32(1), np.float32(2)))
-        first, scalar = report.errors
-        self.assertEqual(dataclasses.astuple(first), ("first", 2, 12, 3.0, False, (2, 3), None))
-        self.assertEqual((scalar.name, scalar.wrong_elements), ("scalar", 1))
-        with self.assertRaisesRegex(AssertionError, r"2 of 4 checks failed\n.*2 of 12 .*16.67%"):
-            report.raise_if_failed()
-
-    @parameterized.parameters(
-        (np.array([np.nan]), np.array([np.nan])),
-        (np.array([1.0]), np.array([np.inf])),
-        (np.array([np.inf]), np.array([np.inf])),
-        (np.ones((2, 1)), np.ones((2, 2))),
-        (np.ones(2, "float16"), np.ones(2, "float32")),
-        (np.zeros(3), np.zeros(3)),
-        (np.array([2**60]), np.array([2**60 + 1])),
-    )
-    def test_what_never_passes_by_default(self, actual, expected):
-        self.assertFalse(ValidationReport().check("x", actual, expected, rtol=0))
-
-    def test_callers_can_allow_zeros_and_matching_nonfinite_values(self):
-        report, odd = ValidationReport(), np.array([np.nan, np.inf])
-        self.assertTrue(report.check("zeros", np.zeros(3), np.zeros(3), allow_all_zero=True))
-        self.assertTrue(report.check("same", odd, odd, allow_nonfinite=True))
-        self.assertFalse(report.check("opposite", -odd, odd, allow_nonfinite=True))
-
-    def test_bitwise_sees_the_sign_of_zero(self):
-        report = ValidationReport()
-        self.assertTrue(report.check_bitwise("nan", np.array([np.nan]), np.array([np.nan])))
-        self.assertFalse(report.check_bitwise("zero", np.array([1, 0.0]), np.array([1, -0.0])))
-        self.assertEqual(report.errors[0].worst_index, (1,))
 
 
 def dropped_tap(run, x, w, *rest):

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import importlib.util
 import io
 import json
 import os
@@ -17,7 +18,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from jaxconv.ops.implementations import IMPLEMENTATIONS
-from jaxconv.sweep import benchmark, cli, config, peers, table
+from jaxconv.sweep import benchmark, cli, config, peers, runner, table
 from jaxconv.sweep.worker import Worker, WorkerDied
 
 CASE = """
@@ -257,7 +258,7 @@ class RunTest(SweepTestCase):
     def test_version_1_results_open(self):
         self.out.write_text(STORED)
         (stored,) = self.records()
-        with mock.patch.object(cli.runner, "environment", lambda _: stored["environment"]):
+        with mock.patch.object(runner, "environment", lambda _: stored["environment"]):
             status, printed = self.sweep(CASE + XLA, "--resume", "--benchmark")
         self.assertEqual((status, printed.count("(resumed)")), (0, 1))
         self.assertIn("vs torch_float32", printed)
@@ -361,7 +362,7 @@ class BenchmarkTest(SweepTestCase):
         ("", "einsum"), ("every = 2", "whole"), ("numerics.accumulate = 'sequential'", "fast")
     )
     def test_the_peer_of_a_contraction(self, extra, peer):
-        with mock.patch.object(cli.importlib.util, "find_spec", lambda _: None):
+        with mock.patch.object(importlib.util, "find_spec", lambda _: None):
             status, printed = self.sweep(CONTRACTION + extra, "--benchmark", "--rounds=1")
         self.assertEqual(status, 0)
         self.assertIn(f"vs {peer}", printed)
@@ -377,7 +378,7 @@ class BenchmarkTest(SweepTestCase):
 
     def test_figures_are_recorded_and_printed(self):
         text = CASE + XLA + "checks = ['forward', 'gradients']\nflop_share = 1"
-        with mock.patch.object(cli.importlib.util, "find_spec", lambda _: None):
+        with mock.patch.object(importlib.util, "find_spec", lambda _: None):
             status, printed = self.sweep(text, "--benchmark", "--rounds=1")
         self.assertEqual(status, 0)
         self.assertRegex(printed, "GFLOP/s +temp MiB +vs lax(.|\n)*weighted")

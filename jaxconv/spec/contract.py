@@ -44,6 +44,11 @@ class ContractSpec:
         return formats.widened(self.numerics.accumulator)
 
     @property
+    def is_bitwise(self) -> bool:
+        """Whether the contract fixes every bit of the output, on any data."""
+        return self.numerics.has_one_sum
+
+    @property
     def whole_shape(self) -> tuple[int, ...]:
         return self.sum.shape(self.sum.y)
 

@@ -46,6 +46,12 @@ class ConvSpec:
         return formats.promote("float32", self.numerics.accumulator, *addends)
 
     @property
+    def is_bitwise(self) -> bool:
+        """Whether the contract fixes every bit of the output, on any data."""
+        is_smooth = self.activation is not None and self.activation.name in ("silu", "gelu")
+        return self.numerics.has_one_sum and not is_smooth
+
+    @property
     def out_shape(self) -> tuple[int, ...]:
         return self.layout.stored(self.geometry.y_shape)
 

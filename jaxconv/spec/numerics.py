@@ -87,6 +87,11 @@ class Numerics:
         """Whether the order of the sum is defined, so that no backend can change the bits."""
         return self.accumulate != "fast"
 
+    @property
+    def has_one_sum(self) -> bool:
+        """Whether step 3 has only one right result. Integers wrap, so their order is no matter."""
+        return self.is_portable or self.accumulator == "int32"
+
     def operand_formats(self, x_dtype: str, w_dtype: str) -> tuple[str, str]:
         """The formats of x and w after step 1."""
         x_format, w_format = map(formats.after_rounding, (x_dtype, w_dtype), self.operands)

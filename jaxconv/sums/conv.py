@@ -18,7 +18,7 @@ from jaxconv.xla.tiles import Box
 
 def is_needed(spec: ConvSpec) -> bool:
     """XLA's convolutions have no defined order, and on a GPU none returns int32."""
-    return spec.numerics.is_portable or spec.numerics.accumulator == "int32"
+    return spec.numerics.has_one_sum
 
 
 def as_contraction(spec: ConvSpec) -> ContractSpec:

@@ -26,8 +26,13 @@ def measure(
     contenders |= {name: (function, arrays) for name, function in peers.in_jax(case).items()}
     figures: dict[str, dict[str, Any]] = {name: {} for name in implementations}
     for backward in (False, True) if "gradients" in case.checks else (False,):
-        timers, temporary, peer_errors = {}, {}, {}
+        timers: dict[str, Callable[[], float]] = {}
+        temporary, peer_errors = {}, {}
         for name, (function, operands) in contenders.items():
+            if not case.is_in_jax(name):
+                if not backward:
+                    timers[name] = functools.partial(seconds_per_call, function, operands)
+                continue
             try:
                 timers[name], temporary[name] = _compile(function, operands, backward)
             except jax.errors.JaxRuntimeError as error:
@@ -44,11 +49,11 @@ def measure(
         seconds = interleaved_medians(timers, rounds)
         flops = case.flops * (3 if backward else 1)
         others = {name: each for name, each in seconds.items() if name not in implementations}
-        for name in implementations:
+        for name in (name for name in implementations if name in seconds):
             figures[name]["forward_backward" if backward else "forward"] = {
                 "seconds": seconds[name],
                 "flops_per_second": flops / seconds[name],
-                "temporary_bytes": temporary[name],
+                "temporary_bytes": temporary.get(name),
                 "peer_seconds": others,
                 "speedup": {peer: each / seconds[name] for peer, each in others.items()},
                 "peer_errors": peer_errors,

@@ -14,7 +14,9 @@ import numpy as np
 
 from jaxconv.spec import checks, formats
 from jaxconv.spec.numerics import PRESETS, Numerics
+from jaxconv.sweep import user_function
 from jaxconv.testing import data
+from jaxconv.verify.subject import Subject
 
 type Arrays = dict[str, Any]
 
@@ -48,7 +50,12 @@ class Case(abc.ABC):
             values = getattr(self, key)
             if not isinstance(values, list | tuple) or not values:
                 raise TypeError(f"{key}={values!r}; pass a list with any of {', '.join(options)}.")
-            chosen = dict.fromkeys(checks.choice(key, value, options) for value in values)
+            chosen = dict.fromkeys(
+                value
+                if key == "implementations" and user_function.is_named(value)
+                else checks.choice(key, value, options)
+                for value in values
+            )
             object.__setattr__(self, key, tuple(chosen))
         checks.integer("seed", self.seed, least=0)
         share = self.flop_share
@@ -86,8 +93,52 @@ class Case(abc.ABC):
         """An axis of each operand along which their elements are paired and summed."""
 
     @abc.abstractmethod
-    def function(self, implementation: str, **changes: Any) -> Callable[[Arrays], jax.Array]:
+    def function(self, implementation: str, **changes: Any) -> Callable[[Arrays], Any]:
         """The call, as a function of what `prepared` returns."""
+
+    @abc.abstractmethod
+    def subject(self, arrays: Arrays, output: np.ndarray) -> Subject: ...
+
+    @abc.abstractmethod
+    def essential_keywords(self) -> list[str]:
+        """What a user's function must take, or it would compute something else."""
+
+    def output_type(self) -> jax.ShapeDtypeStruct:
+        spec = self.spec()
+        return shaped("out_dtype", spec.out_shape, spec.numerics.out_dtype)
+
+    @property
+    def orders(self) -> dict[str, str]:
+        """The axis order of each array that has one, in files and for a user's function."""
+        return {}
+
+    def to_memory(self, name: str, array: Any) -> Any:
+        return array
+
+    def from_memory(self, name: str, array: Any) -> Any:
+        return array
+
+    @functools.cached_property
+    def is_in_jax(self) -> Callable[[str], bool]:
+        """Whether an implementation returns JAX arrays. A user's is called once to find out."""
+
+        def is_in_jax(name: str) -> bool:
+            return not user_function.is_named(name) or isinstance(
+                self.function(name)(self.make_arrays("ones")), jax.Array
+            )
+
+        return functools.cache(is_in_jax)
+
+    def unchecked(self, implementation: str) -> dict[str, str]:
+        """Those of `checks` that a user's function cannot be given, and why."""
+        reasons = {}
+        if "gradients" in self.checks and not self.is_in_jax(implementation):
+            reasons["gradients"] = "it is not a JAX function"
+        if user_function.is_named(implementation):
+            if user_function.not_taken(implementation, ["numerics"]):
+                reasons["fused"] = "it takes no numerics"
+            reasons["im2col"] = "that check is of jaxconv's own"
+        return {check: why for check, why in reasons.items() if check in self.checks}
 
     def prepared(self, arrays: Arrays) -> Arrays:
         return arrays
@@ -103,7 +154,12 @@ class Case(abc.ABC):
         return functools.cache(lambda name: jax.jit(functools.partial(gradients, name)))
 
     def why_unsupported(self, implementation: str) -> str | None:
-        return None
+        if not user_function.is_named(implementation):
+            return None
+        if missing := user_function.not_taken(implementation, self.essential_keywords()):
+            return f"it takes no {' or '.join(missing)}"
+        unchecked = self.unchecked(implementation)
+        return next(iter(unchecked.values())) if len(unchecked) == len(self.checks) else None
 
     def make_arrays(self, pattern: str) -> dict[str, np.ndarray]:
         source, (first, second) = data.stream(self.seed), self.summed_axes()

@@ -5,19 +5,23 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import os
 import pathlib
+import re
 import tomllib
 from collections.abc import Iterator
 from typing import Any
 
 from jaxconv.spec import checks
+from jaxconv.sweep import problems
 from jaxconv.sweep.case import Case
 from jaxconv.sweep.contraction_case import ContractionCase
 from jaxconv.sweep.conv_case import ConvCase
 
 FORMAT_VERSION = 1
 MOST_CASES = 10_000
-_KINDS: dict[str, type[Case]] = {"case": ConvCase, "contraction": ContractionCase}
+KINDS: dict[str, type[Case]] = {"case": ConvCase, "contraction": ContractionCase}
+_TOML_START = re.compile(r"^[ \t]*(\[+ *|)(case|contraction|defaults)s? *[]=]", re.M)
 type Grid = dict[str, list[Any]]
 
 
@@ -34,7 +38,7 @@ def bundled(suffix: str = ".toml") -> dict[str, pathlib.Path]:
 
 def find(name: str, suffix: str = ".toml") -> pathlib.Path:
     path, configs = pathlib.Path(name), bundled(suffix)
-    if path.exists() and not path.is_dir():
+    if os.path.exists(name) and not path.is_dir():
         return path
     # A missing file in some other folder is a mistake, not a request for a bundled one.
     if path.parent.name in ("", "configs") and path.name.removesuffix(suffix) in configs:
@@ -45,46 +49,66 @@ def find(name: str, suffix: str = ".toml") -> pathlib.Path:
     )
 
 
-def load(name: str) -> list[Case]:
-    """Every case of a config, given by path or bundled name, with grids expanded and checked."""
+def load(name: str, on_unsupported: problems.OnUnsupported = None) -> list[Case]:
+    """Every case of a config, given by path or bundled name, with grids expanded and checked.
+
+    It may instead be another tool's problems, or a file of them.
+    """
+    if not os.path.exists(name) and not name.endswith(".toml") and problems.recognises(name):
+        with located(name if len(name) < 60 else f"{name[:57]}..."):
+            return _cases({"case": [{"problem": name}]}, pathlib.Path(), on_unsupported)
     path = find(name)
     with located(str(path)):
         try:
             text = path.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError:
-            raise ValueError(
-                "this is not UTF-8 text, which TOML requires; save it as UTF-8."
-            ) from None
-        return _cases(tomllib.loads(text))
+            raise ValueError("this is not UTF-8 text; save it as UTF-8.") from None
+        is_toml = (
+            path.suffix == ".toml" or _TOML_START.search(text) or not problems.recognises(text)
+        )
+        document = tomllib.loads(text) if is_toml else {"case": [{"problem": text}]}
+        return _cases(document, path.parent, on_unsupported)
 
 
 @contextlib.contextmanager
 def located(where: str) -> Iterator[None]:
     try:
         yield
-    except (ConfigError, OSError, TypeError, ValueError) as error:
+    except (
+        ConfigError,
+        NotImplementedError,
+        OSError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise ConfigError(f"{where}: {error}") from None
 
 
-def _cases(document: dict[str, Any]) -> list[Case]:
-    checks.known_keys(document, ("version", "defaults", *_KINDS))
+def _cases(
+    document: dict[str, Any], folder: pathlib.Path, on_unsupported: problems.OnUnsupported
+) -> list[Case]:
+    checks.known_keys(document, ("version", "defaults", *KINDS))
     version = document.get("version", FORMAT_VERSION)
     if not checks.is_integer(version) or version != FORMAT_VERSION:
         raise ValueError(
             f"version={version!r}, but this jaxconv reads only version = {FORMAT_VERSION}."
         )
-    tables = {heading: document.get(heading, []) for heading in _KINDS}
+    tables = {heading: document.get(heading, []) for heading in KINDS}
     if not all(isinstance(each, list) for each in tables.values()) or not any(tables.values()):
         raise ValueError(
             "there are no cases; start each with a line [[case]] or [[contraction]], in double "
             "brackets."
         )
+    tables["case"] = [
+        each for table in tables["case"] for each in _imported(table, folder, on_unsupported)
+    ]
     with located("[defaults]"):
-        kinds = (kind for heading, kind in _KINDS.items() if tables[heading])
+        kinds = (kind for heading, kind in KINDS.items() if tables[heading])
         defaults = _alternatives(document.get("defaults", {}), _keys(*kinds))
     grids = [
         (kind, _grid(kind, table, f"{heading} {number}", defaults))
-        for heading, kind in _KINDS.items()
+        for heading, kind in KINDS.items()
         for number, table in enumerate(tables[heading], start=1)
     ]
     sizes = [math.prod(map(len, grid.values())) for _, grid in grids]
@@ -103,8 +127,32 @@ def _cases(document: dict[str, Any]) -> list[Case]:
     return cases
 
 
+def _imported(
+    table: Any, folder: pathlib.Path, on_unsupported: problems.OnUnsupported
+) -> list[Any]:
+    """A table for each problem that its `problem` key gives. Its other keys override theirs."""
+    if not isinstance(table, dict) or "problem" not in table:
+        return [table]
+    own = {key: value for key, value in table.items() if key not in ("problem", "name")}
+    varied = grid if isinstance(grid := own.get("grid"), dict) else {}
+    return [
+        {key: value for key, value in fields.items() if key not in varied}
+        | own
+        | {"name": f"{table.get('name', '')} {fields['name']}".strip()}
+        for fields in problems.tables(table["problem"], folder, MOST_CASES, on_unsupported)
+    ]
+
+
 def _keys(*kinds: type[Case]) -> list[str]:
     return [field.name for kind in kinds for field in dataclasses.fields(kind)]
+
+
+def required_keys(kind: type[Case]) -> list[str]:
+    return [
+        field.name
+        for field in dataclasses.fields(kind)
+        if field.default is field.default_factory is dataclasses.MISSING
+    ]
 
 
 def _grid(kind: type[Case], table: Any, name: str, defaults: Grid) -> Grid:
@@ -115,12 +163,7 @@ def _grid(kind: type[Case], table: Any, name: str, defaults: Grid) -> Grid:
             raise TypeError("name must be a string; put it in quotes.")
         grid = {key: values for key, values in defaults.items() if key in _keys(kind)}
         grid |= _alternatives(table, _keys(kind)) | {"name": [name]}
-        required = (
-            field.name
-            for field in dataclasses.fields(kind)
-            if field.default is field.default_factory is dataclasses.MISSING
-        )
-        if missing := [key for key in required if key not in grid]:
+        if missing := [key for key in required_keys(kind) if key not in grid]:
             raise ValueError(f"{', '.join(missing)} must be given, here or in [defaults].")
     return grid
 

@@ -5,12 +5,14 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import jax
+import numpy as np
 
 import jaxconv
 from jaxconv.spec import checks
 from jaxconv.spec.contract import ContractSpec, build_contract_spec, check_scalar
+from jaxconv.sweep import user_function
 from jaxconv.sweep.case import Arrays, Case, shaped
+from jaxconv.verify.subject import ContractionSubject
 
 _OPTIONS = (
     *("conjugate_a", "conjugate_b", "mirror_a", "mirror_b", "stride", "padding", "dilation"),
@@ -84,8 +86,23 @@ class ContractionCase(Case):
                 return problem.x.index(label), problem.w.index(label)
         return None, None
 
-    def function(self, implementation: str, **changes: Any) -> Callable[[Arrays], jax.Array]:
-        return lambda arrays: jaxconv.contract(self.subscripts, **arrays, **self.options | changes)
+    def subject(self, arrays: Arrays, output: np.ndarray) -> ContractionSubject:
+        return ContractionSubject(arrays, self.options | {"subscripts": self.subscripts}, output)
+
+    def essential_keywords(self) -> list[str]:
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        keys = [key for key in (*_OPTIONS, "alpha", "beta") if key != "workspace_limit"]
+        return [*list(self.shapes())[2:], *(k for k in keys if getattr(self, k) != defaults[k])]
+
+    def function(self, implementation: str, **changes: Any) -> Callable[[Arrays], Any]:
+        options = self.options | changes
+        if not user_function.is_named(implementation):
+            return lambda arrays: jaxconv.contract(self.subscripts, **arrays, **options)
+        return lambda arrays: user_function.call(
+            implementation,
+            (self.subscripts, arrays["a"], arrays["b"]),
+            options | {"c": arrays.get("c")},
+        )
 
 
 def _shape(key: str, value: Any) -> tuple[int, ...]:

@@ -1,17 +1,22 @@
 """A `[[case]]` of a config: one convolution."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
+import numpy as np
 
 import jaxconv
 from jaxconv.ops.implementations import IMPLEMENTATIONS
 from jaxconv.spec import checks
 from jaxconv.spec.conv import ConvSpec, build_conv_spec
 from jaxconv.spec.layout import inverse, parse_layout
+from jaxconv.sweep import user_function
 from jaxconv.sweep.case import Arrays, Case, shaped
+from jaxconv.verify import orders
+from jaxconv.verify.subject import ConvSubject
 
 _GEOMETRY_OPTIONS = ("stride", "padding", "padding_mode", "dilation", "layout")
 
@@ -37,6 +42,9 @@ class ConvCase(Case):
     implementations: Any = IMPLEMENTATIONS
     samples: int | None = None
     interpret: bool = False
+    x_order: str | None = None
+    w_order: str | None = None
+    y_order: str | None = None
 
     def __post_init__(self) -> None:
         for key in ("batch", "in_channels", "out_channels", "groups"):
@@ -51,6 +59,8 @@ class ConvCase(Case):
                 "common divisor of in_channels and out_channels."
             )
         super().__post_init__()
+        for name in "xwy":
+            self._order(name)
 
     @property
     def geometry_options(self) -> dict[str, Any]:
@@ -112,11 +122,72 @@ class ConvCase(Case):
             return arrays
         return arrays | {"w": jaxconv.pack_weights(arrays["w"], layout=self.layout)}
 
-    def function(self, implementation: str, **changes: Any) -> Callable[[Arrays], jax.Array]:
+    @functools.cached_property
+    def _layout_orders(self) -> dict[str, str]:
+        return orders.of_layout(parse_layout(self.layout), self.spec().geometry.rank)
+
+    def _order(self, name: str) -> str:
+        key, usual = f"{'y' if name == 'residual' else name}_order", self._layout_orders[name]
+        return usual if getattr(self, key) is None else orders.parse(key, getattr(self, key), usual)
+
+    @property
+    def orders(self) -> dict[str, str]:
+        return {name: self._order(name) for name in self._layout_orders}
+
+    def to_memory(self, name: str, array: Any) -> Any:
+        if name not in self._layout_orders:
+            return array
+        return orders.moved(array, self._layout_orders[name], self._order(name))
+
+    def from_memory(self, name: str, array: Any) -> Any:
+        """An array with too few or too many axes is left for a check to report."""
+        if name not in self._layout_orders or array.ndim != len(self._order(name)):
+            return array
+        return orders.moved(array, self._order(name), self._layout_orders[name])
+
+    def subject(self, arrays: Arrays, output: np.ndarray) -> ConvSubject:
+        return ConvSubject(arrays, self.options | {"key": self.key}, output, self.orders)
+
+    def _user_keywords(self) -> dict[str, Any]:
+        """Each in one form, so that a user's function has nothing to parse."""
+        axes = self.spec().geometry.axes
+        return {key: value for key, value in self.options.items() if key != "workspace_limit"} | {
+            "stride": tuple(axis.stride for axis in axes),
+            "dilation": tuple(axis.dilation for axis in axes),
+            "padding": tuple((axis.low, axis.high) for axis in axes),
+            "padding_mode": tuple(axis.mode for axis in axes),
+            "key": self.key,
+        }
+
+    def essential_keywords(self) -> list[str]:
+        axes = self.spec().geometry.axes
+        needs = {
+            "stride": any(axis.stride > 1 for axis in axes),
+            "dilation": any(axis.dilation > 1 for axis in axes),
+            "padding": any(axis.low or axis.high for axis in axes),
+            "padding_mode": any(axis.mode != "zeros" for axis in axes),
+            "groups": self.groups > 1,
+            "activation": self.activation != "none",
+        }
+        return [*list(self.shapes())[2:], *filter(needs.get, needs)]
+
+    def _call_user(self, name: str, changes: dict[str, Any], arrays: Arrays) -> Any:
+        keywords = {"bias": None} | {key: self.to_memory(key, each) for key, each in arrays.items()}
+        operands = keywords.pop("x"), keywords.pop("w")
+        y = user_function.call(name, operands, keywords | self._user_keywords() | changes)
+        return self.from_memory("y", y)
+
+    def function(self, implementation: str, **changes: Any) -> Callable[[Arrays], Any]:
+        if user_function.is_named(implementation):
+            return functools.partial(self._call_user, implementation, changes)
         options: Any = self.options | {"key": self.key, "implementation": implementation} | changes
         return lambda arrays: jaxconv.conv(**arrays, **options)
 
     def why_unsupported(self, implementation: str) -> str | None:
+        if user_function.is_named(implementation):
+            if self.packed:
+                return "only jaxconv reads packed weights"
+            return super().why_unsupported(implementation)
         arrays = jax.eval_shape(self.prepared, self.shapes())
         explanation = jaxconv.explain(**arrays, **self.options, implementation=implementation)
         return explanation.why_not.get(implementation)

@@ -80,7 +80,7 @@ class ConvTrial(Trial):
                 for key, array in self.arrays.items()
             }
             alone = self._call(kind, single, numerics=numerics)
-            atol = None if self.is_portable else self._batch_tolerance(rounding.widen(alone))
+            atol = None if self.spec.is_bitwise else self._batch_tolerance(rounding.widen(alone))
             self._compare(f"{name} item {item}", y[item : item + 1], alone, atol, report)
 
     def _batch_tolerance(self, alone: np.ndarray) -> float:

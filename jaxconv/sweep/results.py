@@ -7,6 +7,7 @@ import os
 import pathlib
 from typing import Any
 
+from jaxconv.sweep import user_function
 from jaxconv.sweep.case import Case
 from jaxconv.sweep.config import ConfigError
 from jaxconv.testing.report import ValidationReport
@@ -29,6 +30,7 @@ class Outcome:
     benchmark: dict[str, Any] | None = None
     case_seconds: float | None = None
     digests: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
+    diagnosis: str | None = None
 
     def add(self, report: ValidationReport) -> None:
         self.checks_run += report.checks
@@ -108,7 +110,7 @@ def _checked(entry: Any, where: str) -> Record:
             f"{where} has version {entry.get('version')!r}, but this jaxconv reads version "
             f"{FORMAT_VERSION}; upgrade jaxconv, or name another file."
         )
-    entry.setdefault("digests", {})  # The first records of this version had none.
+    entry = {"digests": {}, "diagnosis": None} | entry  # The first of this version had neither.
     if not _is_whole(entry):
         raise ConfigError(f"{where} is damaged; remove that line, and its case will run again.")
     return entry
@@ -128,7 +130,7 @@ def _is_whole(entry: Record) -> bool:
         ]
         texts += [digest for each in outcome.digests.values() for digest in each.values()]
         for each in (outcome.benchmark or {}).values():
-            rates.append(1 + each["temporary_bytes"])
+            rates.append(1 + (each["temporary_bytes"] or 0))
             texts += each["peer_errors"].values()
         rates.append(entry["case"]["flop_share"] or 1)
         return (
@@ -144,7 +146,10 @@ def _is_whole(entry: Record) -> bool:
 def reusable(
     records: list[Record], environment: dict[str, Any], benchmark: bool, needs_digests: bool
 ) -> dict[tuple[str, str], Record]:
-    """The records that `--resume` keeps, by case digest and implementation. Errors are retried."""
+    """The records that `--resume` keeps, by case digest and implementation.
+
+    Errors are retried, and so is a user's function, which may have changed.
+    """
 
     def setting(environment: dict[str, Any]) -> Any:
         versions = dict(environment["versions"])
@@ -155,6 +160,8 @@ def reusable(
     def is_complete(entry: Record) -> bool:
         untimed = entry["status"] == "pass" and not entry["interpreted"] and not entry["benchmark"]
         if needs_digests and not (entry["status"] == "pass" and entry["digests"]):
+            return False
+        if user_function.is_named(entry["implementation"]):
             return False
         return entry["status"] != "error" and not (benchmark and untimed)
 

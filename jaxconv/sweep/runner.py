@@ -12,9 +12,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 import jaxconv
-from jaxconv.sweep import benchmark, peers
+from jaxconv.sweep import benchmark, peers, user_function
 from jaxconv.sweep.case import Case
 from jaxconv.sweep.contraction_trial import ContractionTrial
 from jaxconv.sweep.conv_case import ConvCase
@@ -99,7 +100,16 @@ def run_case(case: Case, implementations: Sequence[str], settings: Settings) -> 
 def _outcome_before_running(case: Case, name: str) -> Outcome:
     outcome = Outcome("pass")
     with _recording_errors([outcome]):
-        reason = case.why_unsupported(name)
+        try:
+            reason = case.why_unsupported(name)
+            if not reason and user_function.is_named(name):
+                case.is_in_jax(name)  # The first call, in which it may refuse.
+                unchecked = case.unchecked(name).items()
+                outcome.message = (
+                    "; ".join(f"no {check} check: {why}" for check, why in unchecked) or None
+                )
+        except NotImplementedError as error:
+            reason = str(error) or "it raised NotImplementedError"
         if reason and name == "pallas" and isinstance(case, ConvCase):
             with interpret_pallas():
                 reason = case.why_unsupported(name)
@@ -121,9 +131,20 @@ def _check_pattern(case: Case, pattern: str, outcomes: dict[str, Outcome]) -> No
             report = ValidationReport()
             simulator = interpret_pallas() if outcome.interpreted else contextlib.nullcontext()
             with _recording_errors([outcome]), simulator:
-                trial.run(name, report)
-            outcome.add(report)
+                y = trial.run(name, report)
+                outcome.add(report)
+                if user_function.is_named(name) and "forward" in case.checks:
+                    _explain(trial, y, outcome)
             outcome.digests[pattern] = trial.digests
+
+
+def _explain(trial: Trial, y: np.ndarray, outcome: Outcome) -> None:
+    """Adds the first diagnosis. One that finds a cause fails a result that is within its bound."""
+    if outcome.diagnosis is None and (verdict := trial.verdict(y)):
+        outcome.diagnosis = " ".join(verdict.findings()) or None
+        if verdict.causes and outcome.status == "pass":
+            outcome.status = "fail"
+            outcome.message = f"{trial.pattern} forward: within the bound, but a fault fits better"
 
 
 @contextlib.contextmanager

@@ -46,6 +46,15 @@ def _figures(records: Sequence[Record]) -> list[tuple[Record, str, Record]]:
     ]
 
 
+def speedups(records: Sequence[Record]) -> dict[str, dict[str, float]]:
+    """For each timing, its ratio to each peer."""
+    return {
+        f"{record['name']}, {record['implementation']}, {name}": each["speedup"]
+        for record, name, each in _figures(records)
+        if each["speedup"]
+    }
+
+
 def _peers(records: Sequence[Record]) -> list[str]:
     return list(dict.fromkeys(peer for *_, each in _figures(records) for peer in each["speedup"]))
 
@@ -60,7 +69,7 @@ def _timings(records: Sequence[Record]) -> str:
             name,
             f"{each['seconds'] * 1e3:.3f}",
             f"{each['flops_per_second'] / 1e9:.1f}",
-            f"{each['temporary_bytes'] / 2**20:.1f}",
+            "" if each["temporary_bytes"] is None else f"{each['temporary_bytes'] / 2**20:.1f}",
             *(f"{each['speedup'][peer]:.2f}x" if peer in each["speedup"] else "" for peer in peers),
         ]
         for record, name, each in _figures(records)
@@ -95,8 +104,14 @@ def _notes(records: Sequence[Record]) -> str:
         if record["status"] == "unsupported"
     )
     lines = [f"- {name} skipped {count}: {why}" for (name, why), count in skipped.items()]
+    lines += dict.fromkeys(
+        f"- {record['implementation']} had {record['message']}"
+        for record in records
+        if record["status"] == "pass" and record["message"]
+    )
     lines += [
         f"{status(record)} {record['name']}, {record['implementation']}: {record['message']}"
+        + (f"\n  {record['diagnosis']}" if record["diagnosis"] else "")
         for record in records
         if record["status"] in ("fail", "error")
     ]

@@ -11,6 +11,9 @@ from jaxconv.sweep import digests
 from jaxconv.sweep.case import Arrays, Case
 from jaxconv.testing import data
 from jaxconv.testing.report import ValidationReport
+from jaxconv.verify.verdict import Verdict, judge
+
+_DIAGNOSED_PRODUCTS = 2**28
 
 
 class Trial(abc.ABC):
@@ -57,9 +60,20 @@ class Trial(abc.ABC):
         self.digests = {"inputs": self._input_digest}
         y = self._call(implementation, self.arrays)
         self.digests["output"] = digests.of(self._compared(y))
-        for check in self.case.checks:
+        unchecked = self.case.unchecked(implementation)
+        for check in (check for check in self.case.checks if check not in unchecked):
             getattr(self, f"_check_{check}")(f"{self.pattern} {check}", implementation, y, report)
         return y
+
+    def verdict(self, y: np.ndarray) -> Verdict | None:
+        """The diagnosis of an output, if it has the right shape and type."""
+        wanted = self.case.output_type()
+        if (y.shape, y.dtype) != (wanted.shape, wanted.dtype):
+            return None
+        subject = self.case.subject(self.arrays, y)
+        count = _DIAGNOSED_PRODUCTS // (subject.columns * subject.terms)
+        picks = np.arange(subject.rows) if subject.rows <= count else subject.sample(count)
+        return judge(subject, picks, compiles=subject.numerics.is_portable)
 
     def expected_digests(self) -> dict[str, str]:
         """What `digests` should be, from the oracle alone."""
@@ -76,20 +90,12 @@ class Trial(abc.ABC):
         return np.asarray(call(self.case.prepared(arrays)))
 
     @property
-    def is_portable(self) -> bool:
-        """Whether the contract fixes every bit of the output, on any data."""
-        numerics = self.spec.numerics
-        return (
-            numerics.is_portable or numerics.accumulator == "int32"
-        ) and self._has_exact_epilogue(backward=False)
-
-    @property
     def is_exact(self) -> bool:
         """Whether every correct implementation gives the oracle's very values."""
         return self._is_exact(0, backward=False)
 
     def _is_exact(self, terms: int, *, backward: bool) -> bool:
-        return self.is_portable or (
+        return self.spec.is_bitwise or (
             self.pattern in ("dyadic", "ones")
             and max(terms, self.case.terms) <= data.DYADIC_EXACT_TERMS
             and self._has_exact_epilogue(backward)
@@ -113,7 +119,7 @@ class Trial(abc.ABC):
     ) -> None:
         """An `atol` of None asks for equal values, and for equal bits where those are defined."""
         # The oracle is independent, so zeros that it agrees with are right, and so is an overflow.
-        if atol is None and self.is_portable:
+        if atol is None and self.spec.is_bitwise:
             report.check_bitwise(name, actual, expected, allow_all_zero=True)
             return
         atol = 0 if atol is None else atol
@@ -127,7 +133,8 @@ class Trial(abc.ABC):
     def _check_gradients(self, name: str, kind: str, _: Any, report: ValidationReport) -> None:
         cotangent, expected, bounds = self._expected_gradients
         for key, actual in self.case.gradient_function(kind)(self.arrays, cotangent).items():
-            self.digests[f"gradient of {key}"] = digests.of(np.asarray(actual))
+            actual = np.asarray(actual)
+            self.digests[f"gradient of {key}"] = digests.of(actual)
             self._compare(f"{name} of {key}", actual, expected[key], bounds and bounds[key], report)
 
     def _check_repeat(self, name: str, kind: str, y: np.ndarray, report: ValidationReport) -> None:

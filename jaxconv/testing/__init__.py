@@ -1,7 +1,17 @@
-"""Tools for checking convolutions: an oracle, a report and a GPU simulator."""
+"""Tools for checking convolutions: an oracle, error bounds, a report and a GPU simulator."""
 
 from jaxconv.testing import oracle
+from jaxconv.testing.bounds import contraction_error_bound, error_bound
 from jaxconv.testing.interpreter import interpret_pallas
+from jaxconv.testing.matching import assert_matches_reference
 from jaxconv.testing.report import CheckError, ValidationReport
 
-__all__ = ["CheckError", "ValidationReport", "interpret_pallas", "oracle"]
+__all__ = [
+    "CheckError",
+    "ValidationReport",
+    "assert_matches_reference",
+    "contraction_error_bound",
+    "error_bound",
+    "interpret_pallas",
+    "oracle",
+]

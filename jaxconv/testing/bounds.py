@@ -6,9 +6,11 @@ d still differ by at most d plus one ULP after both are rounded.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
+from jaxconv.spec import formats
 from jaxconv.spec.numerics import Numerics
 from jaxconv.testing import oracle
 from jaxconv.testing.contraction import Contraction
@@ -20,6 +22,24 @@ ACTIVATION_ULPS = 8
 _STEEPEST_SLOPE = 1.13  # GELU's; SiLU's is 1.10.
 _SHARPEST_CURVE = 0.8  # GELU's second derivative at zero; SiLU's is 0.5.
 _IN_FLOAT64 = Numerics(accumulator="float64")
+
+
+def error_bound(
+    x: Any, w: Any, bias: Any = None, *, positions: Any = None, **options: Any
+) -> np.ndarray:
+    """For each element of `oracle.conv` with these arguments, how far a correct result may lie.
+
+    It is float64, and zero where the contract fixes every bit.
+    """
+    problem = Problem.build(x, w, bias, positions, **options)
+    return problem.as_output(forward_bound(problem))
+
+
+def contraction_error_bound(
+    subscripts: str, a: Any, b: Any, c: Any = None, **options: Any
+) -> np.ndarray:
+    """As `error_bound`, for `oracle.contract`."""
+    return contraction_bound(Contraction.build(subscripts, a, b, c, **options))
 
 
 def _ulp(name: str) -> float:
@@ -39,9 +59,24 @@ def _after_rounding(error: np.ndarray, value: np.ndarray, name: str | None) -> n
     return error + _ulp(name) * np.maximum(np.abs(value) + error, least_normal)
 
 
+def _after_store(error: np.ndarray, value: np.ndarray, numerics: Numerics) -> np.ndarray:
+    """Steps 7 and 8. It is zero where an operand is inf or NaN, as the result has no neighbours."""
+    if (
+        numerics.rounding == "stochastic"
+    ):  # A kernel with other random bits may round the other way.
+        error = _after_rounding(error, value, numerics.round_result or numerics.out_dtype)
+    error = _after_rounding(error, value, numerics.round_result)
+    error = _after_rounding(error, value, numerics.out_dtype)
+    return np.where(np.isfinite(error), error, 0)
+
+
 def _before_activation(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
     """The value after step 5, near enough to size its roundings, and its error."""
-    spec, value = problem.spec, problem.sums()
+    spec = problem.spec
+    if spec.numerics.is_portable:
+        value = problem.before_activation(problem.rounded_sums)
+        return value, np.zeros_like(value)
+    value = problem.sums()
     error = _sum_error(problem.sums(np.abs), spec.geometry.terms, spec.numerics.accumulator)
     error = _after_rounding(error, value, spec.numerics.round_sum)
     for addend in problem.addends():
@@ -50,17 +85,19 @@ def _before_activation(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
     return value, error
 
 
+@np.errstate(all="ignore")
 def forward_bound(problem: Problem) -> np.ndarray:
     """A bound for each of `problem.result()`."""
     spec = problem.spec
+    if spec.is_bitwise:
+        return np.zeros((len(problem.positions), spec.geometry.out_channels))
     value, error = _before_activation(problem)
     if spec.activation is not None:
         steepest = max(_STEEPEST_SLOPE, abs(spec.activation.negative_slope))
         own = ACTIVATION_ULPS * _ulp(spec.epilogue_dtype) * (np.abs(value) + error)
         error = steepest * (error + own)
         value = oracle.activate(value, spec.activation, spec.epilogue_dtype)
-    error = _after_rounding(error, value, spec.numerics.round_result)
-    return _after_rounding(error, value, spec.numerics.out_dtype)
+    return _after_store(error, value, spec.numerics)
 
 
 def gradient_bounds(problem: Problem, cotangent: np.ndarray) -> dict[str, np.ndarray]:
@@ -84,7 +121,8 @@ def gradient_bounds(problem: Problem, cotangent: np.ndarray) -> dict[str, np.nda
     terms = {"x": x_terms, "w": rows, "bias": rows, "residual": 1}
     return {
         name: _after_rounding(
-            inherited[name] + _sum_error(magnitude, terms[name] + 1, spec.numerics.accumulator),
+            inherited[name]
+            + _sum_error(magnitude, terms[name] + 1, formats.widened(spec.numerics.accumulator)),
             magnitude,
             problem.dtype_of(name),
         )
@@ -98,9 +136,12 @@ def _contraction_sum_error(magnitude: np.ndarray, terms: int, accumulator: str) 
     return parts * _sum_error(magnitude, parts * terms, accumulator)
 
 
+@np.errstate(all="ignore")
 def contraction_bound(problem: Contraction) -> np.ndarray:
     """A bound for each of `problem.result()`."""
     numerics, wide = problem.spec.numerics, problem.spec.epilogue_dtype
+    if problem.spec.is_bitwise:
+        return np.zeros(problem.out_shape)
     magnitude = problem.sums(_IN_FLOAT64, np.abs)
     error = _contraction_sum_error(magnitude, problem.spec.sum.terms, numerics.accumulator)
     value = np.abs(problem.sums(numerics))
@@ -111,9 +152,7 @@ def contraction_bound(problem: Contraction) -> np.ndarray:
     if (addend := problem.addend()) is not None:
         value = value + np.abs(problem.beta * addend)
     error = error + _contraction_sum_error(value + error, 2, wide)
-    return _after_rounding(
-        _after_rounding(error, value, numerics.round_result), value, numerics.out_dtype
-    )
+    return _after_store(error, value, numerics)
 
 
 def contraction_gradient_bounds(

@@ -38,13 +38,17 @@ def contract_gradients(
 
 @dataclasses.dataclass(frozen=True)
 class Contraction:
-    """One call. `arrays` holds those of "a", "b" and "c" that are given."""
+    """One call. `arrays` holds those of "a", "b" and "c" that are given.
+
+    If there are `picks`, results have their shape, and hold the outputs with those flat indices.
+    """
 
     spec: ContractSpec
     arrays: dict[str, np.ndarray]
     alpha: np.ndarray
     beta: np.ndarray
     key: Any
+    picks: np.ndarray | None = None
 
     @classmethod
     def build(
@@ -75,7 +79,14 @@ class Contraction:
     def _outputs(self) -> np.ndarray:
         """The flat index of each wanted output."""
         size = math.prod(self.spec.whole_shape)
-        return np.arange(0, size, min(self.spec.every or 1, size + 1)).reshape(self.spec.out_shape)
+        step = min(self.spec.every or 1, size + 1)
+        if self.picks is not None:
+            return self.picks * step
+        return np.arange(0, size, step).reshape(self.spec.out_shape)
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return self._outputs.shape
 
     def _axes(self, name: str) -> tuple[str, ...]:
         return self.spec.sum.x if name == "a" else self.spec.sum.w
@@ -117,11 +128,14 @@ class Contraction:
 
     def sums(self, numerics: Numerics, of: Any = np.positive) -> np.ndarray:
         """Steps 1 to 4, with `of` applied to both operands."""
-        sums, outputs = Sums(self.spec.out_shape, numerics), self._outputs
+        sums, outputs = Sums(self.out_shape, numerics), self._outputs
         if self.alpha == 0 or outputs.size == 0:
             return sums.result()
         coordinates = np.unravel_index(outputs, self.spec.whole_shape or (1,))
         a, b = self._operand("a", of), self._operand("b", of)
+        if sums.mode == "fast" and self._is_mostly_one_einsum:
+            sums.add(sums.index, self._einsum(a[:-1], b[:-1]).ravel()[outputs], np.ones((), int))
+            return sums.result()
         targets = sums.index[..., None] if self.spec.packed_int8 else sums.index
         for indices in self._loop(dict(zip(self.spec.sum.y, coordinates, strict=False))):
             sums.add(
@@ -130,6 +144,33 @@ class Contraction:
                 b[self._flat(self._axes("b"), indices)],
             )
         return sums.result()
+
+    @property
+    def _is_mostly_one_einsum(self) -> bool:
+        """Whether a matmul of the whole is quicker than a loop for the wanted outputs."""
+        problem = self.spec.sum
+        # einsum would add up an index that one operand has alone first, which can lose a NaN.
+        is_plain = not problem.rules and {*problem.summed} <= {*problem.x} & {*problem.w}
+        is_dense = 64 * self._outputs.size >= math.prod(self.spec.whole_shape)
+        return is_plain and is_dense and not self.spec.packed_int8
+
+    def _einsum(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        problem, numbers = self.spec.sum, list(self.spec.sum.sizes)
+        x, w, y = ([*map(numbers.index, axes)] for axes in (problem.x, problem.w, problem.y))
+        a, b = a.reshape(problem.shape(problem.x)), b.reshape(problem.shape(problem.w))
+        with np.errstate(all="ignore"):
+            return np.asarray(np.einsum(a, x, b, w, y, optimize=True))
+
+    def products(self) -> np.ndarray:
+        """Every term of every wanted sum, as (output, term)."""
+        problem = self.spec.sum
+        outputs = np.unravel_index(self._outputs.reshape(-1, 1), self.spec.whole_shape or (1,))
+        terms = np.unravel_index(np.arange(problem.terms), problem.shape(problem.summed) or (1,))
+        indices = dict(zip(problem.y, outputs, strict=False))
+        indices |= zip(problem.summed, terms, strict=False)
+        a, b = (self._operand(n, np.positive)[self._flat(self._axes(n), indices)] for n in "ab")
+        with np.errstate(all="ignore"):
+            return np.broadcast_to(a * b, (self._outputs.size, problem.terms))
 
     def addend(self) -> np.ndarray | None:
         """The wanted elements of c, unless beta drops them."""
@@ -140,8 +181,9 @@ class Contraction:
             return np.zeros_like(values)
         return values if scalar == 1 else multiply(values, scalar, self.spec.epilogue_dtype)
 
-    def result(self) -> np.ndarray:
-        value = self._scaled(self.sums(self.spec.numerics), self.alpha)
+    def result(self, sums: np.ndarray | None = None) -> np.ndarray:
+        """Steps 5 to 8 on these rounded sums, or else on its own."""
+        value = self._scaled(self.sums(self.spec.numerics) if sums is None else sums, self.alpha)
         if (addend := self.addend()) is not None:
             with np.errstate(all="ignore"):
                 value = round_to(value + self._scaled(addend, self.beta), self.spec.epilogue_dtype)

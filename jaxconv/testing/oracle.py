@@ -165,13 +165,26 @@ class Problem:
 
     def sums(self, of: Any = np.positive) -> np.ndarray:
         """Steps 1 to 3 in float64, with `of` applied to both operands."""
-        total = np.zeros((len(self.positions), self.w.shape[-1]))
+        total = self._by_group(np.zeros((len(self.positions), self.w.shape[-1])))
         with np.errstate(all="ignore"):
             for tap, _, window in self.windows():
-                window, weights = of(window), of(self._weights(tap))
-                for inputs, outputs in self._groups():
-                    total[:, outputs] += window[:, inputs] @ weights[:, outputs]
-        return total
+                left, right = (
+                    self._by_group(of(each)).swapaxes(0, 1) for each in (window, self._weights(tap))
+                )
+                total += (left @ right).swapaxes(0, 1)
+        return total.reshape(len(self.positions), self.w.shape[-1])
+
+    def products(self) -> np.ndarray:
+        """Every term of every sum, as (P, Cout, input channel, tap)."""
+        with np.errstate(all="ignore"):
+            by_tap = [
+                self._by_group(window)[:, :, None]
+                * self._by_group(self._weights(tap)).transpose(1, 2, 0)
+                for tap, _, window in self.windows()
+            ]
+        return np.stack(by_tap, axis=-1).reshape(
+            len(self.positions), self.w.shape[-1], -1, len(by_tap)
+        )
 
     def _by_group(self, array: np.ndarray) -> np.ndarray:
         return array.reshape(

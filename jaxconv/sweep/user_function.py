@@ -1,0 +1,72 @@
+"""Someone else's kernel, named "module:function", as one more implementation."""
+
+import functools
+import importlib
+import inspect
+import os
+import pathlib
+import runpy
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def is_named(implementation: Any) -> bool:
+    return isinstance(implementation, str) and ":" in implementation
+
+
+@functools.cache
+def load(name: str) -> Callable[..., Any]:
+    """The module may be in the working directory, or be given as the path of a .py file."""
+    source, _, attribute = name.rpartition(":")
+    is_path = source.endswith(".py")
+    sys.path.append(str(pathlib.Path(source).absolute().parent) if is_path else os.getcwd())
+    try:
+        names = runpy.run_path(source) if is_path else vars(importlib.import_module(source))
+    except (Exception, SystemExit) as error:
+        raise ValueError(
+            f"{name!r} cannot be loaded ({type(error).__name__}: {error}); name a module or a .py "
+            "file, then a colon and a function."
+        ) from None
+    if not callable(function := names.get(attribute)):
+        raise ValueError(f"{source!r} has no function {attribute!r}; check {name!r}.")
+    return function
+
+
+def check_loads(name: str) -> None:
+    load(name)
+
+
+def not_taken(name: str, keywords: Iterable[str]) -> list[str]:
+    try:
+        parameters = inspect.signature(load(name)).parameters
+    except ValueError:  # A compiled function may have no signature.
+        return []
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return []
+    return [keyword for keyword in keywords if keyword not in parameters]
+
+
+def call(name: str, positional: Iterable[Any], keywords: Mapping[str, Any]) -> Any:
+    """Passes the keywords that it takes. Arrays are row-major copies, which it may change."""
+
+    def own(value: Any) -> Any:
+        is_concrete = isinstance(value, np.ndarray | jax.Array) and not isinstance(
+            value, jax.core.Tracer
+        )
+        return np.array(value, order="C") if is_concrete else value
+
+    refused = not_taken(name, keywords)
+    taken = {key: own(value) for key, value in keywords.items() if key not in refused}
+    try:
+        result = load(name)(*map(own, positional), **taken)
+    except SystemExit as error:
+        raise RuntimeError(f"{name} called exit({error.code!r})") from None
+    if isinstance(result, jax.Array):
+        return result
+    if not hasattr(result, "shape"):
+        raise TypeError(f"{name} returned {result!r:.60}; return a NumPy or JAX array.")
+    return np.array(result)  # It may use its buffer again.

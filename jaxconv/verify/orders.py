@@ -1,0 +1,36 @@
+"""Axis orders in memory, spelled as in "nchw" and "ohwi"."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxconv.spec.layout import Layout, inverse
+
+
+def of_layout(layout: Layout, rank: int) -> dict[str, str]:
+    """The orders of the arrays that `conv` takes and returns."""
+    spatial = "dhw"[-rank:]
+    data, weights = "".join(layout.stored(f"n{spatial}c")), f"{spatial}io"
+    w = "".join(weights[axis] for axis in inverse(layout.weight_axes(len(weights))))
+    return {"x": data, "w": w, "residual": data, "y": data}
+
+
+def parse(name: str, value: Any, usual: str) -> str:
+    order = value.lower().replace("l", "w") if isinstance(value, str) else ""
+    if sorted(order) != sorted(usual):
+        raise ValueError(f"{name}={value!r}; pass the letters of {usual!r}, outermost axis first.")
+    return order
+
+
+def moved(array: np.ndarray, order: str, wanted: str) -> np.ndarray:
+    return array.transpose([order.index(axis) for axis in wanted])
+
+
+def shape_in(wanted: str, shape: tuple[int, ...], order: str) -> tuple[int, ...]:
+    return tuple(shape[order.index(axis)] for axis in wanted)
+
+
+def misread(array: np.ndarray, order: str, written_as: str, read_as: str) -> np.ndarray:
+    """What is found by storing an array in one order, and loading it as if it were in another."""
+    memory = moved(array, order, written_as).reshape(shape_in(read_as, array.shape, order))
+    return moved(memory, read_as, order)
