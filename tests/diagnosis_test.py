@@ -216,6 +216,11 @@ class NoFalseDiagnosisTest(parameterized.TestCase):
         y[where] += 1 + np.random.default_rng(0).random(y[where].shape)
         self.assertRegex(str(judged(case, y, arrays)), f"explains it.\nThe errors lie {phrase}")
 
+    def test_a_narrow_output_is_no_sign_of_a_narrow_accumulator(self):
+        case, arrays, (x, w, _) = layer(dtype="bfloat16", numerics={"rounding": "stochastic"})
+        y = kernel(x, w) + 1e-3 * np.random.default_rng(0).standard_normal(case.spec().out_shape)
+        self.assertEmpty(judged(case, y, {"x": x, "w": w}).causes)
+
     def test_inputs_of_zeros_are_no_pass(self):
         case, arrays, (x, w, _) = layer()
         result = judged(case, 0 * kernel(x, w), {name: 0 * each for name, each in arrays.items()})

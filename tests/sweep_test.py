@@ -1,24 +1,22 @@
 """The command line, its configs and its results."""
 
-import contextlib
 import dataclasses
 import hashlib
 import importlib.util
-import io
 import json
 import os
 import pathlib
 import subprocess
 import sys
-import tempfile
 from unittest import mock
 
+import commands
 import harness
 import numpy as np
 from absl.testing import absltest, parameterized
 
 from jaxconv.ops.implementations import IMPLEMENTATIONS
-from jaxconv.sweep import benchmark, cli, config, peers, runner, table
+from jaxconv.sweep import benchmark, config, peers, runner, table
 from jaxconv.sweep.worker import Worker, WorkerDied
 
 CASE = """
@@ -43,40 +41,7 @@ XLA = 'implementations = ["xla"]\n'
 STORED = (pathlib.Path(__file__).with_name("fixtures") / "results_v1.jsonl").read_text()
 
 
-class SweepTestCase(harness.TestCase):
-    def setUp(self):
-        super().setUp()
-        self.folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
-        self.out = self.folder / "results.jsonl"
-
-    def write(self, text):
-        path = self.folder / "config.toml"
-        path.write_bytes(text.encode() if isinstance(text, str) else text)
-        return str(path)
-
-    def run_cli(self, *arguments):
-        """Runs cases in this process, which is quicker and lets a test plant faults."""
-        printed = io.StringIO()
-        with (
-            contextlib.redirect_stdout(printed),
-            contextlib.redirect_stderr(printed),
-            mock.patch.object(
-                Worker, "call", lambda _, function, *rest: self.call(function, *rest)
-            ),
-        ):
-            return cli.main(["jaxconv", *arguments]), printed.getvalue()
-
-    def call(self, function, *arguments):
-        return function(*arguments)
-
-    def sweep(self, text, *flags):
-        return self.run_cli("sweep", self.write(text), f"--out={self.out}", *flags)
-
-    def records(self):
-        return [json.loads(line) for line in self.out.read_text().splitlines()]
-
-
-class ConfigTest(SweepTestCase):
+class ConfigTest(commands.TestCase):
     @parameterized.parameters(
         (
             CASE + "strides = 2",
@@ -195,7 +160,7 @@ class ConfigTest(SweepTestCase):
         self.assertEqual(outcomes, {True, False})
 
 
-class RunTest(SweepTestCase):
+class RunTest(commands.TestCase):
     def test_from_a_shell_with_a_case_too_large_for_memory(self):
         huge = CASE.replace("small", "huge").replace("[9]", "[100000, 100000, 100000]")
         command = ["-m", "jaxconv", "sweep", self.write(huge + XLA + CASE + XLA), "--out", self.out]
@@ -278,7 +243,7 @@ class RunTest(SweepTestCase):
         self.assertIn(message, printed)
 
 
-class DigestTest(SweepTestCase):
+class DigestTest(commands.TestCase):
     TEXT = CONTRACTION + "numerics.accumulate = 'sequential'\n"
 
     def setUp(self):
@@ -357,7 +322,7 @@ class DigestTest(SweepTestCase):
         self.assertEqual(status, 0, printed)
 
 
-class BenchmarkTest(SweepTestCase):
+class BenchmarkTest(commands.TestCase):
     @parameterized.parameters(
         ("", "einsum"), ("every = 2", "whole"), ("numerics.accumulate = 'sequential'", "fast")
     )

@@ -177,7 +177,7 @@ class Case(abc.ABC):
     @property
     def key(self) -> np.ndarray:
         """The words of `jax.random.key(seed)`, for stochastic rounding."""
-        return np.array([self.seed >> 32, self.seed]).astype(np.uint32)
+        return np.array(divmod(self.seed % 2**64, 2**32), np.uint32)
 
     @property
     def parsed_numerics(self) -> Numerics:

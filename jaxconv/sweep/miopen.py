@@ -78,7 +78,7 @@ def recognises(text: str) -> bool:
 
 
 def read(text: str) -> Iterator[Imported]:
-    """A command on each line, as in a script or in MIOpen's log."""
+    """A command on each line, as in a script or a log. Other lines must not look like one."""
     command = ""
     for number, line in enumerate([*text.splitlines(), ""], start=1):
         command += line.strip()
@@ -89,7 +89,7 @@ def read(text: str) -> Iterator[Imported]:
         match = None if line.startswith("#") else _COMMAND.search(line)
         if match:
             yield attempt(f"line {number}", _fields, line[match.end() :].split())
-        elif line and not line.startswith(("#", "MIOpen(", "MIOpen:")):
+        elif not line.startswith("#") and re.search(r"^-|\s-(n|-batchsize)\s+\d", line):
             raise ValueError(
                 f"line {number}, {line[:60]!r}, is no MIOpenDriver command; remove it, or start it "
                 "with #."

@@ -83,6 +83,8 @@ def by_signature(subject: Subject, picks: np.ndarray) -> Cause | None:
     terms = subject.products(picks).reshape(*actual.shape, -1).transpose(2, 0, 1)
     true = rounding.round_to(terms.sum(axis=0), numerics.round_sum)
     for dtype in reversed(formats.HALF_DTYPES):  # bfloat16 values would pass for float16 ones.
+        if formats.fits(numerics.round_result or numerics.out_dtype, dtype):
+            continue
         evidence = (~is_narrow(true, finished(true), dtype)).sum()
         if evidence >= _LEAST_EVIDENCE and is_narrow(sums, actual, dtype).all():
             error, least, loop = (

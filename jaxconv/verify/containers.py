@@ -94,7 +94,15 @@ def _npz(path: pathlib.Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, zipfil
     try:
         with zipfile.ZipFile(path) as archive:
             yield archive, {each.filename.removesuffix(".npy"): each for each in archive.infolist()}
-    except (EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+    except (
+        EOFError,
+        OSError,
+        OverflowError,
+        RuntimeError,
+        UnicodeError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
         raise ValueError(f"this .npz archive is damaged ({error}); save it again.") from None
 
 
