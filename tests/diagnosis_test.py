@@ -217,7 +217,7 @@ class NoFalseDiagnosisTest(parameterized.TestCase):
         self.assertRegex(str(judged(case, y, arrays)), f"explains it.\nThe errors lie {phrase}")
 
     def test_a_narrow_output_is_no_sign_of_a_narrow_accumulator(self):
-        case, arrays, (x, w, _) = layer(dtype="bfloat16", numerics={"rounding": "stochastic"})
+        case, _, (x, w, _) = layer(dtype="bfloat16", numerics={"rounding": "stochastic"})
         y = kernel(x, w) + 1e-3 * np.random.default_rng(0).standard_normal(case.spec().out_shape)
         self.assertEmpty(judged(case, y, {"x": x, "w": w}).causes)
 
