@@ -3,24 +3,33 @@
 import importlib
 from types import ModuleType
 
+from jaxconv.ops.causal_conv import causal_conv, initial_history
 from jaxconv.ops.contract import contract
 from jaxconv.ops.conv import conv
+from jaxconv.ops.conv_transpose import conv_transpose
 from jaxconv.ops.explain import Explanation, explain
 from jaxconv.ops.im2col import im2col
 from jaxconv.ops.packing import PackedWeights, pack_weights
+from jaxconv.ops.rms_norm import rms_norm
 from jaxconv.ops.round_to import round_to
+from jaxconv.spec.norm import Norm
 from jaxconv.spec.numerics import Numerics
 
 __version__ = "0.1.0"
 __all__ = [
     "Explanation",
+    "Norm",
     "Numerics",
     "PackedWeights",
+    "causal_conv",
     "contract",
     "conv",
+    "conv_transpose",
     "explain",
     "im2col",
+    "initial_history",
     "pack_weights",
+    "rms_norm",
     "round_to",
 ]
 

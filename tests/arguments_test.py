@@ -90,7 +90,7 @@ class BadInputTest(harness.TestCase):
             "stochastic",
         ),
         (KERNEL | INT8, NotImplementedError, "no int8"),
-        ({"norm": "rms"}, NotImplementedError, "norm='rms'"),
+        ({"norm": "rms"}, TypeError, "norm='rms' is not a Norm"),
         ({"implementation": "pallas"}, NotImplementedError, "not float32 by float32"),
         (
             {"w": ones(3, 3, 2, 6), "groups": 2, "implementation": "pallas"},

@@ -13,7 +13,6 @@ import jax
 import numpy as np
 from absl.testing import parameterized
 
-import jaxconv
 from jaxconv.ops.implementations import IMPLEMENTATIONS
 from jaxconv.pallas import target
 from jaxconv.sweep.contraction_case import ContractionCase
@@ -85,14 +84,12 @@ def contraction(subscripts, a_shape, b_shape, **fields):
 
 def supports(implementation, problem):
     with interpret_pallas(), jax.enable_x64(problem.needs_x64):
-        options = problem.options | {"implementation": implementation, "platform": "cpu"}
-        return jaxconv.explain(**problem.shapes(), **options).implementation is not None
+        return problem.explain(implementation, platform="cpu").implementation is not None
 
 
 def plan(problem, implementation, **changes):
-    options = problem.options | {"implementation": implementation} | changes
     with jax.enable_x64(problem.needs_x64):
-        return jaxconv.explain(**problem.shapes(), **options).plan
+        return problem.explain(implementation, **changes).plan
 
 
 def least_workspace(problem, implementation, **changes):

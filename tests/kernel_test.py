@@ -261,8 +261,8 @@ class CompileTest(harness.TestCase):
     def test_spills_are_detected(self):
         choose = tile_config.choose_config
 
-        def too_large(spec):
-            return dataclasses.replace(choose(spec), out_channels=256, stages=2)
+        def too_large(*arguments):
+            return dataclasses.replace(choose(*arguments), out_channels=256, stages=2)
 
         case = harness.case(size=[32, 32], in_channels=64, out_channels=256, dtype="float16")
         with mock.patch("jaxconv.pallas.conv.choose_config", too_large):

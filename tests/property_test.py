@@ -4,54 +4,11 @@ import dataclasses
 from unittest import mock
 
 import harness
-import numpy as np
 from absl.testing import absltest, parameterized
+from random_cases import random_case
 
-from jaxconv.spec.geometry import PADDING_MODES
 from jaxconv.xla import lowerings, strategies, weight_lowerings
 from jaxconv.xla.method import Method
-
-
-def random_case(seed, *, for_kernel=False):
-    rng = np.random.default_rng(seed)
-
-    def pick(*options):
-        return options[rng.integers(len(options))]
-
-    axes = []
-    for _ in range(pick(1, 2, 3)):
-        kernel, dilation = pick(1, 2, 3, 4 - 2 * for_kernel), pick(1, 1, 2, 3)
-        low, high = pick(0, 1, 2, 5, -1), pick(0, 1, 3, -2)
-        size = max((kernel - 1) * dilation + 1 - low - high, 1) + pick(0, 1, 4, 9 - 7 * for_kernel)
-        padding = pick([low, high], [low, high], "same", "causal")
-        axes.append(
-            (size, kernel, pick(1, 1, 2, 3), dilation, padding, pick("zeros", *PADDING_MODES))
-        )
-    keys = ("size", "kernel", "stride", "dilation", "padding", "padding_mode")
-    groups = 1 if for_kernel else pick(1, 1, 2, 3)
-    half = pick("float16", "bfloat16")
-    return harness.case(
-        **dict(zip(keys, map(list, zip(*axes, strict=True)), strict=True)),
-        seed=seed,
-        batch=pick(1, 2, 3 - 2 * for_kernel),
-        groups=groups,
-        in_channels=groups * pick(1, 3, 8, 20),
-        out_channels=groups * pick(1, 2, 8, 32),
-        layout=pick("channels_last", "channels_first"),
-        dtype=pick("float32", half, half if for_kernel else "float64"),
-        packed=pick(False, True),
-        bias=pick(False, True, "float32"),
-        residual=pick(False, False, True),
-        activation=pick("none", "none", "relu", "silu", "gelu", ["leaky_relu", 0.2]),
-        numerics={
-            "operands": half if for_kernel else pick(None, None, half, "tf32"),
-            "round_sum": pick(None, None, "float16"),
-            "round_result": pick(None, half),
-            "out_dtype": pick("float32", half),
-        },
-        patterns=[pick("dyadic", "dyadic", "normal", "heavy_tailed")],
-        checks=["forward", "gradients"],
-    )
 
 
 class PropertyTest(harness.TestCase):

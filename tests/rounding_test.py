@@ -12,7 +12,7 @@ import jaxconv
 from jaxconv import Numerics
 from jaxconv.numerics import epilogue, rounding
 from jaxconv.spec.activation import Activation
-from jaxconv.testing import bounds, oracle
+from jaxconv.testing import oracle, propagation, step_six
 
 
 def awkward_values(dtype, source):
@@ -58,9 +58,9 @@ class RoundNearestTest(harness.TestCase):
             with jax.default_device(device):
                 actual = jax.jit(lambda z: epilogue.activate(z, Activation(name)))(z)
             error = np.abs(
-                np.asarray(actual) - oracle.activate(z.astype(float), Activation(name), "float32")
+                np.asarray(actual) - step_six.activate(z.astype(float), Activation(name), "float32")
             )
-            self.assertTrue((error <= bounds.ACTIVATION_ULPS * 2.0**-23 * np.abs(z)).all())
+            self.assertTrue((error <= propagation.ACTIVATION_ULPS * 2.0**-23 * np.abs(z)).all())
 
 
 def column(values, dtype):

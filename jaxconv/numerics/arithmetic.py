@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxconv.numerics import ieee, rounding
+from jaxconv.numerics import bits, ieee, rounding
 from jaxconv.spec import formats
 from jaxconv.spec.numerics import Numerics
 
@@ -111,6 +111,14 @@ ad.primitive_transposes[_multiply_p] = _multiply_transpose
 
 NATIVE = Arithmetic(_native_convert, rounding.cast_tangent, operator.add, operator.mul, lambda x: x)
 PORTABLE = Arithmetic(convert, convert, _add, _multiply, _comparable)
+
+
+def unfusable(product: jax.Array) -> jax.Array:
+    """Keeps a product out of an FMA without storing it, by a step that the compiler cannot drop."""
+    if product.dtype.kind != "f":
+        return lax.optimization_barrier(product)
+    raw = bits.of(product)
+    return bits.to_float(raw ^ lax.optimization_barrier(jnp.zeros((), raw.dtype)))
 
 
 def for_numerics(numerics: Numerics) -> Arithmetic:

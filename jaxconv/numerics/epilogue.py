@@ -1,4 +1,4 @@
-"""Steps 4 to 8 of the numerics contract, elementwise, on a whole output or one tile of it."""
+"""Steps 4 to 8 of the numerics contract, on a whole output or one tile of it."""
 
 import math
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxconv.numerics import arithmetic, bits, rounding
+from jaxconv.numerics import arithmetic, norm, rounding
 from jaxconv.numerics.arithmetic import Arithmetic
 from jaxconv.spec import formats
 from jaxconv.spec.activation import Activation
@@ -18,16 +18,37 @@ def apply(
     total: jax.Array,
     bias: jax.Array | None,
     residual: jax.Array | None,
+    gamma: jax.Array | None,
+    channel_axes: tuple[int, ...],
     spec: ConvSpec,
     noise: jax.Array | None = None,
+) -> list[jax.Array]:
+    """Turns a convolution's sums into its results. A norm needs all the channels."""
+    z = add(total, bias, residual, spec)
+    return [store(each, spec.numerics, noise) for each in step_six(z, gamma, channel_axes, spec)]
+
+
+def add(
+    total: jax.Array, bias: jax.Array | None, residual: jax.Array | None, spec: ConvSpec
 ) -> jax.Array:
-    """Turns a convolution's sums into outputs. The other arrays must broadcast against `total`."""
+    """Steps 4 and 5. The other arrays must broadcast against `total`."""
     ops, wide = arithmetic.for_numerics(spec.numerics), spec.epilogue_dtype
     value = ops.convert(rounding.round_to(total, spec.numerics.round_sum), wide)
     for addend in (bias, residual):
         if addend is not None:
             value = ops.add(value, ops.convert(addend, wide))
-    return store(activate(value, spec.activation, ops), spec.numerics, noise)
+    return value
+
+
+def step_six(
+    z: jax.Array, gamma: jax.Array | None, channel_axes: tuple[int, ...], spec: ConvSpec
+) -> list[jax.Array]:
+    """The norm and the activation, and then z itself if the spec returns it too."""
+    ops, value = arithmetic.for_numerics(spec.numerics), z
+    if spec.norm is not None and gamma is not None:
+        gamma = ops.convert_tangent(gamma, spec.epilogue_dtype)
+        value = norm.normalise(z, gamma, spec.norm, channel_axes, spec.numerics.is_portable)
+    return [activate(value, spec.activation, ops), z][: spec.results]
 
 
 def scale_and_add(
@@ -43,7 +64,8 @@ def scale_and_add(
     def scaled(x: jax.Array, scalar: jax.Array | None) -> jax.Array:
         if scalar is None:
             return x
-        return _unfusable(jnp.where(ops.comparable(scalar) == 0, 0, ops.multiply(x, scalar)))
+        product = jnp.where(ops.comparable(scalar) == 0, 0, ops.multiply(x, scalar))
+        return arithmetic.unfusable(product)
 
     value = scaled(rounding.round_to(total, numerics.round_sum), alpha)
     if c is None:
@@ -52,18 +74,10 @@ def scale_and_add(
     return both if beta is None else jnp.where(ops.comparable(beta) == 0, value, both)
 
 
-def _unfusable(product: jax.Array) -> jax.Array:
-    """Keeps a product out of an FMA without storing it, by a step that the compiler cannot drop."""
-    if product.dtype.kind != "f":
-        return lax.optimization_barrier(product)
-    raw = bits.of(product)
-    return bits.to_float(raw ^ lax.optimization_barrier(jnp.zeros((), raw.dtype)))
-
-
 def activate(
     z: jax.Array, activation: Activation | None, ops: Arithmetic = arithmetic.NATIVE
 ) -> jax.Array:
-    """Step 6. NaN passes through, and the slopes at zero are PyTorch's."""
+    """NaN passes through, and the slopes at zero are PyTorch's."""
     match activation:
         case None:
             return z

@@ -5,6 +5,7 @@ of them is a bilinear function of the other two: the convolution for y, and its 
 and w. So one primitive, told which of the three to `produce`, is closed under differentiation.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from jax.interpreters import ad, batching
 
 from jaxconv.ops import primitive
 from jaxconv.spec.contract import ContractSpec
-from jaxconv.spec.conv import ConvSpec
+from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.layout import Layout
 from jaxconv.spec.numerics import Numerics
 from jaxconv.spec.summation import OPERANDS, Sum
@@ -42,7 +43,7 @@ def tangent_sums(
     """
     spec = _unrounded(spec.replace(numerics=spec.numerics.for_tangents()), tangent)
     if isinstance(spec, ConvSpec):
-        spec = spec.replace(bias_dtype=None, residual_dtype=None, activation=None)
+        spec = spec.without_epilogue()
         if not conv.is_needed(spec):  # XLA's gradients read channels-last weights.
             w = w.transpose(spec.weight_layout.weight_axes(w.ndim))
             spec = spec.replace(weight_layout=Layout.CHANNELS_LAST)
@@ -89,10 +90,10 @@ def _compute(
     if conv.is_needed(spec):
         return contract.bilinear(a, b, produce, conv.as_contraction(spec), platform).reshape(shape)
     assert strategy is not None
-    if produce == "y":
-        return forward.conv(a, b, None, None, None, spec, platform, strategy)
-    gradient = input_gradient if produce == "x" else weight_gradient
-    return gradient(a, b, spec, platform, strategy)
+    if produce == "w":
+        return weight_gradient(a, b, spec, platform, strategy)
+    run = functools.partial(forward.conv, platform=platform, strategy=strategy)
+    return run(Operands(a, b), spec)[0] if produce == "y" else input_gradient(a, b, spec, run)
 
 
 bilinear_p = primitive.define("jaxconv_bilinear", _compute)

@@ -1,17 +1,15 @@
 """`conv`."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.typing import ArrayLike
 
-from jaxconv.ops import arrays, implementations
-from jaxconv.ops.fused import conv_p
+from jaxconv.ops import arrays, call
 from jaxconv.ops.packing import PackedWeights
-from jaxconv.pallas.target import current_interpreter
-from jaxconv.spec.conv import ConvSpec, build_conv_spec
+from jaxconv.spec.conv_arguments import build_conv_spec
+from jaxconv.spec.norm import Norm
 from jaxconv.spec.numerics import Numerics
 
 type Padding = int | str | Sequence[int | str | Sequence[int]]
@@ -30,16 +28,17 @@ def conv(
     layout: str = "channels_last",
     residual: ArrayLike | None = None,
     activation: str | tuple[str, float] | None = None,
-    norm: None = None,
+    norm: Norm | None = None,
+    return_prenorm: bool = False,
     numerics: Numerics = Numerics(),
     key: jax.Array | None = None,
     workspace_limit: int | None = None,
     implementation: str | None = None,
-) -> jax.Array:
-    """Cross-correlates x with w over 1 to 3 spatial axes: activation(x * w + bias + residual).
+) -> Any:
+    """Cross-correlates x with w on 1 to 3 spatial axes: activation(norm(x * w + bias + residual)).
 
     Products are summed in float32 (float64 for float64 input), never in TF32 or half precision.
-    The bias, residual and activation are applied at that width, and the result is rounded once.
+    All that follows is applied at that width, and the result is rounded once.
     `numerics` adds other roundings, and sums whose bits are the same on every backend. All
     roundings are straight-through under differentiation.
 
@@ -59,7 +58,8 @@ def conv(
       residual: An array of the output's shape, added after the bias.
       activation: "relu", "silu", "gelu" (with erf), "leaky_relu" (slope 0.01), or
         ("leaky_relu", slope).
-      norm: Reserved for a fused normalisation. It must be None.
+      norm: `Norm(gamma)`, to apply `rms_norm` over the output channels before the activation.
+      return_prenorm: Whether to return the value before the norm too, stored as the result is.
       numerics: Where to round, and to what.
       key: A random key, for stochastic rounding. The other modes do not read it.
       workspace_limit: The most temporary memory that the call may use, in bytes.
@@ -67,13 +67,15 @@ def conv(
         right. A named one never falls back to another.
 
     Returns:
-      (N, *out, Cout), or (N, Cout, *out) if channels-first, in `numerics.out_dtype`.
+      (N, *out, Cout), or (N, Cout, *out) if channels-first, in `numerics.out_dtype`. With
+      `return_prenorm`, the pair (result, value before the norm).
 
     Raises:
       ValueError, TypeError: An argument is wrong, or `workspace_limit` cannot be met.
       NotImplementedError: The implementation cannot run this call.
     """
-    operands, spec = check_call(
+    operands, spec = call.check(
+        build_conv_spec,
         arrays.as_array,
         x,
         w,
@@ -87,42 +89,8 @@ def conv(
         residual=residual,
         activation=activation,
         norm=norm,
+        return_prenorm=return_prenorm,
         numerics=numerics,
         workspace_limit=workspace_limit,
     )
-    if (words := arrays.key_words(key, spec.numerics.rounding, spec.out_shape)) is not None:
-        operands.append(words)
-    name = implementations.implementation_name(implementation)
-    interpreter = current_interpreter.value if name == "pallas" else None
-    return _conv(*operands, spec=spec, implementation=name, interpreter=interpreter)
-
-
-@functools.partial(jax.jit, static_argnames=("spec", "implementation", "interpreter"))
-def _conv(*operands: jax.Array, **params: Any) -> jax.Array:
-    return conv_p.bind(*operands, **params)
-
-
-def check_call(
-    accept: Callable[[str, Any], Any],
-    x: Any,
-    w: Any,
-    bias: Any,
-    *,
-    residual: Any = None,
-    norm: Any = None,
-    **options: Any,
-) -> tuple[list[Any], ConvSpec]:
-    """The arrays that are present, each passed through `accept`, and the call's spec."""
-    if norm is not None:
-        raise NotImplementedError(
-            f"norm={norm!r} is not implemented; leave out norm and activation, and apply both to "
-            "the result."
-        )
-    packed = isinstance(w, PackedWeights)
-    operands = {"x": accept("x", x), "w": accept("w", w.values if packed else w)}
-    for name, addend in (("bias", bias), ("residual", residual)):
-        if addend is not None:
-            operands[name] = accept(name, addend)
-    spec = build_conv_spec(**operands, packed=packed, **options)
-    arrays.require_x64_for(accumulator=spec.numerics.accumulator, out_dtype=spec.numerics.out_dtype)
-    return list(operands.values()), spec
+    return call.run(operands, spec, key, implementation)

@@ -1,24 +1,26 @@
 """`explain`."""
 
 import dataclasses
-import inspect
 from typing import Any
 
 import jax
 
-from jaxconv.ops import arrays, implementations
-from jaxconv.ops.conv import check_call, conv
+from jaxconv.ops import arrays, call, implementations
+from jaxconv.ops.causal_conv import causal_conv
+from jaxconv.ops.conv import conv
+from jaxconv.ops.conv_transpose import conv_transpose
 from jaxconv.ops.implementations import IMPLEMENTATIONS
 from jaxconv.pallas import target as targets
-from jaxconv.spec import checks
+from jaxconv.spec import checks, conv_arguments
 from jaxconv.spec.plan import Plan
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+_OPS: dict[str, Any] = {each.__name__: each for each in (conv, conv_transpose, causal_conv)}
 
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """What a call to `conv` would do. Print it.
+    """What a convolution would do. Print it.
 
     Attributes:
       implementation: The one that would run, or None if the call would be refused.
@@ -49,21 +51,27 @@ class Explanation:
 
 
 def explain(
-    x: Any, w: Any, bias: Any = None, *, platform: str | None = None, **options: Any
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    op: str = "conv",
+    platform: str | None = None,
+    **options: Any,
 ) -> Explanation:
-    """Says which implementation `conv` would run, how, and why not the others. Runs nothing.
+    """Says which implementation would run, how, and why not the others. Runs nothing.
 
     Args:
       x, w, bias: As for `conv`. Any array may be a `jax.ShapeDtypeStruct`.
+      op: "conv", "conv_transpose" or "causal_conv".
       platform: "cpu", "cuda", "rocm" or "tpu". By default, where x is, or else JAX's default.
-      **options: `conv`'s keyword arguments.
+      **options: That function's keyword arguments.
     """
-    for option in options:
-        checks.choice("option", option, inspect.signature(conv).parameters)
+    call.check_keywords(_OPS[checks.choice("op", op, _OPS)], options)
     options.pop("key", None)
     requested = options.pop("implementation", None)
     chosen = implementations.implementation_name(requested)
-    _, spec = check_call(_shaped, x, w, bias, **options)
+    _, spec = call.check(conv_arguments.BUILDERS[op], _shaped, x, w, bias, **options)
     if platform is not None:
         checks.choice("platform", platform, _PLATFORMS)
     elif isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):

@@ -6,24 +6,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.interpreters import ad, batching
 
 from jaxconv.numerics import arithmetic, epilogue
-from jaxconv.ops import bilinear, implementations, primitive
+from jaxconv.ops import implementations, primitive, tangents
 from jaxconv.ops.implementations import IMPLEMENTATIONS
 from jaxconv.ops.round_to import store
 from jaxconv.pallas.target import Interpreter, target_for
-from jaxconv.spec import formats
-from jaxconv.spec.conv import ConvSpec
-from jaxconv.sums import conv as sums
+from jaxconv.spec.conv import ConvSpec, Operands
 
 
 def _named(arrays: Sequence[Any], spec: ConvSpec) -> dict[str, Any]:
-    """The primitive takes x and w, then whichever of bias, residual and key the spec has."""
-    optional = {"bias": spec.bias_dtype, "residual": spec.residual_dtype}
-    optional["key"] = "uint32" if spec.numerics.rounding == "stochastic" else None
-    return dict(zip(["x", "w", *filter(optional.get, optional)], arrays, strict=True))
+    return dict(zip(spec.operand_names, arrays, strict=True))
 
 
 def _compute(
@@ -32,78 +26,57 @@ def _compute(
     implementation: str,
     interpreter: Interpreter | None,
     platform: str,
-) -> jax.Array:
-    target = target_for(platform, interpreter)
-    implementations.checked_plan(implementation, spec, target)
+) -> list[jax.Array]:
+    chosen, target = IMPLEMENTATIONS[implementation], target_for(platform, interpreter)
+    implementations.require_support(implementation, chosen.why_unsupported(spec, target))
+    chosen.plan(spec, target)
     if spec.geometry.batch == 0:
-        return jnp.zeros(spec.out_shape, spec.numerics.out_dtype)
-    operands = map(_named(arrays, spec).get, ("x", "w", "bias", "residual", "key"))
-    return IMPLEMENTATIONS[implementation].run(*operands, spec, target)
+        return [jnp.zeros(spec.out_shape, spec.numerics.out_dtype)] * spec.results
+    return chosen.run(Operands(**_named(arrays, spec)), spec, target)
 
 
-conv_p = primitive.define("jaxconv_conv", _compute)
+conv_p = primitive.define("jaxconv_conv", _compute, multiple_results=True)
 
 
 @conv_p.def_effectful_abstract_eval
 def _abstract_eval(x: Any, *_: Any, spec: ConvSpec, interpreter: Any, **__: Any) -> Any:
-    effects = interpreter.effects if interpreter else frozenset()
-    return primitive.result_type(x, spec.out_shape, spec.numerics.out_dtype), effects
+    result = primitive.result_type(x, spec.out_shape, spec.numerics.out_dtype)
+    return [result] * spec.results, interpreter.effects if interpreter else frozenset()
 
 
-def _tangent_before_activation(
-    primals: dict[str, jax.Array], tangents: dict[str, jax.Array], spec: ConvSpec, name: str
-) -> jax.Array:
-    """Steps 1 to 5 with their roundings left out. `tangents` holds only those that are not zero."""
-    wide, ops = spec.epilogue_dtype, arithmetic.for_numerics(spec.numerics)
-    keeps_values = spec.activation is None or spec.activation.name == "relu"
-    is_narrow = keeps_values and spec.numerics.out_dtype in formats.HALF_DTYPES
-    narrow = spec.numerics.out_dtype if is_narrow and not spec.numerics.is_portable else None
-    terms = []
-    for operand, tangent in tangents.items():
-        if operand in ("x", "w"):
-            arrays = primals | {operand: tangent}
-            strategy = IMPLEMENTATIONS[name].gradients
-            term = bilinear.tangent_sums(arrays["x"], arrays["w"], operand, spec, strategy, narrow)
-            terms.append(ops.convert(term, wide))
-        else:
-            # Widening first makes the transpose sum the bias's gradient in the wide type.
-            term = ops.convert_tangent(tangent, wide)
-            terms.append(_spread_bias(term, spec) if operand == "bias" else term)
-    return functools.reduce(ops.add, terms)
-
-
-def _spread_bias(tangent: jax.Array, spec: ConvSpec) -> jax.Array:
-    if not spec.numerics.is_portable:
-        channels = spec.layout.data_axes(len(spec.out_shape))[-1:]
-        return lax.broadcast_in_dim(tangent, spec.out_shape, channels)
-    contraction, one = sums.as_contraction(spec), jnp.ones((), tangent.dtype)
-    labels = sums.channel_labels(contraction.sum)
-    by_group = tangent.reshape(contraction.sum.shape(labels))
-    return bilinear.spread(by_group, labels, one, contraction).reshape(spec.out_shape)
-
-
-def _jvp(primals: Any, tangents: Any, *, spec: ConvSpec, **params: Any) -> tuple[jax.Array, Any]:
+def _jvp(primals: Any, given: Any, *, spec: ConvSpec, **params: Any) -> tuple[Any, Any]:
     arrays, ops = _named(primals, spec), arithmetic.for_numerics(spec.numerics)
-    nonzero = {name: t for name, t in _named(tangents, spec).items() if not isinstance(t, ad.Zero)}
-    dz = _tangent_before_activation(arrays, nonzero, spec, params["implementation"])
-    if spec.activation is None:
-        y = conv_p.bind(*primals, spec=spec, **params)
-        return y, ops.convert_tangent(dz, spec.numerics.out_dtype)
-    # The activation's slope needs its input, so here the kernel stops after step 5.
-    key = arrays.pop("key", None)
-    unfused = spec.replace(activation=None, numerics=spec.numerics.unrounded(spec.epilogue_dtype))
-    z = conv_p.bind(*arrays.values(), spec=unfused, **params)
+    nonzero = {name: t for name, t in _named(given, spec).items() if not isinstance(t, ad.Zero)}
+    dgamma = nonzero.pop("gamma", None)
+    strategy = IMPLEMENTATIONS[params["implementation"]].gradients
+    dz = tangents.of_steps_one_to_five(arrays, nonzero, spec, strategy) if nonzero else None
+    if spec.activation is None and spec.norm is None:
+        assert dz is not None
+        results = conv_p.bind(*primals, spec=spec, **params)
+        return results, [ops.convert_tangent(dz, spec.numerics.out_dtype)]
+    # The slope of step 6 needs its input, so here the kernel stops after step 5.
+    key, gamma = arrays.pop("key", None), arrays.pop("gamma", None)
+    unfused = spec.replace(
+        activation=None,
+        norm=None,
+        returns_prenorm=False,
+        numerics=spec.numerics.unrounded(spec.epilogue_dtype),
+    )
+    (z,) = conv_p.bind(*arrays.values(), spec=unfused, **params)
+    finish = functools.partial(_steps_six_to_eight, key=key, spec=spec)
+    return primitive.jvp_of(finish, (z, gamma), (dz, dgamma))
 
-    def finish(z: jax.Array) -> jax.Array:
-        return store(epilogue.activate(z, spec.activation, ops), key, spec.numerics)
 
-    return jax.jvp(finish, (z,), (dz,))
+def _steps_six_to_eight(z: jax.Array, gamma: Any, key: Any, spec: ConvSpec) -> list[jax.Array]:
+    values = epilogue.step_six(z, gamma, (spec.channel_axis,), spec)
+    return [store(value, key, spec.numerics) for value in values]
 
 
-def _batch(arrays: Any, dims: Any, **params: Any) -> tuple[jax.Array, int]:
-    if params["spec"].numerics.rounding == "stochastic":  # Each item counts its own elements.
+def _batch(arrays: Any, dims: Any, **params: Any) -> tuple[Any, Any]:
+    spec = params["spec"]
+    if spec.numerics.rounding == "stochastic":  # Each item counts its own elements.
         return primitive.batch_by_loop(conv_p, arrays, dims, params)
-    merges = [name in ("x", "residual") for name in _named(arrays, params["spec"])]
+    merges = [name in ("x", "residual", "history") for name in spec.operand_names]
     return primitive.batch(conv_p, arrays, dims, merges, params)
 
 

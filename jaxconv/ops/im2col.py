@@ -11,7 +11,7 @@ from jaxconv.numerics import rounding
 from jaxconv.ops import arrays
 from jaxconv.ops.conv import Padding
 from jaxconv.spec import checks, formats
-from jaxconv.spec.conv import spatial_rank
+from jaxconv.spec.conv_arguments import spatial_rank
 from jaxconv.spec.geometry import INDEX_LIMIT, Geometry, build_axes
 from jaxconv.spec.layout import Layout, parse_layout
 from jaxconv.xla import padding as pads

@@ -8,24 +8,25 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 
-def define(name: str, compute: Callable[..., jax.Array]) -> Primitive:
+def define(name: str, compute: Callable[..., Any], *, multiple_results: bool = False) -> Primitive:
     """A primitive that becomes `compute(*arrays, platform=..., **params)` when it is lowered.
 
     Only then is the platform known, so one traced function can be lowered for any of them.
     """
     primitive = Primitive(name)
+    primitive.multiple_results = multiple_results
 
-    def opaque(*arrays: jax.Array, **params: Any) -> jax.Array:
+    def opaque(*arrays: jax.Array, **params: Any) -> Any:
         # Without barriers XLA would skip a caller's rounding of an input, or ours of the output,
         # wherever the next operation widens the value again.
         return lax.optimization_barrier(compute(*lax.optimization_barrier(arrays), **params))
 
     for platform in ("cpu", "cuda", None):
         rule = functools.partial(opaque, platform=platform or "another platform")
-        mlir.register_lowering(primitive, mlir.lower_fun(rule, multiple_results=False), platform)
+        mlir.register_lowering(primitive, mlir.lower_fun(rule, multiple_results), platform)
 
     @functools.lru_cache(maxsize=1024)
     def compiled(**params: Any) -> Callable[..., jax.Array]:
@@ -44,6 +45,16 @@ def result_type(like: Any, shape: Sequence[int], dtype: str) -> Any:
     return like.update(shape=tuple(shape), dtype=jnp.dtype(dtype), weak_type=False)
 
 
+def jvp_of(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """`jax.jvp`, where an argument whose tangent is None or a symbolic zero is a constant."""
+    varied = {i: each for i, each in enumerate(tangents) if not isinstance(each, ad.Zero | None)}
+
+    def of_varied(values: dict[int, Any]) -> Any:
+        return function(*(values.get(i, primal) for i, primal in enumerate(primals)))
+
+    return jax.jvp(of_varied, ({i: primals[i] for i in varied},), (varied,))
+
+
 def mapped_size(arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> int:
     return next(a.shape[dim] for a, dim in zip(arrays, dims, strict=True) if dim is not None)
 
@@ -54,7 +65,7 @@ def batch(
     dims: Sequence[int | None],
     has_batch_axis: Sequence[bool],
     params: dict[str, Any],
-) -> tuple[jax.Array, int]:
+) -> tuple[Any, Any]:
     """The vmap rule: one larger batch if only arrays that have a batch axis are mapped."""
     size = mapped_size(arrays, dims)
     mapped = [index for index, dim in enumerate(dims) if dim is not None]
@@ -65,7 +76,7 @@ def batch(
         ]
         items = params["spec"].geometry.batch
         y = primitive.bind(*merged, **params | {"spec": params["spec"].with_batch(size * items)})
-        return y.reshape(size, items, *y.shape[1:]), 0
+        return _mapped_first(jax.tree.map(lambda y: y.reshape(size, items, *y.shape[1:]), y))
     return batch_by_loop(primitive, arrays, dims, params)
 
 
@@ -74,9 +85,13 @@ def batch_by_loop(
     arrays: Sequence[jax.Array],
     dims: Sequence[int | None],
     params: dict[str, Any],
-) -> tuple[jax.Array, int]:
+) -> tuple[Any, Any]:
     def one(slices: dict[int, jax.Array]) -> jax.Array:
         return primitive.bind(*(slices.get(i, array) for i, array in enumerate(arrays)), **params)
 
     stacked = {i: jnp.moveaxis(arrays[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
-    return lax.map(one, stacked), 0
+    return _mapped_first(lax.map(one, stacked))
+
+
+def _mapped_first(results: Any) -> tuple[Any, Any]:
+    return results, jax.tree.map(lambda _: 0, results)

@@ -1,1 +1,1 @@
-"""Mosaic GPU kernels for Hopper. Only `kernel` imports Pallas, and only when it is used."""
+"""Mosaic GPU kernels for Hopper. Pallas itself is imported only when one is used."""

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxconv.numerics import rounding
-from jaxconv.pallas.config import TMA_STRIDE_BYTES, choose_config, round_up, volume_axes
+from jaxconv.pallas.config import TileConfig, choose_config, round_up, volume_axes
+from jaxconv.pallas.operands import addressable, padded_to, why_not_types
 from jaxconv.pallas.target import Target
 from jaxconv.spec import formats
-from jaxconv.spec.conv import ConvSpec
+from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.geometry import Axis
 from jaxconv.spec.layout import Layout, inverse
-from jaxconv.spec.plan import Plan, workspace_error
+from jaxconv.spec.plan import Plan
 from jaxconv.xla import padding
 
 _ALLOCATION_SLACK = 256  # XLA aligns each buffer, and keeps a few bytes of its own.
@@ -30,40 +31,24 @@ def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
         )
     if spec.numerics.rounding == "stochastic":
         return "the kernel has no rounding='stochastic'; pass implementation='xla'"
-    for dtype in (
-        spec.x_dtype,
-        spec.bias_dtype,
-        spec.residual_dtype,
-        spec.epilogue_dtype,
-        spec.numerics.out_dtype,
-    ):
-        if dtype not in (None, "float32", *formats.HALF_DTYPES):
-            return f"the kernel has no {dtype} arithmetic"
+    dtypes = (spec.bias_dtype, spec.residual_dtype, spec.gamma_dtype)
+    if reason := why_not_types(spec.x_dtype, *dtypes, spec.epilogue_dtype, spec.numerics.out_dtype):
+        return reason
     if x_format != w_format or x_format not in formats.HALF_DTYPES:
         return (
             f"the kernel multiplies float16 by float16 or bfloat16 by bfloat16, not {x_format} by "
             f"{w_format}; Numerics(operands='bfloat16') or 'float16' rounds both"
         )
-    if target.interpreter is None and target.platform != "cuda":
+    if not spec.is_transposed and _config(spec).stages == 0:
         return (
-            f"the kernel needs a Hopper GPU, and this call is for {target.platform}; to simulate "
-            "one, make the call inside `with jaxconv.testing.interpret_pallas():`"
+            f"a norm over {spec.geometry.out_channels} channels does not fit in the kernel's "
+            "shared memory; leave it out, and pass the result to rms_norm"
         )
-    if target.interpreter is None and target.compute_capability not in (None, "9.0"):
-        return (
-            "the kernel needs a Hopper GPU (compute capability 9.0), and this one has "
-            f"{target.compute_capability}"
-        )
-    return None
+    return target.why_not_hopper()
 
 
 def _kernel_spec(spec: ConvSpec) -> ConvSpec:
     """The 3-D problem that is left for the kernel after the preparing passes."""
-
-    def addressable(channels: int, *dtypes: str | None) -> int:
-        narrowest = min(map(formats.itemsize, filter(None, dtypes)))
-        return round_up(channels, TMA_STRIDE_BYTES // narrowest)
-
     geometry = spec.geometry.replace(
         axes=tuple(
             axis if _kernel_pads(axis, dimension) else axis.prepadded()
@@ -92,16 +77,20 @@ def _weight_shape(spec: ConvSpec) -> tuple[int, int, int]:
     )
 
 
-def _bias_shape(spec: ConvSpec) -> tuple[int]:
-    """The bias is read without a bounds check, for whole blocks."""
+def _vector_shape(spec: ConvSpec) -> tuple[int]:
+    """The bias and gamma are read without a bounds check, for whole tiles."""
     return (round_up(spec.geometry.out_channels, choose_config(spec).out_channels),)
+
+
+def _config(spec: ConvSpec) -> TileConfig:
+    return choose_config(_kernel_spec(spec), 3 - spec.geometry.rank if spec.has_history else None)
 
 
 def plan(spec: ConvSpec, target: Target) -> Plan:
     del target
     inner = _kernel_spec(spec)
-    config, before, after = choose_config(inner), spec.geometry, inner.geometry
-    passes, needed = [], _ALLOCATION_SLACK
+    config, before, after = _config(spec), spec.geometry, inner.geometry
+    passes, needed = [], spec.reserved_bytes + _ALLOCATION_SLACK
 
     def add_pass(name: str, shape: Sequence[int], dtype: str, work: dict[str, bool]) -> None:
         nonlocal needed
@@ -117,64 +106,55 @@ def plan(spec: ConvSpec, target: Target) -> Plan:
         f"pad to {after.in_channels} channels": after.in_channels != before.in_channels,
     }
     add_pass("x", after.x_shape, spec.x_dtype, x_work)
+    if config.time_axis is not None:
+        shape = list(after.x_shape)
+        shape[1 + config.time_axis] = before.axes[0].low
+        add_pass("history", shape, spec.x_dtype, x_work)
     w_work = {
         "transpose": spec.weight_layout is Layout.CHANNELS_FIRST,
         f"round to {spec.operand_formats[1]}": spec.w_dtype != spec.operand_formats[1],
         "pad channels": _weight_shape(inner)[1:] != before.w_shape[-2:],
     }
     add_pass("w", _weight_shape(inner), spec.w_dtype, w_work)
-    if spec.bias_dtype:
-        padded = _bias_shape(inner) != (before.out_channels,)
-        add_pass("bias", _bias_shape(inner), spec.bias_dtype, {"pad channels": padded})
+    for name, dtype in (("bias", spec.bias_dtype), ("gamma", spec.gamma_dtype)):
+        padded = dtype is not None and _vector_shape(inner) != (before.out_channels,)
+        add_pass(name, _vector_shape(inner), dtype or "", {"pad channels": padded})
     if spec.residual_dtype:
         work = {"transpose": transposed, "pad channels": uneven}
         add_pass("residual", after.y_shape, spec.residual_dtype, work)
     work = {"drop padded channels": uneven, "transpose": transposed}
-    add_pass("output", after.y_shape, spec.numerics.out_dtype, work)
-
-    if spec.workspace_limit is not None and needed > spec.workspace_limit:
-        reason = f"the kernel's extra passes ({'; '.join(passes) or 'none'}) are not tiled"
-        raise workspace_error(spec.workspace_limit, needed, reason)
-    pixels = (1, config.rows, config.columns)[-before.rank :]
-    return Plan("an implicit GEMM kernel", (1, *pixels, config.out_channels), needed, tuple(passes))
+    for name in ("output", "prenorm")[: spec.results]:
+        add_pass(name, after.y_shape, spec.numerics.out_dtype, work)
+    tile = (1, *(1, config.rows, config.columns)[-before.rank :], config.out_channels)
+    return Plan("an implicit GEMM kernel", tile, needed, tuple(passes))
 
 
-def _padded_to(array: jax.Array, shape: Sequence[int]) -> jax.Array:
-    if array.shape == tuple(shape):
-        return array
-    return jnp.pad(array, [(0, new - old) for old, new in zip(array.shape, shape, strict=True)])
-
-
-def conv(
-    x: jax.Array,
-    w: jax.Array,
-    bias: jax.Array | None,
-    residual: jax.Array | None,
-    key: None,
-    spec: ConvSpec,
-    target: Target,
-) -> jax.Array:
+def conv(operands: Operands, spec: ConvSpec, target: Target) -> list[jax.Array]:
     from jaxconv.pallas import kernel  # Importing Pallas is slow, and most calls never need it.
 
-    inner = _kernel_spec(spec)
-    order = spec.layout.data_axes(x.ndim)
-
-    def volume(array: jax.Array) -> jax.Array:
-        return jnp.expand_dims(array.transpose(order), range(1, 4 - spec.geometry.rank))
-
+    inner, order = _kernel_spec(spec), spec.layout.data_axes(operands.x.ndim)
     unpadded = [
         Axis() if _kernel_pads(axis, dimension) else axis
         for dimension, axis in enumerate(volume_axes(spec))
     ]
-    x = _padded_to(padding.pad(volume(x), unpadded), inner.geometry.x_shape)
-    w = rounding.round_operand(w, spec.numerics.operands[1], spec.operand_formats[1])
-    w = jax.lax.collapse(w.transpose(spec.weight_layout.weight_axes(w.ndim)), 0, -2)
-    addends = {}
-    if bias is not None:
-        addends["bias"] = _padded_to(bias, _bias_shape(inner))
-    if residual is not None:
-        addends["residual"] = _padded_to(volume(residual), inner.geometry.y_shape)
-    w = _padded_to(w, _weight_shape(inner))
-    y = kernel.conv(x, w, addends, inner, choose_config(inner), target.interpreter)
-    y = y[..., : spec.geometry.out_channels]
-    return y.reshape(spec.geometry.y_shape).transpose(inverse(order))
+
+    def volume(array: jax.Array, axes: Sequence[Axis], channels: int) -> jax.Array:
+        array = jnp.expand_dims(array.transpose(order), range(1, 4 - spec.geometry.rank))
+        array = padding.pad(array, axes)
+        return padded_to(array, (*array.shape[:-1], channels))
+
+    def prepared(name: str, array: jax.Array) -> jax.Array:
+        if name in ("x", "history"):
+            return volume(array, unpadded, inner.geometry.in_channels)
+        if name == "residual":
+            return volume(array, (), inner.geometry.out_channels)
+        if name != "w":
+            return padded_to(array, _vector_shape(inner))
+        w = rounding.round_operand(array, spec.numerics.operands[1], spec.operand_formats[1])
+        w = jax.lax.collapse(w.transpose(spec.weight_layout.weight_axes(w.ndim)), 0, -2)
+        return padded_to(w, _weight_shape(inner))
+
+    ready = {name: prepared(name, getattr(operands, name)) for name in spec.operand_names}
+    results = kernel.conv(Operands(**ready), inner, _config(spec), target.interpreter)
+    shape = spec.geometry.y_shape
+    return [y[..., : shape[-1]].reshape(shape).transpose(inverse(order)) for y in results]

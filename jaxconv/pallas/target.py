@@ -34,6 +34,19 @@ class Target:
     interpreter: Interpreter | None = None
     compute_capability: str | None = None
 
+    def why_not_hopper(self) -> str | None:
+        if self.interpreter is None and self.platform != "cuda":
+            return (
+                f"the kernel needs a Hopper GPU, and this call is for {self.platform}; to simulate "
+                "one, make the call inside `with jaxconv.testing.interpret_pallas():`"
+            )
+        if self.interpreter is None and self.compute_capability not in (None, "9.0"):
+            return (
+                "the kernel needs a Hopper GPU (compute capability 9.0), and this one has "
+                f"{self.compute_capability}"
+            )
+        return None
+
 
 def target_for(platform: str, interpreter: Interpreter | None) -> Target:
     if platform == "cuda" and default_platform() == "cuda":

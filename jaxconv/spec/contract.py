@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxconv.spec import checks, contract_types, formats, subscripts
-from jaxconv.spec.conv import Shaped, addend_dtype
+from jaxconv.spec.conv import Shaped
+from jaxconv.spec.conv_arguments import addend_dtype
 from jaxconv.spec.geometry import INDEX_LIMIT
 from jaxconv.spec.numerics import Numerics, check_numerics
 from jaxconv.spec.summation import Sum

@@ -1,14 +1,15 @@
 """`ConvSpec`: everything about one convolution but the values of its arrays."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from jaxconv.spec import checks, formats
-from jaxconv.spec.activation import Activation, parse_activation
-from jaxconv.spec.geometry import INDEX_LIMIT, Geometry, build_axes
-from jaxconv.spec.layout import Layout, inverse, parse_layout
-from jaxconv.spec.numerics import Numerics, check_numerics
+from jaxconv.spec import formats, stream
+from jaxconv.spec.activation import Activation
+from jaxconv.spec.geometry import Geometry
+from jaxconv.spec.layout import Layout, inverse
+from jaxconv.spec.norm import NormSpec
+from jaxconv.spec.numerics import Numerics
+from jaxconv.spec.transposed import TransposedGeometry
 
 
 class Shaped(Protocol):
@@ -18,9 +19,28 @@ class Shaped(Protocol):
     def dtype(self) -> Any: ...
 
 
+class Operands(NamedTuple):
+    """The arrays of one call. Those that its spec lacks are None."""
+
+    x: Any
+    w: Any
+    bias: Any = None
+    residual: Any = None
+    gamma: Any = None
+    history: Any = None
+    key: Any = None
+
+
 @dataclasses.dataclass(frozen=True)
 class ConvSpec:
-    """`numerics` is resolved. A dtype of None means that the array is absent."""
+    """A dtype of None means that the array is absent.
+
+    Attributes:
+      numerics: Resolved.
+      returns_prenorm: Whether a second result skips step 6.
+      has_history: Whether an array stands in place of the first spatial axis's low padding.
+      reserved_bytes: The part of the workspace that passes around this call have taken.
+    """
 
     geometry: Geometry
     numerics: Numerics
@@ -32,6 +52,29 @@ class ConvSpec:
     layout: Layout = Layout.CHANNELS_LAST
     weight_layout: Layout = Layout.CHANNELS_LAST
     workspace_limit: int | None = None
+    norm: NormSpec | None = None
+    returns_prenorm: bool = False
+    has_history: bool = False
+    reserved_bytes: int = 0
+
+    @property
+    def operand_names(self) -> tuple[str, ...]:
+        """The fields of `Operands` that are present."""
+        optional = (self.bias_dtype, self.residual_dtype, self.norm, self.has_history)
+        flags = (True, True, *optional, self.numerics.rounding == "stochastic")
+        return tuple(name for name, flag in zip(Operands._fields, flags, strict=True) if flag)
+
+    @property
+    def gamma_dtype(self) -> str | None:
+        return None if self.norm is None else self.norm.gamma_dtype
+
+    @property
+    def results(self) -> int:
+        return 1 + self.returns_prenorm
+
+    @property
+    def is_transposed(self) -> bool:
+        return isinstance(self.geometry, TransposedGeometry)
 
     @property
     def operand_formats(self) -> tuple[str, str]:
@@ -42,22 +85,32 @@ class ConvSpec:
         """The type that steps 5 and 6 compute in."""
         if self.numerics.accumulator == "int32":
             return "int32"
-        addends = filter(None, (self.bias_dtype, self.residual_dtype))
-        return formats.promote("float32", self.numerics.accumulator, *addends)
+        others = (self.bias_dtype, self.residual_dtype, self.gamma_dtype)
+        return formats.promote("float32", self.numerics.accumulator, *filter(None, others))
 
     @property
     def is_bitwise(self) -> bool:
         """Whether the contract fixes every bit of the output, on any data."""
         is_smooth = self.activation is not None and self.activation.name in ("silu", "gelu")
-        return self.numerics.has_one_sum and not is_smooth
+        return self.numerics.has_one_sum and not is_smooth and self.norm is None
 
     @property
     def out_shape(self) -> tuple[int, ...]:
         return self.layout.stored(self.geometry.y_shape)
 
+    @property
+    def channel_axis(self) -> int:
+        return self.layout.data_axes(self.geometry.rank + 2)[-1]
+
+    @property
+    def history_shape(self) -> tuple[int, ...]:
+        axes = stream.of_history(self.geometry.axes)
+        return self.layout.stored(self.geometry.replace(axes=axes).x_shape)
+
     def type_of(self, name: str) -> tuple[tuple[int, ...], str]:
         """The shape and dtype of "x", "w" or the result "y"."""
-        w_shape = self.geometry.w_shape
+        is_swapped = self.is_transposed and self.weight_layout is Layout.CHANNELS_FIRST
+        w_shape = (self.adjoint() if is_swapped else self).geometry.w_shape
         w_axes = inverse(self.weight_layout.weight_axes(len(w_shape)))
         return {
             "x": (self.layout.stored(self.geometry.x_shape), self.x_dtype),
@@ -74,94 +127,29 @@ class ConvSpec:
     def with_batch(self, batch: int) -> "ConvSpec":
         return self.replace(geometry=self.geometry.replace(batch=batch))
 
-
-def spatial_rank(name: str, array: Shaped, layout: Layout) -> int:
-    rank = len(array.shape) - 2
-    if not 1 <= rank <= 3:
-        raise ValueError(
-            f"{name} has shape {array.shape}, but needs 3 to 5 axes, 1 to 3 of them spatial: "
-            f"{layout.description}. For a single item, add a batch axis with x[None]."
+    def without_epilogue(self) -> "ConvSpec":
+        """With no arrays in step 5, and no step 6."""
+        return self.replace(
+            bias_dtype=None, residual_dtype=None, activation=None, norm=None, returns_prenorm=False
         )
-    return rank
 
+    def joined(self) -> "ConvSpec":
+        """The convolution of the history and the chunk as one array."""
+        if not self.has_history:
+            return self
+        geometry = self.geometry.replace(axes=stream.joined(self.geometry.axes))
+        return self.replace(geometry=geometry, has_history=False)
 
-def build_conv_spec(
-    x: Shaped,
-    w: Shaped,
-    bias: Shaped | None = None,
-    *,
-    stride: Any = 1,
-    padding: Any = "valid",
-    padding_mode: Any = "zeros",
-    dilation: Any = 1,
-    groups: Any = 1,
-    layout: Any = "channels_last",
-    residual: Shaped | None = None,
-    activation: Any = None,
-    numerics: Any = Numerics(),
-    workspace_limit: Any = None,
-    packed: bool = False,
-) -> ConvSpec:
-    """Checks `conv`'s arguments. Packed weights are channels-last, whatever the layout."""
-    data_layout = parse_layout(layout)
-    weight_layout = Layout.CHANNELS_LAST if packed else data_layout
-    ndim = spatial_rank("x", x, data_layout) + 2
-    shapes = f"x has shape {x.shape} and w has shape {w.shape}"
-    if len(w.shape) != ndim:
-        raise ValueError(f"{shapes}, but they need as many axes: {data_layout.description}.")
-    if 0 in w.shape:
-        raise ValueError(f"w has shape {w.shape}; it needs at least one tap and one channel.")
-    batch, *sizes, in_channels = (x.shape[axis] for axis in data_layout.data_axes(ndim))
-    *kernel, per_group, out_channels = (w.shape[axis] for axis in weight_layout.weight_axes(ndim))
-    groups = checks.integer("groups", groups, least=1)
-    if in_channels != per_group * groups:
-        raise ValueError(
-            f"x has {in_channels} channels, but w takes {per_group} per group with groups={groups} "
-            f"({shapes}). Check the layout and groups: {data_layout.description}."
+    def adjoint(self) -> "ConvSpec":
+        """The convolution whose input gradient is this transposed one's steps 1 to 4.
+
+        Its y is this one's x, and its weights are channels-last.
+        """
+        assert isinstance(self.geometry, TransposedGeometry)
+        wide = formats.widened(self.numerics.accumulator)
+        return self.without_epilogue().replace(
+            geometry=self.geometry.adjoint,
+            numerics=self.numerics.unrounded(wide if self.x_dtype == "int8" else self.x_dtype),
+            x_dtype=wide,
+            weight_layout=Layout.CHANNELS_LAST,
         )
-    if out_channels % groups:
-        raise ValueError(
-            f"groups={groups} does not divide w's {out_channels} output channels; pass a common "
-            "divisor of the input and output channel counts."
-        )
-    if batch > INDEX_LIMIT:
-        raise ValueError(f"x has a batch of {batch}, too many for 32-bit indices; split it.")
-    axes = build_axes(
-        sizes, kernel, stride=stride, padding=padding, padding_mode=padding_mode, dilation=dilation
-    )
-    if workspace_limit is not None:
-        workspace_limit = checks.integer("workspace_limit", workspace_limit, least=0)
-    x_dtype = formats.array_dtype("x", x, (*formats.FLOAT_DTYPES, "int8"))
-    is_integer = x_dtype == "int8"
-    w_dtype = formats.array_dtype("w", w, ("int8",) if is_integer else formats.FLOAT_DTYPES)
-    addends = formats.INTEGER_DTYPES if is_integer else formats.FLOAT_DTYPES
-    parsed_activation = parse_activation(activation)
-    if is_integer and activation not in (None, "relu"):
-        raise ValueError(
-            f"activation={activation!r} has no integer form; pass 'relu', or convert the result "
-            "to a floating-point type and apply it then."
-        )
-    geometry = Geometry(batch, axes, in_channels, out_channels, groups)
-    out_shape = data_layout.stored(geometry.y_shape)
-    return ConvSpec(
-        geometry,
-        check_numerics(numerics).resolved(x_dtype, w_dtype),
-        x_dtype,
-        w_dtype,
-        addend_dtype("bias", bias, (out_channels,), "one value for each output channel", addends),
-        addend_dtype("residual", residual, out_shape, "the output's shape", addends),
-        parsed_activation,
-        data_layout,
-        weight_layout,
-        workspace_limit,
-    )
-
-
-def addend_dtype(
-    name: str, array: Shaped | None, shape: tuple[int, ...], why: str, dtypes: Sequence[str]
-) -> str | None:
-    if array is None:
-        return None
-    if tuple(array.shape) != shape:
-        raise ValueError(f"{name} has shape {array.shape}; pass shape {shape}, {why}.")
-    return formats.array_dtype(name, array, dtypes)

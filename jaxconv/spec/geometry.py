@@ -126,19 +126,14 @@ def build_axes(
 
     Errors name `array`, and count its axes from `first_axis`, or else count spatial axes.
     """
-    rank = len(sizes)
-    if isinstance(padding, str) and padding == "causal":
-        padding = ("causal", *("same",) * (rank - 1))
-    if rank == 1 and _is_pair(padding):  # With one axis, a bare pair can only be (low, high).
-        padding = (padding,)
-    axes = []
+    rank, axes = len(sizes), []
     for index, (size, taps, step, spacing, entry, mode) in enumerate(
         zip(
             sizes,
             kernel,
             checks.per_axis("stride", stride, rank),
             checks.per_axis("dilation", dilation, rank),
-            checks.per_axis("padding", padding, rank),
+            padding_entries(padding, rank),
             checks.per_axis("padding_mode", padding_mode, rank),
             strict=True,
         )
@@ -149,27 +144,35 @@ def build_axes(
             checks.integer("stride", step, least=1),
             checks.integer("dilation", spacing, least=1),
         )
-        low, high = _padding_amounts(entry, axis)
+        low, high = padding_amounts(entry, axis)
         mode = checks.choice("padding_mode", mode, PADDING_MODES)
         axis = dataclasses.replace(
             axis, low=low, high=high, mode=mode if max(low, high) > 0 else "zeros"
         )
         where = f"spatial axis {index}" if first_axis is None else f"axis {first_axis + index}"
-        _check_extent(axis, array, where)
+        check_extent(axis, array, where)
         axes.append(axis)
     return tuple(axes)
 
 
-def _is_pair(value: Any) -> bool:
+def padding_entries(padding: Any, rank: int) -> tuple[Any, ...]:
+    if isinstance(padding, str) and padding == "causal":
+        return ("causal", *("same",) * (rank - 1))
+    if rank == 1 and is_pair(padding):  # With one axis, a bare pair can only be (low, high).
+        return (padding,)
+    return checks.per_axis("padding", padding, rank)
+
+
+def is_pair(value: Any) -> bool:
     return (
         isinstance(value, list | tuple) and len(value) == 2 and all(map(checks.is_integer, value))
     )
 
 
-def _padding_amounts(entry: Any, axis: Axis) -> tuple[int, int]:
+def padding_amounts(entry: Any, axis: Axis) -> tuple[int, int]:
     if checks.is_integer(entry):
         return int(entry), int(entry)
-    if _is_pair(entry):
+    if is_pair(entry):
         return int(entry[0]), int(entry[1])
     if not isinstance(entry, str):
         raise TypeError(
@@ -184,7 +187,7 @@ def _padding_amounts(entry: Any, axis: Axis) -> tuple[int, int]:
     return (axis.span - 1 if name == "causal" else 0), 0
 
 
-def _check_extent(axis: Axis, array: str, where: str) -> None:
+def check_extent(axis: Axis, array: str, where: str) -> None:
     if axis.size == 0:
         raise ValueError(f"{array} has size 0 on {where}; a kernel needs something to slide over.")
     if axis.kernel == 0:

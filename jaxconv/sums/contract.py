@@ -40,7 +40,7 @@ def contract(
         reserved = 3 * places.size * formats.itemsize(spec.epilogue_dtype)
         flat = jnp.asarray((places.clip(0) * min(spec.every, INDEX_LIMIT)).astype(np.int32))
 
-    def finish(total: jax.Array, box: Box) -> jax.Array:
+    def finish(total: jax.Array, box: Box) -> list[jax.Array]:
         if places is None:
             index = noise.flat_index(spec.whole_shape, box.starts, box.sizes)
             addend = None if c is None else box.of(c)
@@ -48,11 +48,11 @@ def contract(
             index = box.of(flat)
             addend = None if c is None else _take(c, index)
         value = epilogue.scale_and_add(total, alpha, beta, addend, numerics)
-        return epilogue.store(value, numerics, None if key is None else noise.at(key, index))
+        return [epilogue.store(value, numerics, None if key is None else noise.at(key, index))]
 
     loop = Loop.of(looped, platform, reserved)
-    loop.plan()
-    y = loop.run(
+    loop.plan().within(spec.workspace_limit)
+    (y,) = loop.run(
         x, w, finish, None if alpha is None else for_numerics(numerics).comparable(alpha) == 0
     )
     if places is None:
@@ -65,15 +65,22 @@ def _take(array: jax.Array, index: jax.Array) -> jax.Array:
     return storage.read(lambda a, i: a.ravel().at[i].get(mode="promise_in_bounds"), array, index)
 
 
-def bilinear(
-    a: jax.Array, b: jax.Array, produce: str, spec: ContractSpec, platform: str
-) -> jax.Array:
-    """Makes "y", or the cotangent of "x" or "w", from its `OPERANDS`."""
-    a_dtype, b_dtype = a.dtype.name, b.dtype.name
-    dtype = spec.type_of(produce)[1]
+def bilinear_loop(
+    dtypes: tuple[str, str], produce: str, spec: ContractSpec, platform: str, reserved: int = 0
+) -> Loop:
+    """The loop that `bilinear` runs on operands of these types."""
     problem = spec.sum.producing(produce)
     split = phases.by_phase(problem, keep_order=spec.numerics.accumulate == "sequential")
-    inner = spec.replace(sum=split, x_dtype=a_dtype, w_dtype=b_dtype).with_numerics(out_dtype=dtype)
+    inner = spec.replace(sum=split, x_dtype=dtypes[0], w_dtype=dtypes[1])
+    return Loop.of(inner.with_numerics(out_dtype=spec.type_of(produce)[1]), platform, reserved)
+
+
+def bilinear(
+    a: jax.Array, b: jax.Array, produce: str, spec: ContractSpec, platform: str, reserved: int = 0
+) -> jax.Array:
+    """Makes "y", or the cotangent of "x" or "w", from its `OPERANDS`."""
+    loop = bilinear_loop((a.dtype.name, b.dtype.name), produce, spec, platform, reserved)
+    problem = spec.sum.producing(produce)
     a, b = a.reshape(problem.shape(problem.x)), b.reshape(problem.shape(problem.w))
-    y = Loop.of(inner, platform).run(a, b, lambda total, _: epilogue.store(total, inner.numerics))
+    (y,) = loop.run(a, b, lambda total, _: [epilogue.store(total, loop.spec.numerics)])
     return phases.crop(y, problem)

@@ -8,11 +8,12 @@ from jax import lax
 
 from jaxconv.numerics import epilogue, noise
 from jaxconv.spec.contract import ContractSpec
-from jaxconv.spec.conv import ConvSpec
+from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.layout import inverse
 from jaxconv.spec.plan import Plan
 from jaxconv.spec.summation import Sum, Window
 from jaxconv.sums.loop import Loop
+from jaxconv.xla import storage
 from jaxconv.xla.tiles import Box
 
 
@@ -64,39 +65,44 @@ def channel_labels(problem: Sum) -> tuple[str, ...]:
     return tuple(label for label in problem.y if label in ("group", "out"))
 
 
+def _loop(spec: ConvSpec, platform: str) -> Loop:
+    contraction = as_contraction(spec)
+    reserved = spec.reserved_bytes + spec.returns_prenorm * storage.blank_bytes(*spec.type_of("y"))
+    whole = channel_labels(contraction.sum) if spec.norm else ()
+    return Loop.of(contraction, platform, reserved, whole)
+
+
 def plan(spec: ConvSpec, platform: str) -> Plan:
-    loop = Loop.of(as_contraction(spec.with_batch(max(spec.geometry.batch, 1))), platform)
+    loop = _loop(spec.with_batch(max(spec.geometry.batch, 1)), platform)
     positions = list(loop.tile.values())[: 1 + spec.geometry.rank]
     channels = math.prod(loop.tile[label] for label in channel_labels(loop.spec.sum))
     return dataclasses.replace(loop.plan(), tile=(*positions, channels))
 
 
-def conv(
-    x: jax.Array,
-    w: jax.Array,
-    bias: jax.Array | None,
-    residual: jax.Array | None,
-    key: jax.Array | None,
-    spec: ConvSpec,
-    platform: str,
-) -> jax.Array:
-    contraction = as_contraction(spec)
-    problem, shape = contraction.sum, contraction.whole_shape
-    channels = [problem.y.index(label) for label in channel_labels(problem)]
+def conv(operands: Operands, spec: ConvSpec, platform: str) -> list[jax.Array]:
+    x, w, bias, residual, gamma, _, key = operands
+    loop = _loop(spec, platform)
+    problem, shape = loop.spec.sum, loop.spec.whole_shape
+    channels = tuple(map(problem.y.index, channel_labels(problem)))
     others = [axis for axis in range(len(shape)) if axis not in channels]
     # Reshaped out here, where it costs nothing: in the loop XLA might copy them for each tile.
     x, w = x.reshape(problem.shape(problem.x)), w.reshape(problem.shape(problem.w))
-    bias = None if bias is None else bias.reshape([shape[axis] for axis in channels])
+    bias, gamma = (
+        None if each is None else each.reshape([shape[axis] for axis in channels])
+        for each in (bias, gamma)
+    )
     residual = None if residual is None else residual.reshape(shape)
 
-    def finish(total: jax.Array, box: Box) -> jax.Array:
+    def finish(total: jax.Array, box: Box) -> list[jax.Array]:
         own = Box(*(tuple(each[axis] for axis in channels) for each in (box.starts, box.sizes)))
         return epilogue.apply(
             total,
             None if bias is None else lax.expand_dims(own.of(bias), others),
             None if residual is None else box.of(residual),
+            gamma,
+            channels,
             spec,
             None if key is None else noise.at(key, noise.flat_index(shape, box.starts, box.sizes)),
         )
 
-    return Loop.of(contraction, platform).run(x, w, finish).reshape(spec.out_shape)
+    return [y.reshape(spec.out_shape) for y in loop.run(x, w, finish, results=spec.results)]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxconv.spec.contract import ContractSpec
-from jaxconv.spec.plan import Plan, workspace_error
+from jaxconv.spec.plan import Plan
 from jaxconv.sums import blocks, exact, fast, sequential, tiling
 from jaxconv.sums.blocks import Block, Region
 from jaxconv.sums.summer import Summer
@@ -30,8 +30,10 @@ class Loop:
     reserved: int
 
     @classmethod
-    def of(cls, spec: ContractSpec, platform: str, reserved: int = 0) -> "Loop":
-        """`reserved` bytes of the workspace are the caller's."""
+    def of(
+        cls, spec: ContractSpec, platform: str, reserved: int = 0, whole: Sequence[str] = ()
+    ) -> "Loop":
+        """`reserved` bytes of the workspace are the caller's. No label in `whole` is split."""
         mode = "fast" if spec.numerics.accumulator == "int32" else spec.numerics.accumulate
         summer = _SUMMERS[mode](spec, platform)
         reserved += storage.blank_bytes(*spec.type_of("y"))
@@ -42,29 +44,25 @@ class Loop:
             limit = math.inf  # One dot, as in einsum.
         if platform == "cpu":
             limit = min(limit, _CPU_TILE_BYTES.get(mode, limit))
-        return cls(spec, summer, tiling.choose_tile(spec, summer, limit), reserved)
+        return cls(spec, summer, tiling.choose_tile(spec, summer, limit, whole), reserved)
 
     def plan(self) -> Plan:
-        """Raises ValueError if the caller's workspace limit cannot be met."""
-        limit = self.spec.workspace_limit
         needed = self.reserved + tiling.tile_bytes(self.spec, self.summer, self.tile)
-        if limit is not None and needed > limit:
-            raise workspace_error(limit, needed, "the smallest tile needs more")
         return Plan(self.summer.name, tuple(self.tile[label] for label in self.spec.sum.y), needed)
 
     def run(
         self,
         x: jax.Array | None,
         w: jax.Array | None,
-        finish: Callable[[jax.Array, Box], jax.Array],
+        finish: Callable[[jax.Array, Box], list[jax.Array]],
         skip: jax.Array | None = None,
-    ) -> jax.Array:
-        """Stores what `finish` makes of each tile's sums.
+        results: int = 1,
+    ) -> list[jax.Array]:
+        """Stores the `results` that `finish` makes of each tile's sums.
 
         The sums are +0, and x and w are not read, if either is None or if `skip` is true.
         """
         spec, problem = self.spec, self.spec.sum
-        y = storage.blank(*spec.type_of("y"))
         shape = tuple(self.tile[label] for label in problem.y)
 
         def no_terms(box: Box, scratch: Any) -> tuple[jax.Array, Any]:
@@ -82,8 +80,8 @@ class Loop:
 
             return self.summer.total(fold, shape, scratch)
 
-        def one_tile(box: Box, state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-            y, scratch = state
+        def one_tile(box: Box, state: tuple[list[jax.Array], Any]) -> tuple[list[jax.Array], Any]:
+            ys, scratch = state
             if x is None or w is None or problem.terms == 0:
                 total, scratch = no_terms(box, scratch)
             elif skip is None:
@@ -93,13 +91,13 @@ class Loop:
                     skip, lambda s: no_terms(box, s), lambda s: all_terms(box, s), scratch
                 )
             # The barrier keeps XLA from merging the epilogue into the sum, and moving a rounding.
-            part = finish(lax.optimization_barrier(total), box)
-            return storage.write(y, part, box.starts), scratch
+            parts = finish(lax.optimization_barrier(total), box)
+            pairs = zip(ys, parts, strict=True)
+            return [storage.write(y, part, box.starts) for y, part in pairs], scratch
 
-        state = y, self.summer.scratch(shape)
-        return tiles.for_each_overlapping_box(y.shape, shape, one_tile, state)[0].view(
-            spec.numerics.out_dtype
-        )
+        state = [storage.blank(*spec.type_of("y"))] * results, self.summer.scratch(shape)
+        ys, _ = tiles.for_each_overlapping_box(spec.whole_shape, shape, one_tile, state)
+        return [y.view(spec.numerics.out_dtype) for y in ys]
 
     def _for_each_chunk(
         self, labels: Sequence[str], region: Region, body: Callable[[Region, Any], Any], carry: Any

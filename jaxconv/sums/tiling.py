@@ -1,7 +1,7 @@
 """Choosing how much of each label of a sum to take at once."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from jaxconv.spec import formats
 from jaxconv.spec.contract import ContractSpec
@@ -35,8 +35,8 @@ def tile_bytes(spec: ContractSpec, summer: Summer, tile: Tile) -> int:
     return total
 
 
-def choose_tile(spec: ContractSpec, summer: Summer, limit: float) -> Tile:
-    """A tile within `limit`, or the smallest if none is.
+def choose_tile(spec: ContractSpec, summer: Summer, limit: float, whole: Collection[str]) -> Tile:
+    """A tile within `limit`, or the smallest if none is. It has all of each label in `whole`.
 
     Each step halves the label that adds least to the memory traffic of the whole sum. Summed labels
     are split from the outermost in, so that chunks keep the order of the terms.
@@ -53,7 +53,8 @@ def choose_tile(spec: ContractSpec, summer: Summer, limit: float) -> Tile:
     while True:
         splittable = [label for label in summed if tile[label] > 1][:1]
         if _count(summed, tile) <= (summer.most_terms or math.inf):
-            splittable = [label for label in spec.sum.y if tile[label] > 1] + splittable
+            outputs = [label for label in spec.sum.y if tile[label] > 1 and label not in whole]
+            splittable = outputs + splittable
             if not splittable or tile_bytes(spec, summer, tile) <= limit:
                 return tile
         halves = (

@@ -11,6 +11,7 @@ import jax
 from jaxconv.spec import formats
 from jaxconv.sweep import peers
 from jaxconv.sweep.case import Case
+from jaxconv.sweep.torch_process import Torch
 
 _SAMPLE_SECONDS = 0.05
 # Thread pools spin for a moment after their work, which would slow the next contender.
@@ -18,7 +19,7 @@ _PAUSE_SECONDS = 0.02
 
 
 def measure(
-    case: Case, implementations: Sequence[str], rounds: int, torch: peers.Torch | None
+    case: Case, implementations: Sequence[str], rounds: int, torch: Torch | None
 ) -> dict[str, dict[str, Any]]:
     """For each implementation, the figures of "forward" and, if checked, "forward_backward"."""
     arrays = jax.device_put(case.make_arrays("normal"))
@@ -62,10 +63,10 @@ def measure(
     return figures
 
 
-def _torch_dtypes(case: Case, torch: peers.Torch | None) -> list[str]:
-    if torch is None or not peers.is_plain_conv(case):
+def _torch_dtypes(case: Case, torch: Torch | None) -> list[str]:
+    if torch is None or not peers.is_plain_layer(case):
         return []
-    dtype = formats.promote(*case.spec().operand_formats)
+    dtype = peers.operand_dtype(case.spec())
     if jax.default_backend() != "cpu":
         return [dtype] if torch.has_cuda else []
     # Few CPUs have half-precision arithmetic, so float32 is what PyTorch's users run there.

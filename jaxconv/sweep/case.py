@@ -27,14 +27,10 @@ class Case(abc.ABC):
 
     CHECKS: ClassVar[tuple[str, ...]]
     IMPLEMENTATIONS: ClassVar[tuple[str, ...]]
+    UNUSED_KEYS: ClassVar[tuple[str, ...]] = ()  # Inherited fields that a config may not set.
 
     name: str
-    stride: Any = 1
-    padding: Any = "valid"
-    dilation: Any = 1
     dtype: str = "float32"
-    numerics: Any = dataclasses.field(default_factory=dict)
-    workspace_limit: int | None = None
     implementations: Any = ("xla",)
     patterns: Any = ("dyadic", "normal")
     checks: Any = ("forward",)
@@ -96,8 +92,13 @@ class Case(abc.ABC):
     def function(self, implementation: str, **changes: Any) -> Callable[[Arrays], Any]:
         """The call, as a function of what `prepared` returns."""
 
-    @abc.abstractmethod
-    def subject(self, arrays: Arrays, output: np.ndarray) -> Subject: ...
+    @property
+    def can_be_verified(self) -> bool:
+        """Whether it has a `subject`, for `verify`, `generate` and diagnosis."""
+        return False
+
+    def subject(self, arrays: Arrays, output: np.ndarray) -> Subject:
+        raise NotImplementedError(self.name)
 
     @abc.abstractmethod
     def essential_keywords(self) -> list[str]:
@@ -137,7 +138,8 @@ class Case(abc.ABC):
         if user_function.is_named(implementation):
             if user_function.not_taken(implementation, ["numerics"]):
                 reasons["fused"] = "it takes no numerics"
-            reasons["im2col"] = "that check is of jaxconv's own"
+            for check in ("im2col", "prenorm", "whole"):
+                reasons[check] = "that check is of jaxconv's own"
         return {check: why for check, why in reasons.items() if check in self.checks}
 
     def prepared(self, arrays: Arrays) -> Arrays:
@@ -166,13 +168,43 @@ class Case(abc.ABC):
         roles: list[Any] = [
             {"summed_axis": first},
             {"summed_axis": second, "terms": max(self.terms, 1)},
-            {},
-            {},
         ]
+        shapes = self.shapes()
+        roles += [{}] * (len(shapes) - 2)
         return {
             name: data.make(pattern, shape.shape, shape.dtype.name, source, **role)
-            for (name, shape), role in zip(self.shapes().items(), roles, strict=False)
+            for (name, shape), role in zip(shapes.items(), roles, strict=True)
         }
+
+    @property
+    def needs_x64(self) -> bool:
+        spec = self.spec()
+        dtypes = {shape.dtype.name for shape in self.shapes().values()}
+        dtypes |= {spec.epilogue_dtype, spec.numerics.out_dtype}
+        return not dtypes.isdisjoint(("float64", "complex128"))
+
+    def definition(self) -> dict[str, Any]:
+        """Everything that decides a result, whichever implementations are listed beside it."""
+        fields = dataclasses.asdict(self)
+        del fields["implementations"]
+        return fields
+
+    def digest(self) -> str:
+        """Leaves out defaults, so that adding a key to jaxconv does not orphan stored results."""
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        given = {key: value for key, value in self.definition().items() if value != defaults[key]}
+        return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SumCase(Case):
+    """A case that sums products."""
+
+    stride: Any = 1
+    padding: Any = "valid"
+    dilation: Any = 1
+    numerics: Any = dataclasses.field(default_factory=dict)
+    workspace_limit: int | None = None
 
     @property
     def key(self) -> np.ndarray:
@@ -197,24 +229,6 @@ class Case(abc.ABC):
         if "preset" in fields:
             return Numerics.preset(fields.pop("preset"), **fields)
         return Numerics(**fields)
-
-    @property
-    def needs_x64(self) -> bool:
-        spec = self.spec()
-        dtypes = {spec.x_dtype, spec.w_dtype, spec.epilogue_dtype, spec.numerics.out_dtype}
-        return not dtypes.isdisjoint(("float64", "complex128"))
-
-    def definition(self) -> dict[str, Any]:
-        """Everything that decides a result, whichever implementations are listed beside it."""
-        fields = dataclasses.asdict(self)
-        del fields["implementations"]
-        return fields
-
-    def digest(self) -> str:
-        """Leaves out defaults, so that adding a key to jaxconv does not orphan stored results."""
-        defaults = {field.name: field.default for field in dataclasses.fields(self)}
-        given = {key: value for key, value in self.definition().items() if value != defaults[key]}
-        return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def shaped(key: str, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:

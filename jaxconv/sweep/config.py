@@ -15,13 +15,22 @@ from typing import Any
 from jaxconv.spec import checks
 from jaxconv.sweep import problems
 from jaxconv.sweep.case import Case
+from jaxconv.sweep.causal_case import CausalCase
 from jaxconv.sweep.contraction_case import ContractionCase
 from jaxconv.sweep.conv_case import ConvCase
+from jaxconv.sweep.norm_case import NormCase
+from jaxconv.sweep.transposed_case import TransposedCase
 
 FORMAT_VERSION = 1
 MOST_CASES = 10_000
-KINDS: dict[str, type[Case]] = {"case": ConvCase, "contraction": ContractionCase}
-_TOML_START = re.compile(r"^[ \t]*(\[+ *|)(case|contraction|defaults)s? *[]=]", re.M)
+KINDS: dict[str, type[Case]] = {
+    "case": ConvCase,
+    "conv_transpose": TransposedCase,
+    "causal_conv": CausalCase,
+    "rms_norm": NormCase,
+    "contraction": ContractionCase,
+}
+_TOML_START = re.compile(rf"^[ \t]*(\[+ *|)({'|'.join(KINDS)}|defaults)s? *[]=]", re.M)
 type Grid = dict[str, list[Any]]
 
 
@@ -97,8 +106,8 @@ def _cases(
     tables = {heading: document.get(heading, []) for heading in KINDS}
     if not all(isinstance(each, list) for each in tables.values()) or not any(tables.values()):
         raise ValueError(
-            "there are no cases; start each with a line [[case]] or [[contraction]], in double "
-            "brackets."
+            "there are no cases; start each with a line [[case]], in double brackets, or with "
+            f"{', '.join(f'[[{heading}]]' for heading in list(KINDS)[1:])}."
         )
     tables["case"] = [
         each for table in tables["case"] for each in _imported(table, folder, on_unsupported)
@@ -144,7 +153,8 @@ def _imported(
 
 
 def _keys(*kinds: type[Case]) -> list[str]:
-    return [field.name for kind in kinds for field in dataclasses.fields(kind)]
+    fields = ((kind, field.name) for kind in kinds for field in dataclasses.fields(kind))
+    return [name for kind, name in fields if name not in kind.UNUSED_KEYS]
 
 
 def required_keys(kind: type[Case]) -> list[str]:
@@ -156,7 +166,7 @@ def required_keys(kind: type[Case]) -> list[str]:
 
 
 def _grid(kind: type[Case], table: Any, name: str, defaults: Grid) -> Grid:
-    """A default that only the other kind of case has is left for that kind."""
+    """A default that only other kinds of case have is left for them."""
     name = table.get("name", name) if isinstance(table, dict) else name
     with located(f"case {name!r}"):
         if not isinstance(name, str):

@@ -11,7 +11,7 @@ import jaxconv
 from jaxconv.spec import checks
 from jaxconv.spec.contract import ContractSpec, build_contract_spec, check_scalar
 from jaxconv.sweep import user_function
-from jaxconv.sweep.case import Arrays, Case, shaped
+from jaxconv.sweep.case import Arrays, SumCase, shaped
 from jaxconv.verify.subject import ContractionSubject
 
 _OPTIONS = (
@@ -21,7 +21,7 @@ _OPTIONS = (
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ContractionCase(Case):
+class ContractionCase(SumCase):
     CHECKS: ClassVar = ("forward", "gradients", "repeat")
     IMPLEMENTATIONS: ClassVar = ("xla",)
 
@@ -85,6 +85,10 @@ class ContractionCase(Case):
             if label in problem.x and label in problem.w:
                 return problem.x.index(label), problem.w.index(label)
         return None, None
+
+    @property
+    def can_be_verified(self) -> bool:
+        return True
 
     def subject(self, arrays: Arrays, output: np.ndarray) -> ContractionSubject:
         return ContractionSubject(arrays, self.options | {"subscripts": self.subscripts}, output)

@@ -10,20 +10,22 @@ import numpy as np
 
 import jaxconv
 from jaxconv.ops.implementations import IMPLEMENTATIONS
-from jaxconv.spec import checks
-from jaxconv.spec.conv import ConvSpec, build_conv_spec
+from jaxconv.spec import checks, conv_arguments
+from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.layout import inverse, parse_layout
 from jaxconv.sweep import user_function
-from jaxconv.sweep.case import Arrays, Case, shaped
+from jaxconv.sweep.case import Arrays, SumCase, shaped
 from jaxconv.verify import orders
 from jaxconv.verify.subject import ConvSubject
 
+_CHECKS = ("forward", "gradients", "fused", "repeat", "batch", "im2col", "prenorm")
 _GEOMETRY_OPTIONS = ("stride", "padding", "padding_mode", "dilation", "layout")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ConvCase(Case):
-    CHECKS: ClassVar = ("forward", "gradients", "fused", "repeat", "batch", "im2col")
+class ConvCase(SumCase):
+    CHECKS: ClassVar[tuple[str, ...]] = _CHECKS
+    OP: ClassVar = "conv"
     IMPLEMENTATIONS: ClassVar = tuple(IMPLEMENTATIONS)
 
     size: Any
@@ -38,6 +40,7 @@ class ConvCase(Case):
     packed: bool = False
     bias: bool | str = False
     residual: bool | str = False
+    norm: Any = False
     activation: Any = "none"
     implementations: Any = IMPLEMENTATIONS
     samples: int | None = None
@@ -59,6 +62,8 @@ class ConvCase(Case):
                 "common divisor of in_channels and out_channels."
             )
         super().__post_init__()
+        if "prenorm" in self.checks and self.norm is False:
+            raise ValueError("checks has 'prenorm', but norm=false; set norm = true, or drop it.")
         for name in "xwy":
             self._order(name)
 
@@ -68,7 +73,7 @@ class ConvCase(Case):
 
     @property
     def options(self) -> dict[str, Any]:
-        """Keyword arguments for `conv` and for the oracle."""
+        """The keyword arguments that are not arrays."""
         return self.geometry_options | {
             "groups": self.groups,
             "activation": None if self.activation == "none" else self.activation,
@@ -76,8 +81,29 @@ class ConvCase(Case):
             "workspace_limit": self.workspace_limit,
         }
 
+    @property
+    def _norm_table(self) -> dict[str, Any]:
+        if not isinstance(self.norm, bool | dict):
+            raise TypeError(f"norm={self.norm!r}; pass true, or a table of eps, clamp and dtype.")
+        table = self.norm if isinstance(self.norm, dict) else {}
+        checks.known_keys(table, ("eps", "clamp", "dtype"))
+        return {"dtype": self.dtype} | table
+
+    def arguments(self, arrays: Arrays) -> dict[str, Any]:
+        """Keyword arguments for the function, `explain` and the oracle. A gamma brings the norm."""
+        arguments = arrays | self.options
+        if "gamma" in arrays:
+            fields = {key: value for key, value in self._norm_table.items() if key != "dtype"}
+            arguments["norm"] = jaxconv.Norm(arguments.pop("gamma"), **fields)
+        return arguments
+
+    def _weight_shape(self, kernel: list[int]) -> tuple[int, ...]:
+        shape = (*kernel, self.in_channels // self.groups, self.out_channels)
+        order = inverse(parse_layout(self.layout).weight_axes(len(shape)))
+        return tuple(shape[axis] for axis in order)
+
     def shapes(self) -> dict[str, Any]:
-        """x, w, and bias and residual if the case has them, in the case's layout."""
+        """x, w, and any bias, residual and gamma, in the case's layout."""
         sizes = self.size if isinstance(self.size, list) else [self.size]
         if not 1 <= len(sizes) <= 3:
             raise ValueError(f"size={self.size!r}; pass the sizes of 1 to 3 spatial axes.")
@@ -85,24 +111,21 @@ class ConvCase(Case):
         taps = checks.per_axis("kernel", self.kernel, len(sizes))
         kernel = [checks.integer("kernel", count, least=1) for count in taps]
         layout, dtype = parse_layout(self.layout), self.dtype
-        w_shape = (*kernel, self.in_channels // self.groups, self.out_channels)
         w_dtype = dtype if self.weight_dtype is None else self.weight_dtype
         shapes: dict[str, Any] = {
             "x": shaped("dtype", layout.stored((self.batch, *sizes, self.in_channels)), dtype),
-            "w": shaped(
-                "weight_dtype",
-                tuple(w_shape[axis] for axis in inverse(layout.weight_axes(len(w_shape)))),
-                w_dtype,
-            ),
+            "w": shaped("weight_dtype", self._weight_shape(kernel), w_dtype),
         }
-        out_shape = build_conv_spec(**shapes, **self.options).out_shape
+        out_shape = conv_arguments.BUILDERS[self.OP](**shapes, **self.options).out_shape
         for key, shape in (("bias", (self.out_channels,)), ("residual", out_shape)):
             if (value := getattr(self, key)) is not False:
                 shapes[key] = shaped(key, shape, dtype if value is True else value)
+        if self.norm is not False:
+            shapes["gamma"] = shaped("norm.dtype", (self.out_channels,), self._norm_table["dtype"])
         return shapes
 
     def spec(self) -> ConvSpec:
-        return build_conv_spec(**self.shapes(), **self.options)
+        return conv_arguments.BUILDERS[self.OP](**self.arguments(self.shapes()))
 
     @property
     def terms(self) -> int:
@@ -145,13 +168,18 @@ class ConvCase(Case):
             return array
         return orders.moved(array, self._order(name), self._layout_orders[name])
 
+    @property
+    def can_be_verified(self) -> bool:
+        return self.OP == "conv" and self.norm is False
+
     def subject(self, arrays: Arrays, output: np.ndarray) -> ConvSubject:
         return ConvSubject(arrays, self.options | {"key": self.key}, output, self.orders)
 
     def _user_keywords(self) -> dict[str, Any]:
         """Each in one form, so that a user's function has nothing to parse."""
-        axes = self.spec().geometry.axes
+        axes, norm = self.spec().geometry.axes, self.spec().norm
         return {key: value for key, value in self.options.items() if key != "workspace_limit"} | {
+            **({"eps": norm.eps, "clamp": norm.clamp} if norm else {}),
             "stride": tuple(axis.stride for axis in axes),
             "dilation": tuple(axis.dilation for axis in axes),
             "padding": tuple((axis.low, axis.high) for axis in axes),
@@ -167,6 +195,8 @@ class ConvCase(Case):
             "padding": any(axis.low or axis.high for axis in axes),
             "padding_mode": any(axis.mode != "zeros" for axis in axes),
             "groups": self.groups > 1,
+            "eps": isinstance(self.norm, dict) and "eps" in self.norm,
+            "clamp": self._norm_table.get("clamp", False),
             "activation": self.activation != "none",
         }
         return [*list(self.shapes())[2:], *filter(needs.get, needs)]
@@ -180,14 +210,19 @@ class ConvCase(Case):
     def function(self, implementation: str, **changes: Any) -> Callable[[Arrays], Any]:
         if user_function.is_named(implementation):
             return functools.partial(self._call_user, implementation, changes)
-        options: Any = self.options | {"key": self.key, "implementation": implementation} | changes
-        return lambda arrays: jaxconv.conv(**arrays, **options)
+        changes = {"key": self.key, "implementation": implementation} | changes
+        return lambda arrays: self._call(self.arguments(arrays) | changes)
+
+    def _call(self, arguments: dict[str, Any]) -> Any:
+        return getattr(jaxconv, self.OP)(**arguments)
+
+    def explain(self, implementation: str | None, **changes: Any) -> jaxconv.Explanation:
+        arguments = self.arguments(jax.eval_shape(self.prepared, self.shapes())) | changes
+        return jaxconv.explain(**arguments, op=self.OP, implementation=implementation)
 
     def why_unsupported(self, implementation: str) -> str | None:
         if user_function.is_named(implementation):
             if self.packed:
                 return "only jaxconv reads packed weights"
             return super().why_unsupported(implementation)
-        arrays = jax.eval_shape(self.prepared, self.shapes())
-        explanation = jaxconv.explain(**arrays, **self.options, implementation=implementation)
-        return explanation.why_not.get(implementation)
+        return self.explain(implementation).why_not.get(implementation)

@@ -13,6 +13,7 @@ from jaxconv.sweep.case import Arrays
 from jaxconv.sweep.conv_case import ConvCase
 from jaxconv.sweep.trial import Trial
 from jaxconv.testing import bounds, data, oracle, rounding
+from jaxconv.testing.convolution import Problem
 from jaxconv.testing.report import ValidationReport
 
 _BATCH_NMSE = 1e-7
@@ -22,19 +23,19 @@ class ConvTrial(Trial):
     case: ConvCase
 
     @functools.cached_property
-    def problem(self) -> oracle.Problem:
+    def problem(self) -> Problem:
         case, positions = self.case, None
         if case.samples is not None:
             extents = self.spec.geometry.y_shape[:-1]
             positions = data.sample_positions(extents, case.samples, data.stream(case.seed, 2))
-        arrays = {"bias": None} | self.arrays
-        return oracle.Problem.build(**arrays, positions=positions, key=case.key, **case.options)
+        arguments = {"bias": None} | case.arguments(self.arrays)
+        return oracle.problem_of(**arguments, positions=positions, op=case.OP, key=case.key)
 
     def _has_exact_epilogue(self, backward: bool) -> bool:
         activation = self.spec.activation
         # A slope would leave the terms of a fast backward sum too long to add exactly.
         leaky = ["leaky_relu"] * (self.spec.numerics.is_portable or not backward)
-        return activation is None or activation.name in ("relu", *leaky)
+        return not self.spec.norm and (activation is None or activation.name in ("relu", *leaky))
 
     def _compared(self, y: np.ndarray) -> np.ndarray:
         is_sampled = self.problem.sampled and y.shape == self.spec.out_shape
@@ -58,16 +59,35 @@ class ConvTrial(Trial):
     def _check_fused(self, name: str, kind: str, y: np.ndarray, report: ValidationReport) -> None:
         """The implementation's own bare sums, then steps 4, 5, 7 and 8 one by one in NumPy."""
         numerics = self.spec.numerics
-        if self.spec.activation is not None:
-            y = self._call(kind, self.arrays, activation=None)
+        if self.spec.activation or self.spec.norm:
+            y = self._without_step_six(kind)
         bare = numerics.unrounded(formats.widened(numerics.accumulator))
         if numerics.accumulate != "exact":  # There, step 4 is the sum's own rounding.
             bare = dataclasses.replace(bare, round_sum=None)
         operands = {key: self.arrays[key] for key in ("x", "w")}
         sums = self._call(kind, operands, numerics=bare, activation=None)
-        problem = dataclasses.replace(self.problem, spec=self.spec.replace(activation=None))
+        problem = self.problem.without_step_six()
         expected = problem.result(rounding.round_to(problem.gather(sums), numerics.round_sum))
         report.check_bitwise(name, problem.gather(y), expected, allow_all_zero=True)
+
+    def _without_step_six(self, kind: str) -> np.ndarray:
+        arrays = {key: array for key, array in self.arrays.items() if key != "gamma"}
+        return self._call(kind, arrays, activation=None)
+
+    def _check_prenorm(self, name: str, kind: str, y: np.ndarray, report: ValidationReport) -> None:
+        result, prenorm = self._call(kind, self.arrays, return_prenorm=True)
+        self._compare(f"{name}, result", self._compared(result), *self._expected, report)
+        problem = self.problem.without_step_six()
+        bound = bounds.forward_bound(problem)
+        self._compare(name, problem.gather(prenorm), problem.result(), bound, report)
+
+    def _check_whole(self, name: str, kind: str, y: np.ndarray, report: ValidationReport) -> None:
+        """A stream's chunks against one call on all of it."""
+        whole = self._call(kind, self.arrays, chunks=None)
+        if self.spec.numerics.has_one_sum or kind == "pallas":
+            report.check_bitwise(name, y, whole, allow_all_zero=True)
+        else:
+            self._compare(name, self._compared(whole), *self._expected, report)
 
     def _check_batch(self, name: str, kind: str, y: np.ndarray, report: ValidationReport) -> None:
         numerics = self.spec.numerics

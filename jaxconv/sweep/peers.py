@@ -1,10 +1,6 @@
-"""What a benchmark compares with: plain JAX, and PyTorch in a process of its own."""
+"""What a benchmark compares with in JAX."""
 
 import dataclasses
-import functools
-import json
-import pathlib
-import subprocess
 from collections.abc import Callable
 from typing import Any
 
@@ -15,24 +11,26 @@ from jax import lax
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.layout import Layout
+from jaxconv.spec.norm import RmsNormSpec
 from jaxconv.sweep.case import Arrays, Case
 from jaxconv.sweep.contraction_case import ContractionCase
-from jaxconv.sweep.conv_case import ConvCase
 from jaxconv.xla import padding
 
 
-def is_plain_conv(case: Case) -> bool:
-    """Whether it is a layer that `lax` and PyTorch can run."""
-    numerics = case.spec().numerics
-    return (
-        isinstance(case, ConvCase) and not numerics.is_portable and numerics.accumulator != "int32"
-    )
+def is_plain_layer(case: Case) -> bool:
+    """Whether `lax` and PyTorch can run it."""
+    return not isinstance(case, ContractionCase) and not case.spec().numerics.has_one_sum
+
+
+def operand_dtype(spec: ConvSpec | RmsNormSpec) -> str:
+    operands = spec.operand_formats if isinstance(spec, ConvSpec) else [spec.x_dtype]
+    return formats.promote(*operands)
 
 
 def in_jax(case: Case) -> dict[str, Callable[[Arrays], jax.Array]]:
     """The portable modes are timed beside the fast one, and samples beside the whole output."""
     spec = case.spec()
-    if is_plain_conv(case):
+    if is_plain_layer(case):
         return {"lax": plain_lax(spec)}
     if spec.numerics.is_portable:
         wide = formats.widened(spec.numerics.accumulator)
@@ -65,78 +63,62 @@ def plain_einsum(case: ContractionCase) -> Callable[[Arrays], jax.Array]:
     return function
 
 
-def plain_lax(spec: ConvSpec) -> Callable[[dict[str, jax.Array]], jax.Array]:
-    """The layer as people write it: one convolution in the operands' type, then the epilogue."""
+def _plain_conv(x: jax.Array, w: jax.Array, spec: ConvSpec) -> jax.Array:
     axes, spatial = spec.geometry.axes, "DHW"[-spec.geometry.rank :]
-    first = spec.layout is Layout.CHANNELS_FIRST
+    first, groups = spec.layout is Layout.CHANNELS_FIRST, spec.geometry.groups
     data, weights = (f"NC{spatial}", f"OI{spatial}") if first else (f"N{spatial}C", f"{spatial}IO")
-    dtype = formats.promote(*spec.operand_formats)
-    pads_itself = all(axis.mode == "zeros" for axis in axes)
+    strides, amounts = [axis.stride for axis in axes], [(axis.low, axis.high) for axis in axes]
+    gaps = None
+    if spec.is_transposed:  # As `lax.conv_transpose` does it, by dilating x.
+        if first:
+            w = w.reshape(groups, -1, *w.shape[1:]).swapaxes(1, 2)
+            w = lax.collapse(w, 0, 2)
+        w = jnp.flip(w, [weights.index(axis) for axis in spatial])
+        amounts = [(axis.span - 1 - axis.low, axis.span - 1 - axis.high) for axis in axes]
+        gaps, strides = strides, [1] * len(axes)
+    elif any(axis.mode != "zeros" for axis in axes):
+        channels, amounts = spec.channel_axis, [(0, 0)] * len(axes)
+        x = jnp.moveaxis(padding.pad(jnp.moveaxis(x, channels, -1), axes), -1, channels)
+    return lax.conv_general_dilated(
+        x,
+        w,
+        strides,
+        amounts,
+        lhs_dilation=gaps,
+        rhs_dilation=[axis.dilation for axis in axes],
+        dimension_numbers=(data, weights, data),
+        feature_group_count=groups,
+        precision="highest" if x.dtype == "float32" else None,  # As for jaxconv: not TF32.
+    )
 
-    def layer(arrays: dict[str, jax.Array]) -> jax.Array:
-        x = arrays["x"].astype(dtype)
-        if not pads_itself:
-            channels = 1 if first else -1
-            x = jnp.moveaxis(padding.pad(jnp.moveaxis(x, channels, -1), axes), -1, channels)
-        y = lax.conv_general_dilated(
-            x,
-            arrays["w"].astype(dtype),
-            [axis.stride for axis in axes],
-            [(axis.low, axis.high) for axis in axes] if pads_itself else "VALID",
-            rhs_dilation=[axis.dilation for axis in axes],
-            dimension_numbers=(data, weights, data),
-            feature_group_count=spec.geometry.groups,
-            precision="highest" if dtype == "float32" else None,  # As for jaxconv: not TF32.
-        )
+
+def _plain_step_six(y: jax.Array, arrays: Arrays, spec: ConvSpec | RmsNormSpec) -> jax.Array:
+    if norm := spec.norm:
+        y, axes = y.astype(spec.epilogue_dtype), (spec.channel_axis,)
+        mean = jnp.mean(y * y, axes, keepdims=True)
+        y = y * lax.rsqrt(jnp.maximum(mean, norm.floor) if norm.clamp else mean + norm.eps)
+        y = y * lax.broadcast_in_dim(arrays["gamma"], y.shape, axes)
+    if activation := spec.activation:
+        options: Any = {
+            "gelu": {"approximate": False},
+            "leaky_relu": {"negative_slope": activation.negative_slope},
+        }
+        y = getattr(jax.nn, activation.name)(y, **options.get(activation.name, {}))
+    return y.astype(spec.numerics.out_dtype)
+
+
+def plain_lax(spec: ConvSpec | RmsNormSpec) -> Callable[[Arrays], jax.Array]:
+    """The layer as people write it: one convolution in the operands' type, then the epilogue."""
+
+    def layer(arrays: Arrays) -> jax.Array:
+        y = arrays["x"]
+        if isinstance(spec, ConvSpec):
+            dtype = operand_dtype(spec)
+            y = _plain_conv(y.astype(dtype), arrays["w"].astype(dtype), spec)
         if "bias" in arrays:
-            y = y + lax.broadcast_in_dim(arrays["bias"], y.shape, (data.index("C"),))
+            y = y + lax.broadcast_in_dim(arrays["bias"], y.shape, (spec.channel_axis,))
         if "residual" in arrays:
             y = y + arrays["residual"]
-        if activation := spec.activation:
-            options: Any = {
-                "gelu": {"approximate": False},
-                "leaky_relu": {"negative_slope": activation.negative_slope},
-            }
-            y = getattr(jax.nn, activation.name)(y, **options.get(activation.name, {}))
-        return y.astype(spec.numerics.out_dtype)
+        return _plain_step_six(y, arrays, spec)
 
     return layer
-
-
-class Torch:
-    """Talks to `torch_peer.py`, so PyTorch may be installed for any Python."""
-
-    def __init__(self, python: str) -> None:
-        # -P keeps the script's folder, whose modules shadow others, off the path.
-        command = [python, "-P", str(pathlib.Path(__file__).with_name("torch_peer.py"))]
-        self._process: Any = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        )
-        self.version, self.has_cuda = self._read()
-
-    def timer(self, spec: ConvSpec, dtype: str, device: str, backward: bool) -> Callable[[], float]:
-        """Prepares a layer, and returns a function that times it. It replaces one of that dtype."""
-        layer = dataclasses.asdict(spec.geometry) | {
-            "bias": spec.bias_dtype is not None,
-            "residual": spec.residual_dtype is not None,
-            "activation": spec.activation and dataclasses.asdict(spec.activation),
-        }
-        self._ask(dtype=dtype, device=device, backward=backward, layer=layer)
-        return functools.partial(self._ask, dtype=dtype)
-
-    def _ask(self, **request: Any) -> Any:
-        print(json.dumps(request), file=self._process.stdin, flush=True)
-        return self._read()
-
-    def _read(self) -> Any:
-        line = self._process.stdout.readline()
-        if not line:
-            raise ChildProcessError("PyTorch's process ended; its message, if any, is above.")
-        reply = json.loads(line)
-        if "error" in reply:
-            raise ChildProcessError(reply["error"])
-        return reply["value"]
-
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None

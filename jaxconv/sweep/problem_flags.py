@@ -18,7 +18,7 @@ from jaxconv.sweep.conv_case import ConvCase
 
 _FOR_SWEEPS = (
     *("name", "implementations", "patterns", "checks", "flop_share", "samples", "interpret"),
-    *("packed", "workspace_limit"),
+    *("packed", "workspace_limit", "norm"),
 )
 _TYPES = {
     field.name: field.type
@@ -78,6 +78,11 @@ def build(base: Case | None, fields: dict[str, Any]) -> Case:
         raise ConfigError(
             f"{base.name!r} is a backward pass, and only forward outputs are read or written here; "
             "check gradients with `jaxconv sweep`."
+        )
+    if base is not None and not base.can_be_verified:
+        raise ConfigError(
+            f"{base.name!r} is not a contraction or a [[case]] without a norm, and only those are "
+            "read or written here; check your kernel with `jaxconv sweep --implementations`."
         )
     fields = dict(fields)
     kind = type(base) if base else ContractionCase if "subscripts" in fields else ConvCase

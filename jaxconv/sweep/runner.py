@@ -15,12 +15,15 @@ import jax
 import numpy as np
 
 import jaxconv
-from jaxconv.sweep import benchmark, peers, user_function
+from jaxconv.sweep import benchmark, user_function
 from jaxconv.sweep.case import Case
 from jaxconv.sweep.contraction_trial import ContractionTrial
 from jaxconv.sweep.conv_case import ConvCase
 from jaxconv.sweep.conv_trial import ConvTrial
+from jaxconv.sweep.norm_case import NormCase
+from jaxconv.sweep.norm_trial import NormTrial
 from jaxconv.sweep.results import Outcome
+from jaxconv.sweep.torch_process import Torch
 from jaxconv.sweep.trial import Trial
 from jaxconv.testing import ValidationReport, interpret_pallas
 
@@ -33,10 +36,10 @@ class Settings:
     torch_python: str | None = None
 
 
-_start_torch = functools.cache(peers.Torch)
+_start_torch = functools.cache(Torch)
 
 
-def _torch(settings: Settings) -> peers.Torch | None:
+def _torch(settings: Settings) -> Torch | None:
     if settings.torch_python is None:
         return None
     if not _start_torch(settings.torch_python).alive:
@@ -67,6 +70,8 @@ def _processor() -> str:
 
 
 def trial_of(case: Case, pattern: str, **options: Any) -> Trial:
+    if isinstance(case, NormCase):
+        return NormTrial(case, pattern, **options)
     return (ConvTrial if isinstance(case, ConvCase) else ContractionTrial)(case, pattern, **options)
 
 
@@ -110,7 +115,7 @@ def _outcome_before_running(case: Case, name: str) -> Outcome:
                 )
         except NotImplementedError as error:
             reason = str(error) or "it raised NotImplementedError"
-        if reason and name == "pallas" and isinstance(case, ConvCase):
+        if reason and name == "pallas" and isinstance(case, ConvCase | NormCase):
             with interpret_pallas():
                 reason = case.why_unsupported(name)
             outcome.interpreted = reason is None and case.interpret

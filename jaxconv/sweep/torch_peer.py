@@ -16,57 +16,79 @@ F = torch.nn.functional
 SAMPLE_SECONDS = 0.05
 
 
-def prepare(layer: Any, dtype: str, device: str, backward: bool, last: bool) -> Callable[[], None]:
+def convolve(x: Any, w: Any, bias: Any, layer: Any) -> Any:
     axes = layer["axes"]
     rank = len(axes)
-    memory_format = {2: torch.channels_last, 3: torch.channels_last_3d}.get(rank) if last else None
+    built_in = [axis["mode"] == "zeros" and axis["low"] == axis["high"] >= 0 for axis in axes]
+    options = {
+        "stride": [axis["stride"] for axis in axes],
+        "padding": [axis["low"] * own for axis, own in zip(axes, built_in, strict=True)],
+        "dilation": [axis["dilation"] for axis in axes],
+        "groups": layer["groups"],
+    }
 
-    def tensor(*shape: int) -> Any:
+    def pad(x: Any, sign: int) -> Any:
+        for index, axis in enumerate(axes):
+            if not built_in[index]:
+                amounts, at = [0] * 2 * rank, 2 * (rank - 1 - index)  # The last axis comes first.
+                amounts[at : at + 2] = sign * axis["low"], sign * axis["high"]
+                x = F.pad(x, amounts, "constant" if axis["mode"] == "zeros" else axis["mode"])
+        return x
+
+    if layer["transposed"]:
+        return pad(getattr(F, f"conv_transpose{rank}d")(x, w, bias, **options), -1)
+    return getattr(F, f"conv{rank}d")(pad(x, 1), w, bias, **options)
+
+
+def normalise(x: Any, gamma: Any, norm: Any) -> Any:
+    x = x.movedim(1, -1)
+    if norm["clamp"]:
+        x = F.normalize(x, dim=-1, eps=norm["eps"]) * (len(gamma) ** 0.5 * gamma)
+    else:
+        x = F.rms_norm(x, gamma.shape, gamma, norm["eps"])
+    return x.movedim(-1, 1)
+
+
+def input_shapes(layer: Any) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {}
+    if layer["norm"]:
+        shapes["gamma"] = (layer["norm"]["channels"],)
+    if "axes" not in layer:
+        return shapes | {"x": (layer["rows"], *shapes["gamma"])}
+    whole, grouped = layer["out_channels"], layer["in_channels"]
+    if layer["transposed"]:
+        whole, grouped = grouped, whole
+    shapes["x"] = (layer["batch"], layer["in_channels"], *layer["sizes"])
+    shapes["w"] = (whole, grouped // layer["groups"], *(axis["kernel"] for axis in layer["axes"]))
+    return shapes | ({"bias": (layer["out_channels"],)} if layer["bias"] else {})
+
+
+def prepare(layer: Any, dtype: str, device: str, backward: bool, last: bool) -> Callable[[], None]:
+    def tensor(shape: tuple[int, ...]) -> Any:
         values = torch.randn(shape, device=device).to(getattr(torch, dtype))
-        if memory_format and len(shape) > 1:
+        if last and len(shape) > 3:
+            memory_format = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
             values = values.contiguous(memory_format=memory_format)
         return values.requires_grad_(backward)
 
-    def each(key: str) -> list[int]:
-        return [axis[key] for axis in axes]
-
-    built_in = [axis["mode"] == "zeros" and axis["low"] == axis["high"] >= 0 for axis in axes]
-    inputs = {
-        "x": tensor(layer["batch"], layer["in_channels"], *each("size")),
-        "w": tensor(
-            layer["out_channels"], layer["in_channels"] // layer["groups"], *each("kernel")
-        ),
-    }
-    if layer["bias"]:
-        inputs["bias"] = tensor(layer["out_channels"])
+    inputs = {name: tensor(shape) for name, shape in input_shapes(layer).items()}
 
     def forward() -> Any:
-        x = inputs["x"]
-        for index, axis in enumerate(axes):
-            if not built_in[index]:
-                amounts = [0] * 2 * rank  # F.pad starts from the last axis.
-                amounts[2 * (rank - 1 - index) : 2 * (rank - index)] = axis["low"], axis["high"]
-                x = F.pad(x, amounts, "constant" if axis["mode"] == "zeros" else axis["mode"])
-        own = [low * allowed for low, allowed in zip(each("low"), built_in, strict=True)]
-        y = getattr(F, f"conv{rank}d")(
-            x,
-            inputs["w"],
-            inputs.get("bias"),
-            each("stride"),
-            own,
-            each("dilation"),
-            layer["groups"],
-        )
+        y = inputs["x"]
+        if "w" in inputs:
+            y = convolve(y, inputs["w"], inputs.get("bias"), layer)
         if "residual" in inputs:
             y = y + inputs["residual"]
+        if layer["norm"]:
+            y = normalise(y, inputs["gamma"], layer["norm"])
         if activation := layer["activation"]:
             slope = [activation["negative_slope"]] * (activation["name"] == "leaky_relu")
             y = getattr(F, activation["name"])(y, *slope)
         return y
 
-    cotangent = tensor(*forward().shape).detach()
-    if layer["residual"]:
-        inputs["residual"] = tensor(*cotangent.shape)
+    cotangent = tensor(forward().shape).detach()
+    if layer.get("residual"):
+        inputs["residual"] = tensor(cotangent.shape)
 
     def call() -> None:
         y = forward()

@@ -68,7 +68,7 @@ class Trial(abc.ABC):
     def verdict(self, y: np.ndarray) -> Verdict | None:
         """The diagnosis of an output, if it has the right shape and type."""
         wanted = self.case.output_type()
-        if (y.shape, y.dtype) != (wanted.shape, wanted.dtype):
+        if not self.case.can_be_verified or (y.shape, y.dtype) != (wanted.shape, wanted.dtype):
             return None
         subject = self.case.subject(self.arrays, y)
         count = _DIAGNOSED_PRODUCTS // (subject.columns * subject.terms)

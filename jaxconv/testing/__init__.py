@@ -1,7 +1,7 @@
 """Tools for checking convolutions: an oracle, error bounds, a report and a GPU simulator."""
 
 from jaxconv.testing import oracle
-from jaxconv.testing.bounds import contraction_error_bound, error_bound
+from jaxconv.testing.bounds import contraction_error_bound, error_bound, rms_norm_error_bound
 from jaxconv.testing.interpreter import interpret_pallas
 from jaxconv.testing.matching import assert_matches_reference
 from jaxconv.testing.report import CheckError, ValidationReport
@@ -14,4 +14,5 @@ __all__ = [
     "error_bound",
     "interpret_pallas",
     "oracle",
+    "rms_norm_error_bound",
 ]

@@ -12,26 +12,23 @@ import numpy as np
 
 from jaxconv.spec import formats
 from jaxconv.spec.numerics import Numerics
-from jaxconv.testing import oracle
+from jaxconv.testing import oracle, propagation
 from jaxconv.testing.contraction import Contraction
-from jaxconv.testing.oracle import Problem
-from jaxconv.testing.rounding import format_limits
+from jaxconv.testing.convolution import Problem
+from jaxconv.testing.normalised import NormProblem
+from jaxconv.testing.propagation import Near, after_rounding, sum_error
 
-# The error of step 6, in ULPs of its input.
-ACTIVATION_ULPS = 8
-_STEEPEST_SLOPE = 1.13  # GELU's; SiLU's is 1.10.
-_SHARPEST_CURVE = 0.8  # GELU's second derivative at zero; SiLU's is 0.5.
 _IN_FLOAT64 = Numerics(accumulator="float64")
 
 
 def error_bound(
-    x: Any, w: Any, bias: Any = None, *, positions: Any = None, **options: Any
+    x: Any, w: Any, bias: Any = None, *, positions: Any = None, op: str = "conv", **options: Any
 ) -> np.ndarray:
     """For each element of `oracle.conv` with these arguments, how far a correct result may lie.
 
     It is float64, and zero where the contract fixes every bit.
     """
-    problem = Problem.build(x, w, bias, positions, **options)
+    problem = oracle.problem_of(x, w, bias, positions, op, **options)
     return problem.as_output(forward_bound(problem))
 
 
@@ -42,21 +39,9 @@ def contraction_error_bound(
     return contraction_bound(Contraction.build(subscripts, a, b, c, **options))
 
 
-def _ulp(name: str) -> float:
-    return 2.0 ** -format_limits(name)[0]
-
-
-def _sum_error(magnitude: np.ndarray, terms: int, accumulator: str) -> np.ndarray:
-    # CPUs flush each subnormal product and partial sum to zero.
-    flushed = 2 * terms * 2.0 ** format_limits(accumulator)[1]
-    return magnitude * math.expm1((terms + 1) * math.log1p(_ulp(accumulator))) + flushed
-
-
-def _after_rounding(error: np.ndarray, value: np.ndarray, name: str | None) -> np.ndarray:
-    if name is None:
-        return error
-    least_normal = 2.0 ** format_limits(name)[1]
-    return error + _ulp(name) * np.maximum(np.abs(value) + error, least_normal)
+def rms_norm_error_bound(x: Any, gamma: Any, **options: Any) -> np.ndarray:
+    """As `error_bound`, for `oracle.rms_norm`."""
+    return norm_bound(NormProblem.build(x, gamma, **options))
 
 
 def _after_store(error: np.ndarray, value: np.ndarray, numerics: Numerics) -> np.ndarray:
@@ -64,25 +49,24 @@ def _after_store(error: np.ndarray, value: np.ndarray, numerics: Numerics) -> np
     if (
         numerics.rounding == "stochastic"
     ):  # A kernel with other random bits may round the other way.
-        error = _after_rounding(error, value, numerics.round_result or numerics.out_dtype)
-    error = _after_rounding(error, value, numerics.round_result)
-    error = _after_rounding(error, value, numerics.out_dtype)
+        error = after_rounding(error, value, numerics.round_result or numerics.out_dtype)
+    error = after_rounding(error, value, numerics.round_result)
+    error = after_rounding(error, value, numerics.out_dtype)
     return np.where(np.isfinite(error), error, 0)
 
 
-def _before_activation(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
-    """The value after step 5, near enough to size its roundings, and its error."""
+def _after_step_five(problem: Problem) -> Near:
     spec = problem.spec
     if spec.numerics.is_portable:
-        value = problem.before_activation(problem.rounded_sums)
-        return value, np.zeros_like(value)
+        value = problem.after_step_five(problem.rounded_sums)
+        return Near(value, np.zeros_like(value), spec.epilogue_dtype)
     value = problem.sums()
-    error = _sum_error(problem.sums(np.abs), spec.geometry.terms, spec.numerics.accumulator)
-    error = _after_rounding(error, value, spec.numerics.round_sum)
+    error = sum_error(problem.sums(np.abs), spec.geometry.terms, spec.numerics.accumulator)
+    error = after_rounding(error, value, spec.numerics.round_sum)
     for addend in problem.addends():
         value = value + addend
-        error = _after_rounding(error, value, spec.epilogue_dtype)
-    return value, error
+        error = after_rounding(error, value, spec.epilogue_dtype)
+    return Near(value, error, spec.epilogue_dtype)
 
 
 @np.errstate(all="ignore")
@@ -91,49 +75,61 @@ def forward_bound(problem: Problem) -> np.ndarray:
     spec = problem.spec
     if spec.is_bitwise:
         return np.zeros((len(problem.positions), spec.geometry.out_channels))
-    value, error = _before_activation(problem)
-    if spec.activation is not None:
-        steepest = max(_STEEPEST_SLOPE, abs(spec.activation.negative_slope))
-        own = ACTIVATION_ULPS * _ulp(spec.epilogue_dtype) * (np.abs(value) + error)
-        error = steepest * (error + own)
-        value = oracle.activate(value, spec.activation, spec.epilogue_dtype)
-    return _after_store(error, value, spec.numerics)
+    y = propagation.step_six(_after_step_five(problem), problem.norm, spec.activation)
+    return _after_store(y.error, y.value, spec.numerics)
 
 
+@np.errstate(all="ignore")
 def gradient_bounds(problem: Problem, cotangent: np.ndarray) -> dict[str, np.ndarray]:
     """A bound for each element of each gradient, given rows of the output's cotangent."""
-    spec = problem.spec
-    z, z_error = _before_activation(problem)
-    slope = np.abs(oracle.activation_slope(z, spec.activation))
-    slope_error = np.zeros_like(z)
-    if spec.activation is not None:
-        if spec.activation.name in ("silu", "gelu"):
-            slope_error = _SHARPEST_CURVE * z_error
-        else:  # Either side of the kink may be taken.
-            slope_error = (np.abs(z) <= z_error) * (1 + abs(spec.activation.negative_slope))
-        slope_error += ACTIVATION_ULPS * _ulp(spec.epilogue_dtype) * (1 + np.abs(z))
-    inherited = problem.adjoint(np.abs(cotangent) * slope_error, np.abs)
-    magnitudes = problem.adjoint(np.abs(cotangent) * (slope + slope_error), np.abs)
+    spec, z = problem.spec, _after_step_five(problem)
+    dz, dgamma = propagation.step_six_gradients(cotangent, z, problem.norm, spec.activation)
+    inherited, magnitudes = (problem.adjoint(each, np.abs) for each in (dz.error, dz.magnitude))
     # Padding that copies x lets every output of an axis read one input.
     copies = math.prod(axis.out for axis in spec.geometry.axes if axis.mode != "zeros")
     rows = len(problem.positions)
     x_terms = spec.geometry.taps * spec.geometry.out_channels * copies
     terms = {"x": x_terms, "w": rows, "bias": rows, "residual": 1}
-    return {
-        name: _after_rounding(
+    bounds = {
+        name: after_rounding(
             inherited[name]
-            + _sum_error(magnitude, terms[name] + 1, formats.widened(spec.numerics.accumulator)),
+            + sum_error(magnitude, terms[name] + 1, formats.widened(spec.numerics.accumulator)),
             magnitude,
             problem.dtype_of(name),
         )
         for name, magnitude in magnitudes.items()
+    }
+    if dgamma is not None:
+        bounds["gamma"] = after_rounding(dgamma.error, dgamma.value, spec.gamma_dtype)[0]
+    return bounds
+
+
+def _exact_input(problem: NormProblem) -> Near:
+    return Near(problem.x, np.zeros_like(problem.x), problem.spec.epilogue_dtype)
+
+
+@np.errstate(all="ignore")
+def norm_bound(problem: NormProblem) -> np.ndarray:
+    """A bound for each of `problem.result()`."""
+    y = propagation.step_six(_exact_input(problem), problem.norm, problem.spec.activation)
+    return problem.as_output(_after_store(y.error, y.value, problem.spec.numerics))
+
+
+@np.errstate(all="ignore")
+def norm_gradient_bounds(problem: NormProblem, cotangent: np.ndarray) -> dict[str, np.ndarray]:
+    spec, x = problem.spec, _exact_input(problem)
+    dx, dgamma = propagation.step_six_gradients(cotangent, x, problem.norm, spec.activation)
+    assert dgamma is not None
+    return {
+        "x": problem.as_output(after_rounding(dx.error, dx.value, spec.x_dtype)),
+        "gamma": after_rounding(dgamma.error, dgamma.value, spec.norm.gamma_dtype)[0],
     }
 
 
 def _contraction_sum_error(magnitude: np.ndarray, terms: int, accumulator: str) -> np.ndarray:
     # Each part of a complex sum has twice the terms, and there are two parts.
     parts = 2 if accumulator.startswith("complex") else 1
-    return parts * _sum_error(magnitude, parts * terms, accumulator)
+    return parts * sum_error(magnitude, parts * terms, accumulator)
 
 
 @np.errstate(all="ignore")
@@ -147,7 +143,7 @@ def contraction_bound(problem: Contraction) -> np.ndarray:
     value = np.abs(problem.sums(numerics))
     error, value = (
         abs(problem.alpha) * each
-        for each in (_after_rounding(error, value, numerics.round_sum), value)
+        for each in (after_rounding(error, value, numerics.round_sum), value)
     )
     if (addend := problem.addend()) is not None:
         value = value + np.abs(problem.beta * addend)
@@ -162,7 +158,7 @@ def contraction_gradient_bounds(
     spec = problem.spec
     terms = {"a": spec.sum.producing("x").terms, "b": spec.sum.producing("w").terms, "c": 1}
     return {
-        name: _after_rounding(
+        name: after_rounding(
             _contraction_sum_error(np.abs(magnitude), terms[name] + 1, spec.epilogue_dtype),
             magnitude,
             problem.arrays[name].dtype.name,

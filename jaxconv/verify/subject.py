@@ -12,8 +12,9 @@ import numpy as np
 import jaxconv
 from jaxconv.spec import formats
 from jaxconv.spec.numerics import Numerics
-from jaxconv.testing import bounds, data, oracle, rounding
+from jaxconv.testing import bounds, data, rounding
 from jaxconv.testing.contraction import Contraction
+from jaxconv.testing.convolution import Problem
 from jaxconv.verify import orders
 
 # The oracle's Python integers beat the compiler up to this many products.
@@ -125,10 +126,10 @@ class Subject(abc.ABC):
 class ConvSubject(Subject):
     """A row is one position of one batch item, and its columns are the channels."""
 
-    def _problem(self, picks: np.ndarray) -> oracle.Problem:
+    def _problem(self, picks: np.ndarray) -> Problem:
         positions = np.stack(np.unravel_index(picks, self._extents), axis=-1)
         arrays: Any = {"bias": None} | self.arrays
-        return oracle.Problem.build(**arrays, positions=positions, **self.options)
+        return Problem.build(**arrays, positions=positions, **self.options)
 
     @property
     def _channel_axis(self) -> int:

@@ -8,17 +8,20 @@ the taps, reversed, and no work is spent on the zeros that a dilated cotangent w
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxconv.numerics import rounding
-from jaxconv.spec.conv import ConvSpec
+from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.geometry import Axis, Geometry
 from jaxconv.spec.layout import Layout, inverse
-from jaxconv.xla import forward, padding
-from jaxconv.xla.method import Strategy
+from jaxconv.xla import padding, storage
+
+type Forward = Callable[[Operands, ConvSpec], list[jax.Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +32,11 @@ class _Phases:
     axis: Axis  # The convolution over the cotangent. Its kernel is 0 where no tap lands.
 
 
+def _blocks(axis: Axis) -> int:
+    return -(-axis.size // axis.stride)
+
+
 def _phases(axis: Axis) -> list[_Phases]:
-    blocks = -(-axis.size // axis.stride)
     dilation = axis.dilation // math.gcd(axis.stride, axis.dilation)
     taps = np.arange(axis.kernel)[::-1]
 
@@ -39,7 +45,7 @@ def _phases(axis: Axis) -> list[_Phases]:
         offsets = offsets[remainders == 0].tolist()
         if not offsets:
             return Axis(kernel=0), taps[:0]
-        low, high = -offsets[0], blocks + offsets[-1] - axis.out
+        low, high = -offsets[0], _blocks(axis) + offsets[-1] - axis.out
         return Axis(axis.out, len(offsets), 1, dilation, low, high), taps[remainders == 0]
 
     described = map(describe, range(min(axis.stride, axis.size)))
@@ -49,17 +55,42 @@ def _phases(axis: Axis) -> list[_Phases]:
     ]
 
 
-def input_gradient(
-    g: jax.Array, w: jax.Array, spec: ConvSpec, platform: str, strategy: Strategy
-) -> jax.Array:
+def _aligned(axis: Axis) -> Axis:
+    """The axis with some of its padding counted as input, if that takes fewer convolutions."""
+    shift = axis.low % axis.stride
+    moved = dataclasses.replace(axis, size=axis.size + shift, low=axis.low - shift)
+    return min(axis, moved, key=lambda each: len(_phases(each)))
+
+
+def _phase_spec(spec: ConvSpec, chosen: Iterable[_Phases], g_dtype: str) -> ConvSpec | None:
+    """The convolution for one choice of phases, or None if no tap lands on them."""
+    geometry, chosen = spec.geometry, tuple(chosen)
+    if any(phases.axis.kernel == 0 for phases in chosen):
+        return None
+    axes = tuple(phases.axis for phases in chosen)
+    channels = geometry.in_channels * math.prod(len(phases.taps) for phases in chosen)
+    return spec.replace(
+        geometry=Geometry(geometry.batch, axes, geometry.out_channels, channels, geometry.groups),
+        x_dtype=g_dtype,
+        weight_layout=Layout.CHANNELS_LAST,
+    ).with_numerics(out_dtype=spec.x_dtype)
+
+
+def phase_specs(spec: ConvSpec, g_dtype: str) -> list[ConvSpec]:
+    """The convolutions that `input_gradient` runs, one after another, if the padding is zeros."""
+    choices = itertools.product(*(_phases(_aligned(axis)) for axis in spec.geometry.axes))
+    return [each for chosen in choices if (each := _phase_spec(spec, chosen, g_dtype))]
+
+
+def input_gradient(g: jax.Array, w: jax.Array, spec: ConvSpec, forward: Forward) -> jax.Array:
     """The cotangent of x, from the cotangent `g` of the sums and channels-last weights."""
     geometry = spec.geometry
     if all(axis.mode == "zeros" for axis in geometry.axes):
-        return _zero_padded_gradient(g, w, spec, platform, strategy)
+        return _zero_padded_gradient(g, w, spec, forward)
     # Other modes copy x into the padding, so the padding's gradient is added back, unrounded.
     axes = tuple(axis.prepadded() for axis in geometry.axes)
     padded = spec.replace(geometry=geometry.replace(axes=axes), x_dtype=spec.numerics.accumulator)
-    gradient = _zero_padded_gradient(g, w, padded, platform, strategy)
+    gradient = _zero_padded_gradient(g, w, padded, forward)
     order = spec.layout.data_axes(g.ndim)
     fold = jax.linear_transpose(
         lambda x: padding.pad(x.transpose(order), geometry.axes).transpose(inverse(order)),
@@ -69,48 +100,45 @@ def input_gradient(
 
 
 def _zero_padded_gradient(
-    g: jax.Array, w: jax.Array, spec: ConvSpec, platform: str, strategy: Strategy
+    g: jax.Array, w: jax.Array, spec: ConvSpec, forward: Forward
 ) -> jax.Array:
     geometry, rank = spec.geometry, spec.geometry.rank
-    blocks = [-(-axis.size // axis.stride) for axis in geometry.axes]
-    order = spec.layout.data_axes(g.ndim)
+    axes = [_aligned(axis) for axis in geometry.axes]
+    blocks, order = [_blocks(axis) for axis in axes], spec.layout.data_axes(g.ndim)
 
     def gradient_of(chosen: tuple[_Phases, ...]) -> jax.Array:
         """Returns (N, *blocks, *phases, C) for the phases chosen so far and all the rest."""
         if len(chosen) < rank:
-            parts = [gradient_of((*chosen, each)) for each in _phases(geometry.axes[len(chosen)])]
+            parts = [gradient_of((*chosen, each)) for each in _phases(axes[len(chosen)])]
             return jnp.concatenate(parts, axis=1 + rank + len(chosen))
         counts = [len(phases.taps) for phases in chosen]
         shape = (geometry.batch, *blocks, *counts, geometry.in_channels)
-        if any(phases.axis.kernel == 0 for phases in chosen):
+        if (part := convolve(chosen)) is None:
             return jnp.zeros(shape, spec.x_dtype)
-        part = convolve(chosen).transpose(order)
-        part = part.reshape(geometry.batch, *blocks, geometry.groups, *counts, -1)
+        part = part.transpose(order).reshape(geometry.batch, *blocks, geometry.groups, *counts, -1)
         return jnp.moveaxis(part, 1 + rank, -2).reshape(shape)
 
-    def convolve(chosen: tuple[_Phases, ...]) -> jax.Array:
-        weights = _adjoint_weights(w, chosen, geometry.groups)
-        adjoint = spec.replace(
-            geometry=Geometry(
-                geometry.batch,
-                tuple(phases.axis for phases in chosen),
-                geometry.out_channels,
-                weights.shape[-1],
-                geometry.groups,
-            ),
-            x_dtype=g.dtype.name,
-            weight_layout=Layout.CHANNELS_LAST,
-        ).with_numerics(out_dtype=spec.x_dtype)
-        return forward.conv(g, weights, None, None, None, adjoint, platform, strategy)
+    def convolve(chosen: tuple[_Phases, ...]) -> jax.Array | None:
+        nonlocal g, w
+        if (inner := _phase_spec(spec, chosen, g.dtype.name)) is None:
+            return None
+        weights = storage.read(lambda w, _: _adjoint_weights(w, chosen, geometry.groups), w, None)
+        (part,) = forward(Operands(g, weights), inner)
+        if spec.workspace_limit is not None:  # One at a time, so that they share a workspace.
+            part, g, w = lax.optimization_barrier((part, g, w))
+        return part
 
-    if all(axis.stride == 1 for axis in geometry.axes):
-        return convolve(tuple(_phases(axis)[0] for axis in geometry.axes))
+    if all(axis.stride == 1 for axis in axes):
+        whole = convolve(tuple(_phases(axis)[0] for axis in axes))
+        assert whole is not None
+        return whole
     by_phase = gradient_of(())
     pairs = [(1 + dimension, 1 + rank + dimension) for dimension in range(rank)]
     interleaved = by_phase.transpose(0, *itertools.chain(*pairs), 1 + 2 * rank).reshape(
         geometry.batch, *(by_phase.shape[a] * by_phase.shape[b] for a, b in pairs), -1
     )
-    return interleaved[tuple(map(slice, geometry.x_shape))].transpose(inverse(order))
+    wanted = [slice(a.size - b.size, a.size) for a, b in zip(axes, geometry.axes, strict=True)]
+    return interleaved[:, *wanted].transpose(inverse(order))
 
 
 def _adjoint_weights(w: jax.Array, chosen: tuple[_Phases, ...], groups: int) -> jax.Array:

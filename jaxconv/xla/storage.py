@@ -5,6 +5,7 @@ and changes the bits of a NaN. And on x86, LLVM may copy bfloat16 values with a 
 flushes subnormals.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,17 +14,40 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxconv.numerics import bits
+from jaxconv.numerics import arithmetic, bits
 from jaxconv.spec.formats import FP8_DTYPES
+
+_MISHANDLED = ("bfloat16", *FP8_DTYPES)
 
 
 def read[T](copy: Callable[[jax.Array, T], jax.Array], array: jax.Array, where: T) -> jax.Array:
     """`copy(array, where)`, for a function that only copies elements or zeroes them."""
-    if array.dtype.name not in ("bfloat16", *FP8_DTYPES):
+    if array.dtype.name not in _MISHANDLED:
         return copy(array, where)
     # Tied to the loop's index, the bitcast stays in the loop and fuses with the copy.
     array, where = lax.optimization_barrier((array, where))
     return lax.bitcast_convert_type(copy(bits.of(array), where), array.dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def rearranged(copy: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    """As `read`, for several arrays of one type, and with a gradient."""
+    if arrays[0].dtype.name not in _MISHANDLED:
+        return copy(*arrays)
+    return lax.bitcast_convert_type(copy(*map(bits.of, arrays)), arrays[0].dtype)
+
+
+@rearranged.defjvp
+def _(copy: Callable[..., jax.Array], arrays: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return rearranged(copy, *arrays), rearranged_tangent(copy, *tangents)
+
+
+def rearranged_tangent(copy: Callable[..., jax.Array], *tangents: jax.Array) -> jax.Array:
+    """A bitcast has no transpose, so tangents are moved in float32."""
+    if tangents[0].dtype.name not in _MISHANDLED:
+        return copy(*tangents)
+    wide = (arithmetic.convert(each, "float32") for each in tangents)
+    return arithmetic.convert(copy(*wide), tangents[0].dtype.name)
 
 
 def blank(shape: Sequence[int], dtype: str) -> jax.Array:

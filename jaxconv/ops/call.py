@@ -1,0 +1,72 @@
+"""The way from a public convolution's arguments to its primitive."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+
+from jaxconv.ops import arrays, implementations
+from jaxconv.ops.fused import conv_p
+from jaxconv.ops.packing import PackedWeights
+from jaxconv.pallas.target import current_interpreter
+from jaxconv.spec import checks
+from jaxconv.spec.conv import ConvSpec, Operands
+from jaxconv.spec.norm import Norm
+
+# Arguments that no spec holds.
+UNCHECKED = ("key", "implementation")
+
+
+def check_keywords(function: Callable[..., Any], options: Collection[str]) -> None:
+    for option in options:
+        checks.choice("option", option, inspect.signature(function).parameters)
+
+
+def check(*arguments: Any, **options: Any) -> tuple[Operands, ConvSpec]:
+    """`read`, for a call that JAX is to run."""
+    operands, spec = read(*arguments, **options)
+    arrays.require_x64_for(accumulator=spec.numerics.accumulator, out_dtype=spec.numerics.out_dtype)
+    return operands, spec
+
+
+def read(
+    build_spec: Callable[..., ConvSpec],
+    accept: Callable[[str, Any], Any],
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    norm: Any = None,
+    **options: Any,
+) -> tuple[Operands, ConvSpec]:
+    """The arrays that are present, each passed through `accept`, and the call's spec."""
+    packed = isinstance(w, PackedWeights)
+    given = {"x": accept("x", x), "w": accept("w", w.values if packed else w)}
+    optional = {"bias": bias} | {name: options.pop(name, None) for name in ("residual", "history")}
+    given |= {name: accept(name, each) for name, each in optional.items() if each is not None}
+    gamma = None
+    if isinstance(norm, Norm):
+        norm = dataclasses.replace(norm, gamma=(gamma := accept("gamma", norm.gamma)))
+    spec = build_spec(**given, norm=norm, packed=packed, **options)
+    return Operands(**given, gamma=gamma), spec
+
+
+def run(operands: Operands, spec: ConvSpec, key: Any, implementation: Any) -> Any:
+    """The result, or the pair of them."""
+    operands = operands._replace(key=arrays.key_words(key, spec.numerics.rounding, spec.out_shape))
+    name = implementations.implementation_name(implementation)
+    results = _conv(
+        *(getattr(operands, each) for each in spec.operand_names),
+        spec=spec,
+        implementation=name,
+        interpreter=current_interpreter.value if name == "pallas" else None,
+    )
+    return tuple(results) if spec.returns_prenorm else results[0]
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "implementation", "interpreter"))
+def _conv(*operands: jax.Array, **params: Any) -> list[jax.Array]:
+    return conv_p.bind(*operands, **params)

@@ -1,0 +1,99 @@
+"""`causal_conv` and `initial_history`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxconv.ops import arrays, call
+from jaxconv.ops.conv import Padding
+from jaxconv.ops.packing import PackedWeights
+from jaxconv.spec.conv_arguments import build_causal_conv_spec
+from jaxconv.spec.norm import Norm
+from jaxconv.spec.numerics import Numerics
+from jaxconv.xla import history as histories
+
+_first_history = jax.jit(histories.first, static_argnums=1)
+_next_history = jax.jit(histories.after, static_argnums=2)
+
+
+def causal_conv(
+    x: ArrayLike,
+    w: ArrayLike | PackedWeights,
+    bias: ArrayLike | None = None,
+    *,
+    history: ArrayLike | None = None,
+    history_length: int | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: Padding = "same",
+    padding_mode: str | Sequence[str] = "zeros",
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    layout: str = "channels_last",
+    residual: ArrayLike | None = None,
+    activation: str | tuple[str, float] | None = None,
+    norm: Norm | None = None,
+    return_prenorm: bool = False,
+    numerics: Numerics = Numerics(),
+    key: jax.Array | None = None,
+    workspace_limit: int | None = None,
+    implementation: str | None = None,
+) -> tuple[Any, jax.Array]:
+    """Convolves one chunk of a stream that runs along the first spatial axis.
+
+    The outputs of successive chunks, joined, are those of `conv` with causal padding on the whole
+    stream. Arguments that are not listed here are `conv`'s.
+
+    Args:
+      x: A chunk of any length that the first axis's stride divides.
+      history: What the last call returned, or None to start a stream.
+      history_length: The causal padding. It is dilation * (k - 1) by default, and may be up to
+        stride - 1 shorter, as in EnCodec.
+      padding: For the other spatial axes: one entry, or one for each of them.
+      padding_mode: One mode, or one for each spatial axis. The first axis's starts a stream, and
+        must then be "zeros" or "replicate".
+
+    Returns:
+      What `conv` would, and the next history: the last `history_length` inputs, in x's layout and
+      dtype. Its shape does not depend on the chunk's length.
+    """
+    operands, spec = call.check(
+        build_causal_conv_spec,
+        arrays.as_array,
+        x,
+        w,
+        bias,
+        history=history,
+        history_length=history_length,
+        stride=stride,
+        padding=padding,
+        padding_mode=padding_mode,
+        dilation=dilation,
+        groups=groups,
+        layout=layout,
+        residual=residual,
+        activation=activation,
+        norm=norm,
+        return_prenorm=return_prenorm,
+        numerics=numerics,
+        workspace_limit=workspace_limit,
+    )
+    y = call.run(operands, spec, key, implementation)
+    return y, _next_history(operands.history, operands.x, spec)
+
+
+def initial_history(x: ArrayLike, w: ArrayLike | PackedWeights, **options: Any) -> jax.Array:
+    """The history that `history=None` stands for, as an array that can be a `lax.scan`'s carry.
+
+    Args:
+      x: The stream's first chunk.
+      w: The weights, of which only the shape is read.
+      **options: `causal_conv`'s other keyword arguments.
+    """
+    call.check_keywords(causal_conv, options)
+    if options.get("history") is not None:
+        raise TypeError("history is an array, but initial_history makes one; leave it out.")
+    options = {name: each for name, each in options.items() if name not in call.UNCHECKED}
+    operands, spec = call.check(build_causal_conv_spec, arrays.as_array, x, w, **options)
+    return _first_history(operands.x, spec)

@@ -1,0 +1,108 @@
+"""`rms_norm`, and its primitive."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad, batching
+from jax.typing import ArrayLike
+
+from jaxconv.numerics.arithmetic import NATIVE
+from jaxconv.ops import arrays, implementations, primitive
+from jaxconv.ops.implementations import NORM_IMPLEMENTATIONS
+from jaxconv.pallas.target import Interpreter, current_interpreter, target_for
+from jaxconv.spec.layout import Layout
+from jaxconv.spec.norm import RmsNormSpec, build_rms_norm_spec
+from jaxconv.xla import norm
+
+
+def rms_norm(
+    x: ArrayLike,
+    gamma: ArrayLike,
+    *,
+    eps: float = 1e-8,
+    clamp: bool = False,
+    activation: str | tuple[str, float] | None = None,
+    layout: str = "channels_last",
+    out_dtype: Any = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """Normalises over channels: activation(x / sqrt(mean(x**2) + eps) * gamma).
+
+    It computes in float32 (float64 if x or gamma is), and rounds once, to nearest.
+
+    Args:
+      x: (..., C), or (N, C, ...) if channels-first, of any floating-point type.
+      gamma: (C,).
+      eps: A Python number.
+      clamp: Use x / max(norm(x), eps) * sqrt(C) * gamma instead, as Wan does with eps=1e-12.
+      activation: As for `conv`.
+      layout: "channels_last" or "channels_first".
+      out_dtype: Any floating-point type. By default x's, or float32 if that is fp8.
+      implementation: "reference", "xla", "pallas", or None for the best one known to be right.
+
+    Raises:
+      ValueError, TypeError: An argument is wrong.
+      NotImplementedError: The implementation cannot run this call.
+    """
+    x, gamma = arrays.as_array("x", x), arrays.as_array("gamma", gamma)
+    spec = build_rms_norm_spec(
+        x, gamma, eps=eps, clamp=clamp, activation=activation, layout=layout, out_dtype=out_dtype
+    )
+    arrays.require_x64_for(out_dtype=spec.out_dtype)
+    name = implementations.implementation_name(implementation, NORM_IMPLEMENTATIONS)
+    interpreter = current_interpreter.value if name == "pallas" else None
+    return _rms_norm(x, gamma, spec=spec, implementation=name, interpreter=interpreter)
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "implementation", "interpreter"))
+def _rms_norm(x: jax.Array, gamma: jax.Array, **params: Any) -> jax.Array:
+    return norm_p.bind(x, gamma, **params)
+
+
+def _compute(
+    x: jax.Array,
+    gamma: jax.Array,
+    *,
+    spec: RmsNormSpec,
+    implementation: str,
+    interpreter: Interpreter | None,
+    platform: str,
+) -> jax.Array:
+    chosen, target = NORM_IMPLEMENTATIONS[implementation], target_for(platform, interpreter)
+    implementations.require_support(implementation, chosen.why_unsupported(spec, target))
+    return chosen.run(x, gamma, spec, target) if x.size else jnp.zeros(x.shape, spec.out_dtype)
+
+
+norm_p = primitive.define("jaxconv_rms_norm", _compute)
+
+
+@norm_p.def_effectful_abstract_eval
+def _abstract_eval(x: Any, _: Any, *, spec: RmsNormSpec, interpreter: Any, **__: Any) -> Any:
+    effects = interpreter.effects if interpreter else frozenset()
+    return primitive.result_type(x, spec.out_shape, spec.out_dtype), effects
+
+
+def _jvp(primals: Any, tangents: Any, *, spec: RmsNormSpec, **params: Any) -> Any:
+    @jax.checkpoint  # Keeping x costs less than keeping several wide arrays made from it.
+    def value(*operands: jax.Array) -> jax.Array:
+        x, gamma = (NATIVE.convert_tangent(each, spec.epilogue_dtype) for each in operands)
+        return NATIVE.convert_tangent(norm.unrounded(x, gamma, spec), spec.out_dtype)
+
+    tangent = primitive.jvp_of(value, primals, tangents)[1]
+    return norm_p.bind(*primals, spec=spec, **params), tangent
+
+
+def _batch(operands: Any, dims: Any, *, spec: RmsNormSpec, **params: Any) -> tuple[jax.Array, int]:
+    if dims[1] is not None:
+        return primitive.batch_by_loop(norm_p, operands, dims, params | {"spec": spec})
+    place = 2 if spec.layout is Layout.CHANNELS_FIRST else 0  # Anywhere that keeps C in its place.
+    x = jnp.moveaxis(operands[0], dims[0], place)
+    larger = dataclasses.replace(spec, out_shape=x.shape)
+    return norm_p.bind(x, operands[1], spec=larger, **params), place
+
+
+ad.primitive_jvps[norm_p] = _jvp
+batching.primitive_batchers[norm_p] = _batch

@@ -1,0 +1,83 @@
+"""The tangent of a convolution's steps 1 to 5, with their roundings left out."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxconv.numerics import arithmetic
+from jaxconv.ops import bilinear, transposed
+from jaxconv.ops.round_to import round_to
+from jaxconv.spec import formats
+from jaxconv.spec.conv import ConvSpec
+from jaxconv.spec.geometry import Axis, Geometry
+from jaxconv.sums import conv as sums
+from jaxconv.xla import history, storage
+from jaxconv.xla.method import Strategy
+
+type Arrays = dict[str, jax.Array]
+
+
+def of_steps_one_to_five(
+    primals: Arrays, tangents: Arrays, spec: ConvSpec, strategy: Strategy
+) -> jax.Array:
+    """`tangents` holds only those that are not zero."""
+    if spec.has_history:
+        primals, tangents, spec = *_joined(primals, tangents, spec), spec.joined()
+    wide, ops = spec.epilogue_dtype, arithmetic.for_numerics(spec.numerics)
+    terms = []
+    for operand, tangent in tangents.items():
+        if operand in ("x", "w"):
+            arrays = primals | {operand: tangent}
+            products = _transposed_sums if spec.is_transposed else _sums
+            term = products(arrays["x"], arrays["w"], operand, spec, strategy)
+            terms.append(ops.convert(term, wide))
+        else:
+            # Widening first makes the transpose sum the bias's gradient in the wide type.
+            term = ops.convert_tangent(tangent, wide)
+            terms.append(_spread_bias(term, spec) if operand == "bias" else term)
+    return functools.reduce(ops.add, terms)
+
+
+def _joined(primals: Arrays, tangents: Arrays, spec: ConvSpec) -> tuple[Arrays, Arrays]:
+    join, names = history.joiner(spec), ("history", "x")
+    others = {name: each for name, each in tangents.items() if name not in names}
+    if len(others) < len(tangents):
+        parts = (tangents.get(name, jnp.zeros_like(primals[name])) for name in names)
+        others = {"x": storage.rearranged_tangent(join, *parts)} | others
+    return primals | {"x": storage.rearranged(join, primals["history"], primals["x"])}, others
+
+
+def _sums(
+    x: jax.Array, w: jax.Array, tangent: str, spec: ConvSpec, strategy: Strategy
+) -> jax.Array:
+    keeps_values = spec.norm is None and (spec.activation is None or spec.activation.name == "relu")
+    is_narrow = keeps_values and spec.numerics.out_dtype in formats.HALF_DTYPES
+    narrow = spec.numerics.out_dtype if is_narrow and not spec.numerics.is_portable else None
+    return bilinear.tangent_sums(x, w, tangent, spec, strategy, narrow)
+
+
+def _transposed_sums(
+    x: jax.Array, w: jax.Array, tangent: str, spec: ConvSpec, strategy: Strategy
+) -> jax.Array:
+    """Here x stands where a cotangent would, which the bilinear primitive never rounds."""
+    x_format, w_format = spec.numerics.operands
+    if tangent == "w" and not formats.fits(spec.x_dtype, spec.operand_formats[0]):
+        x = round_to(arithmetic.convert(x, formats.widened(spec.x_dtype)), x_format)
+    numerics = spec.numerics.for_tangents()
+    adjoint = spec.replace(numerics=numerics, x_dtype=x.dtype.name).adjoint()
+    adjoint = adjoint.with_numerics(operands=(None, w_format if tangent == "x" else None))
+    arrange = storage.rearranged_tangent if tangent == "w" else storage.rearranged
+    w = arrange(functools.partial(transposed.adjoint_weights, spec=spec), w)
+    return bilinear.bilinear_p.bind(x, w, produce="x", spec=adjoint, strategy=strategy, narrow=None)
+
+
+def _spread_bias(tangent: jax.Array, spec: ConvSpec) -> jax.Array:
+    if not spec.numerics.is_portable:
+        return lax.broadcast_in_dim(tangent, spec.out_shape, (spec.channel_axis,))
+    batch, *sizes, channels = spec.geometry.y_shape
+    pointwise = Geometry(batch, tuple(map(Axis, sizes)), channels, channels)
+    contraction = sums.as_contraction(spec.replace(geometry=pointwise))
+    labels, one = sums.channel_labels(contraction.sum), jnp.ones((), tangent.dtype)
+    return bilinear.spread(tangent, labels, one, contraction)

@@ -1,0 +1,222 @@
+"""Checking the arguments of `conv`, `conv_transpose` and `causal_conv`, and making a spec."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxconv.spec import checks, formats, geometry, stream, transposed
+from jaxconv.spec.activation import parse_activation
+from jaxconv.spec.conv import ConvSpec, Shaped
+from jaxconv.spec.geometry import INDEX_LIMIT, Axis, Geometry
+from jaxconv.spec.layout import Layout, parse_layout
+from jaxconv.spec.norm import build_norm_spec
+from jaxconv.spec.numerics import Numerics, check_numerics
+
+
+def build_conv_spec(
+    x: Shaped,
+    w: Shaped,
+    bias: Shaped | None = None,
+    *,
+    stride: Any = 1,
+    padding: Any = "valid",
+    padding_mode: Any = "zeros",
+    dilation: Any = 1,
+    **options: Any,
+) -> ConvSpec:
+    axes = functools.partial(
+        geometry.build_axes,
+        stride=stride,
+        padding=padding,
+        padding_mode=padding_mode,
+        dilation=dilation,
+    )
+    return _build_spec(Geometry, axes, x, w, bias, **options)
+
+
+def build_conv_transpose_spec(
+    x: Shaped,
+    w: Shaped,
+    bias: Shaped | None = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    dilation: Any = 1,
+    **options: Any,
+) -> ConvSpec:
+    if options.get("packed"):
+        raise TypeError(
+            "w is packed, which is for conv and causal_conv; pass conv_transpose the plain array."
+        )
+    axes = functools.partial(
+        transposed.build_axes,
+        stride=stride,
+        padding=padding,
+        output_padding=output_padding,
+        dilation=dilation,
+    )
+    return _build_spec(transposed.TransposedGeometry, axes, x, w, bias, **options)
+
+
+def build_causal_conv_spec(
+    x: Shaped,
+    w: Shaped,
+    bias: Shaped | None = None,
+    *,
+    history: Shaped | None = None,
+    history_length: Any = None,
+    stride: Any = 1,
+    padding: Any = "same",
+    padding_mode: Any = "zeros",
+    dilation: Any = 1,
+    **options: Any,
+) -> ConvSpec:
+    axes = functools.partial(
+        stream.build_axes,
+        stride=stride,
+        padding=padding,
+        padding_mode=padding_mode,
+        dilation=dilation,
+        history_length=history_length,
+        has_history=history is not None,
+    )
+    spec = _build_spec(Geometry, axes, x, w, bias, **options)
+    if history is None:
+        return spec
+    why = "which is what causal_conv returns, and what initial_history makes"
+    if addend_dtype("history", history, spec.history_shape, why, formats.DTYPES) != spec.x_dtype:
+        raise TypeError(
+            f"history has dtype {history.dtype} and x has {spec.x_dtype}; give every chunk of a "
+            "stream one dtype."
+        )
+    return spec.replace(has_history=spec.geometry.axes[0].low > 0)
+
+
+BUILDERS: dict[str, Callable[..., ConvSpec]] = {
+    "conv": build_conv_spec,
+    "conv_transpose": build_conv_transpose_spec,
+    "causal_conv": build_causal_conv_spec,
+}
+
+
+def spatial_rank(name: str, array: Shaped, layout: Layout) -> int:
+    rank = len(array.shape) - 2
+    if not 1 <= rank <= 3:
+        raise ValueError(
+            f"{name} has shape {array.shape}, but needs 3 to 5 axes, 1 to 3 of them spatial: "
+            f"{layout.description}. For a single item, add a batch axis with x[None]."
+        )
+    return rank
+
+
+def _build_geometry(
+    kind: type[Geometry],
+    build_axes: Callable[..., tuple[Axis, ...]],
+    x: Shaped,
+    w: Shaped,
+    groups: int,
+    layouts: tuple[Layout, Layout],
+) -> Geometry:
+    layout, weight_layout = layouts
+    is_swapped = kind is transposed.TransposedGeometry and layout is Layout.CHANNELS_FIRST
+    description = layout.description
+    if is_swapped:
+        description = description.replace("(Cout, Cin/groups", "(Cin, Cout/groups")
+    ndim = spatial_rank("x", x, layout) + 2
+    shapes = f"x has shape {x.shape} and w has shape {w.shape}"
+    if len(w.shape) != ndim:
+        raise ValueError(f"{shapes}, but they need as many axes: {description}.")
+    if 0 in w.shape:
+        raise ValueError(f"w has shape {w.shape}; it needs at least one tap and one channel.")
+    batch, *sizes, in_channels = (x.shape[axis] for axis in layout.data_axes(ndim))
+    *kernel, per_group, out_channels = (w.shape[axis] for axis in weight_layout.weight_axes(ndim))
+    taken, how, whole, side = per_group * groups, f"{per_group} per group", out_channels, "output"
+    if is_swapped:
+        taken, how, side, out_channels = whole, str(whole), "input", per_group * groups
+    if in_channels != taken:
+        raise ValueError(
+            f"x has {in_channels} channels, but w takes {how} with groups={groups} ({shapes}). "
+            f"Check the layout and groups: {description}."
+        )
+    if whole % groups:
+        raise ValueError(
+            f"groups={groups} does not divide w's {whole} {side} channels; pass a common "
+            "divisor of the input and output channel counts."
+        )
+    if batch > INDEX_LIMIT:
+        raise ValueError(f"x has a batch of {batch}, too many for 32-bit indices; split it.")
+    return kind(batch, build_axes(sizes, kernel), in_channels, out_channels, groups)
+
+
+def _build_spec(
+    kind: type[Geometry],
+    build_axes: Callable[..., tuple[Axis, ...]],
+    x: Shaped,
+    w: Shaped,
+    bias: Shaped | None,
+    *,
+    groups: Any = 1,
+    layout: Any = "channels_last",
+    residual: Shaped | None = None,
+    activation: Any = None,
+    norm: Any = None,
+    return_prenorm: Any = False,
+    numerics: Any = Numerics(),
+    workspace_limit: Any = None,
+    packed: bool = False,
+) -> ConvSpec:
+    """Packed weights are channels-last, whatever the layout."""
+    data_layout = parse_layout(layout)
+    layouts = data_layout, Layout.CHANNELS_LAST if packed else data_layout
+    groups = checks.integer("groups", groups, least=1)
+    shape = _build_geometry(kind, build_axes, x, w, groups, layouts)
+    if workspace_limit is not None:
+        workspace_limit = checks.integer("workspace_limit", workspace_limit, least=0)
+    x_dtype = formats.array_dtype("x", x, (*formats.FLOAT_DTYPES, "int8"))
+    is_integer = x_dtype == "int8"
+    w_dtype = formats.array_dtype("w", w, ("int8",) if is_integer else formats.FLOAT_DTYPES)
+    addends = formats.INTEGER_DTYPES if is_integer else formats.FLOAT_DTYPES
+    parsed_activation = parse_activation(activation)
+    if is_integer and activation not in (None, "relu"):
+        raise ValueError(
+            f"activation={activation!r} has no integer form; pass 'relu', or convert the result "
+            "to a floating-point type and apply it then."
+        )
+    channels, out_shape = shape.out_channels, data_layout.stored(shape.y_shape)
+    spec = ConvSpec(
+        shape,
+        check_numerics(numerics).resolved(x_dtype, w_dtype),
+        x_dtype,
+        w_dtype,
+        addend_dtype("bias", bias, (channels,), "one value for each output channel", addends),
+        addend_dtype("residual", residual, out_shape, "the output's shape", addends),
+        parsed_activation,
+        *layouts,
+        workspace_limit,
+    )
+    return _with_norm(spec, norm, checks.boolean("return_prenorm", return_prenorm))
+
+
+def _with_norm(spec: ConvSpec, norm: Any, return_prenorm: bool) -> ConvSpec:
+    if norm is None:
+        if return_prenorm:
+            raise ValueError("return_prenorm=True has norm=None; pass a norm, or leave both out.")
+        return spec
+    if spec.x_dtype == "int8":
+        raise ValueError(
+            "norm has no integer form, and x is int8; convert the result to a floating-point type "
+            "and pass it to rms_norm."
+        )
+    checked = build_norm_spec(norm, spec.geometry.out_channels, spec.epilogue_dtype)
+    return spec.replace(norm=checked, returns_prenorm=return_prenorm)
+
+
+def addend_dtype(
+    name: str, array: Shaped | None, shape: tuple[int, ...], why: str, dtypes: Sequence[str]
+) -> str | None:
+    if array is None:
+        return None
+    if tuple(array.shape) != shape:
+        raise ValueError(f"{name} has shape {array.shape}; pass shape {shape}, {why}.")
+    return formats.array_dtype(name, array, dtypes)

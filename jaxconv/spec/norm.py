@@ -1,0 +1,129 @@
+"""A root-mean-square norm over channels: as callers give it, and once it is checked."""
+
+import dataclasses
+import math
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxconv.spec import checks, formats
+from jaxconv.spec.activation import Activation, parse_activation
+from jaxconv.spec.layout import Layout, parse_layout
+from jaxconv.spec.numerics import Numerics
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    """What `conv` takes as `norm`. It is a pytree of gamma, and its fields are `rms_norm`'s."""
+
+    gamma: Any
+    eps: float = dataclasses.field(default=1e-8, metadata={"static": True})
+    clamp: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+@dataclasses.dataclass(frozen=True)
+class NormSpec:
+    """`channels` is the count that the mean is over, which leaves out any that a kernel adds."""
+
+    channels: int
+    gamma_dtype: str
+    eps: float
+    clamp: bool
+
+    @property
+    def floor(self) -> float:
+        """What the mean square is raised by, or in the clamped form raised to."""
+        return self.eps * self.eps / self.channels if self.clamp else self.eps
+
+
+def build_norm_spec(norm: Any, channels: int, *other_dtypes: str) -> NormSpec:
+    if not isinstance(norm, Norm):
+        raise TypeError(f"norm={norm!r:.60} is not a Norm; pass jaxconv.Norm(gamma).")
+    if tuple(norm.gamma.shape) != (channels,):
+        raise ValueError(
+            f"gamma has shape {norm.gamma.shape}; pass shape {(channels,)}, one value for each "
+            "channel that is normalised."
+        )
+    eps = norm.eps
+    if isinstance(eps, bool) or not isinstance(eps, numbers.Real):
+        raise TypeError(f"eps={eps!r:.60} is not a plain number; pass a Python float.")
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"eps={eps!r} is out of range; pass a finite number of at least 0.")
+    gamma_dtype = formats.array_dtype("gamma", norm.gamma)
+    spec = NormSpec(channels, gamma_dtype, float(eps), checks.boolean("clamp", norm.clamp))
+    limits = np.finfo(formats.promote("float32", gamma_dtype, *other_dtypes))
+    least, most = float(limits.tiny), float(limits.max)
+    if eps and not least <= spec.floor <= most:
+        if spec.clamp:
+            least, most = (math.sqrt(each) * math.sqrt(channels) for each in (least, most))
+        raise ValueError(
+            f"eps={eps!r} would be lost in {limits.dtype}, which the norm computes in; pass 0, or "
+            f"a number from {1.1 * least:.1e} to {most / 1.1:.1e}."
+        )
+    return spec
+
+
+@dataclasses.dataclass(frozen=True)
+class RmsNormSpec:
+    """Everything about one call of `rms_norm` but the values of its arrays."""
+
+    out_shape: tuple[int, ...]
+    layout: Layout
+    x_dtype: str
+    norm: NormSpec
+    activation: Activation | None
+    out_dtype: str
+
+    @property
+    def channel_axis(self) -> int:
+        return self.layout.data_axes(len(self.out_shape))[-1]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.out_shape) // self.norm.channels
+
+    @property
+    def epilogue_dtype(self) -> str:
+        """The type that it computes in."""
+        return formats.promote("float32", self.x_dtype, self.norm.gamma_dtype)
+
+    @property
+    def numerics(self) -> Numerics:
+        return Numerics(accumulator=self.epilogue_dtype, out_dtype=self.out_dtype)
+
+    @property
+    def is_bitwise(self) -> bool:
+        """The contract never fixes every bit of a norm."""
+        return False
+
+
+def build_rms_norm_spec(
+    x: Any,
+    gamma: Any,
+    *,
+    eps: Any = 1e-8,
+    clamp: Any = False,
+    activation: Any = None,
+    layout: Any = "channels_last",
+    out_dtype: Any = None,
+) -> RmsNormSpec:
+    parsed, shape = parse_layout(layout), tuple(x.shape)
+    axis, wanted = (1, "(N, C, ...)") if parsed is Layout.CHANNELS_FIRST else (-1, "(..., C)")
+    if len(shape) <= max(axis, 0) or shape[axis] == 0:
+        raise ValueError(
+            f"x has shape {shape}, with no channels to normalise; with layout={layout!r}, pass "
+            f"{wanted}."
+        )
+    x_dtype = formats.array_dtype("x", x)
+    default = "float32" if x_dtype in formats.FP8_DTYPES else x_dtype
+    return RmsNormSpec(
+        shape,
+        parsed,
+        x_dtype,
+        build_norm_spec(Norm(gamma, eps, clamp), shape[axis], x_dtype),
+        parse_activation(activation),
+        default if out_dtype is None else formats.dtype_name("out_dtype", out_dtype),
+    )

@@ -1,0 +1,83 @@
+"""One chunk of a stream, as a convolution whose first axis is padded by its history."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jaxconv.spec import checks, geometry
+from jaxconv.spec.geometry import PADDING_MODES, Axis
+
+_START_MODES = ("zeros", "replicate")
+
+
+def build_axes(
+    sizes: Sequence[int],
+    kernel: Sequence[int],
+    *,
+    stride: Any,
+    padding: Any,
+    padding_mode: Any,
+    dilation: Any,
+    history_length: Any,
+    has_history: bool,
+) -> tuple[Axis, ...]:
+    """Normalises `causal_conv`'s arguments. The first axis's `low` is the history's length."""
+    rank = len(sizes)
+    step = checks.integer("stride", checks.per_axis("stride", stride, rank)[0], least=1)
+    spacing = checks.integer("dilation", checks.per_axis("dilation", dilation, rank)[0], least=1)
+    if sizes[0] % step:
+        raise ValueError(
+            f"x is a chunk of length {sizes[0]}, which stride={step} does not divide, so the next "
+            f"chunk would start between outputs; pass a multiple of {step}."
+        )
+    time = Axis(sizes[0], kernel[0], step, spacing)
+    start, *modes = checks.per_axis("padding_mode", padding_mode, rank)
+    checks.choice("padding_mode", start, PADDING_MODES)
+    if not has_history and start not in _START_MODES:
+        raise ValueError(
+            f"padding_mode={start!r} would start a stream from its future; pass 'zeros' or "
+            "'replicate' for the first axis, or make the first history yourself."
+        )
+    return geometry.build_axes(
+        sizes,
+        kernel,
+        stride=stride,
+        padding=[(_history_length(history_length, time), 0), *_other_entries(padding, rank - 1)],
+        padding_mode=["zeros" if has_history else start, *modes],
+        dilation=dilation,
+    )
+
+
+def _history_length(length: Any, time: Axis) -> int:
+    least, most = max(time.span - time.stride, 0), time.span - 1
+    if length is None:
+        return most
+    if not least <= checks.integer("history_length", length, least=0) <= most:
+        raise ValueError(
+            f"history_length={length} does not give one output for each stride of a chunk; with a "
+            f"kernel that spans {time.span} and stride={time.stride}, pass {least} to {most}."
+        )
+    return int(length)
+
+
+def _other_entries(padding: Any, count: int) -> tuple[Any, ...]:
+    if isinstance(padding, str):
+        name = checks.choice("padding", padding, geometry.PADDING_NAMES)
+        return ("same" if name == "causal" else name,) * count
+    if count == 0 and padding not in (0, (), []):
+        raise ValueError(
+            f"padding={padding!r} is for the spatial axes after the first, and x has none; leave "
+            "it out, and use history_length to shorten the causal padding."
+        )
+    if count == 1 and geometry.is_pair(padding):
+        return (padding,)
+    return checks.per_axis("padding", padding, count, "spatial axes after the first")
+
+
+def joined(axes: Sequence[Axis]) -> tuple[Axis, ...]:
+    """The axes of the history and the chunk as one array."""
+    return (axes[0].prepadded(), *axes[1:])
+
+
+def of_history(axes: Sequence[Axis]) -> tuple[Axis, ...]:
+    return (dataclasses.replace(axes[0], size=axes[0].low, low=0), *axes[1:])

@@ -1,0 +1,90 @@
+"""The shape of a transposed convolution, which is the input gradient of another."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jaxconv.spec import checks, geometry
+from jaxconv.spec.geometry import Axis, Geometry
+
+
+@dataclasses.dataclass(frozen=True)
+class TransposedGeometry(Geometry):
+    """Its axes are `adjoint`'s: `size` is the output's, and `out` is the input's."""
+
+    @property
+    def adjoint(self) -> Geometry:
+        return Geometry(self.batch, self.axes, self.out_channels, self.in_channels, self.groups)
+
+    @property
+    def terms(self) -> int:
+        """The most products that one output has."""
+        periods = (axis.stride // math.gcd(axis.stride, axis.dilation) for axis in self.axes)
+        taps = (-(-axis.kernel // period) for axis, period in zip(self.axes, periods, strict=True))
+        return math.prod(taps) * self.in_channels // self.groups
+
+    @property
+    def flops(self) -> int:
+        return self.adjoint.flops
+
+    @property
+    def x_shape(self) -> tuple[int, ...]:
+        return self.adjoint.y_shape
+
+    @property
+    def y_shape(self) -> tuple[int, ...]:
+        return self.adjoint.x_shape
+
+
+def build_axes(
+    sizes: Sequence[int],
+    kernel: Sequence[int],
+    *,
+    stride: Any,
+    padding: Any,
+    output_padding: Any,
+    dilation: Any,
+) -> tuple[Axis, ...]:
+    """Normalises `conv_transpose`'s arguments. What it trims is what its adjoint pads."""
+    rank, axes = len(sizes), []
+    for index, (size, taps, step, spacing, entry, extra) in enumerate(
+        zip(
+            sizes,
+            kernel,
+            checks.per_axis("stride", stride, rank),
+            checks.per_axis("dilation", dilation, rank),
+            geometry.padding_entries(padding, rank),
+            checks.per_axis("output_padding", output_padding, rank),
+            strict=True,
+        )
+    ):
+        step = checks.integer("stride", step, least=1)
+        spacing = checks.integer("dilation", spacing, least=1)
+        where = f"spatial axis {index}"
+        if checks.integer("output_padding", extra, least=0) >= max(step, spacing):
+            raise ValueError(
+                f"output_padding={extra} on {where} is not below stride={step} or dilation="
+                f"{spacing}; pass a smaller one, or lengthen the output with a negative padding."
+            )
+        if size == 0:
+            raise ValueError(f"x has size 0 on {where}; pass at least one position.")
+        whole = Axis(1, taps, step, spacing).window(size)
+        low, high = _trimmed(entry, whole)
+        length = whole.size - low - high + int(extra)
+        if length < 1:
+            raise ValueError(
+                f"padding=({low}, {high}) trims away all {whole.size + extra} outputs on {where}; "
+                f"trim at least {1 - length} fewer."
+            )
+        axes.append(dataclasses.replace(whole, size=length, low=low, high=high - int(extra)))
+        geometry.check_extent(axes[-1], "the output", where)
+    return tuple(axes)
+
+
+def _trimmed(entry: Any, whole: Axis) -> tuple[int, int]:
+    if not isinstance(entry, str) or entry not in ("same", "causal"):
+        return geometry.padding_amounts(entry, whole)
+    overlap = whole.span - whole.stride
+    low = max(overlap, 0) // 2 if entry == "same" else 0
+    return low, overlap - low

@@ -1,0 +1,66 @@
+"""A stream's history beside its chunk: joining the two, and keeping the frames that come last."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxconv.spec import formats
+from jaxconv.spec.conv import ConvSpec, Operands
+from jaxconv.spec.plan import Plan
+from jaxconv.xla import storage
+
+_ALLOCATION_SLACK = 256
+
+
+def _time_axis(spec: ConvSpec) -> int:
+    return spec.layout.data_axes(spec.geometry.rank + 2)[1]
+
+
+def joiner(spec: ConvSpec) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    return lambda history, x: jnp.concatenate([history, x], _time_axis(spec))
+
+
+def _joined_spec(spec: ConvSpec) -> ConvSpec:
+    joined = spec.joined()
+    size = math.prod(joined.geometry.x_shape) * formats.itemsize(spec.x_dtype)
+    return joined.replace(reserved_bytes=size + _ALLOCATION_SLACK)
+
+
+def plan(spec: ConvSpec, forward: Callable[[ConvSpec], Plan]) -> Plan:
+    return dataclasses.replace(forward(_joined_spec(spec)), extra_passes=("x: join the history",))
+
+
+def join(operands: Operands, spec: ConvSpec) -> tuple[Operands, ConvSpec]:
+    """The same call with no history."""
+    x = storage.rearranged(joiner(spec), operands.history, operands.x)
+    return operands._replace(x=x, history=None), _joined_spec(spec)
+
+
+def first(x: jax.Array, spec: ConvSpec) -> jax.Array:
+    """The history of a stream that starts with the chunk x."""
+    time, axis = spec.geometry.axes[0], _time_axis(spec)
+    if time.mode == "zeros":
+        return jnp.zeros(spec.history_shape, x.dtype)
+
+    def replicate(x: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(lax.slice_in_dim(x, 0, 1, axis=axis), spec.history_shape)
+
+    return storage.rearranged(replicate, x)
+
+
+def after(history: jax.Array | None, x: jax.Array, spec: ConvSpec) -> jax.Array:
+    """The history for the chunk that follows x."""
+    time, axis = spec.geometry.axes[0], _time_axis(spec)
+    tail = functools.partial(lax.slice_in_dim, limit_index=None, axis=axis)
+    if time.size >= time.low:
+        return storage.rearranged(lambda x: tail(x, time.size - time.low), x)
+    return storage.rearranged(
+        lambda history, x: joiner(spec)(tail(history, time.size), x),
+        first(x, spec) if history is None else history,
+        x,
+    )
