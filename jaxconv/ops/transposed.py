@@ -34,6 +34,8 @@ def _adjoint(spec: ConvSpec) -> ConvSpec:
     positions = math.prod(axis.size + 2 * (axis.stride - 1) for axis in geometry.axes)
     outputs = geometry.batch * positions * geometry.out_channels
     elements = (3 + 2 * bool(spec.norm)) * outputs + 3 * math.prod(geometry.w_shape)
+    if spec.layout is Layout.CHANNELS_FIRST:
+        elements += math.prod(geometry.x_shape)
     return spec.adjoint().replace(reserved_bytes=elements * width + _ALLOCATION_SLACK)
 
 
@@ -72,4 +74,5 @@ def conv(
     if spec.numerics.is_portable:
         total = lax.optimization_barrier(total)
     bits = None if key is None else noise.at(key, noise.flat_index(shape, (0,) * x.ndim, shape))
-    return epilogue.apply(total.reshape(shape), bias, residual, gamma, channels, spec, bits)
+    results = epilogue.apply(total.reshape(shape), bias, residual, gamma, channels, spec, bits)
+    return list(map(storage.written_out, results))

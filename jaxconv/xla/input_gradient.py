@@ -78,6 +78,8 @@ def _phase_spec(spec: ConvSpec, chosen: Iterable[_Phases], g_dtype: str) -> Conv
 
 def phase_specs(spec: ConvSpec, g_dtype: str) -> list[ConvSpec]:
     """The convolutions that `input_gradient` runs, one after another, if the padding is zeros."""
+    if any(axis.stride > 1 for axis in spec.geometry.axes):
+        spec = spec.replace(layout=Layout.CHANNELS_LAST)
     choices = itertools.product(*(_phases(_aligned(axis)) for axis in spec.geometry.axes))
     return [each for chosen in choices if (each := _phase_spec(spec, chosen, g_dtype))]
 
@@ -115,7 +117,7 @@ def _zero_padded_gradient(
         shape = (geometry.batch, *blocks, *counts, geometry.in_channels)
         if (part := convolve(chosen)) is None:
             return jnp.zeros(shape, spec.x_dtype)
-        part = part.transpose(order).reshape(geometry.batch, *blocks, geometry.groups, *counts, -1)
+        part = part.reshape(geometry.batch, *blocks, geometry.groups, *counts, -1)
         return jnp.moveaxis(part, 1 + rank, -2).reshape(shape)
 
     def convolve(chosen: tuple[_Phases, ...]) -> jax.Array | None:
@@ -132,6 +134,7 @@ def _zero_padded_gradient(
         whole = convolve(tuple(_phases(axis)[0] for axis in axes))
         assert whole is not None
         return whole
+    g, spec = g.transpose(order), spec.replace(layout=Layout.CHANNELS_LAST)
     by_phase = gradient_of(())
     pairs = [(1 + dimension, 1 + rank + dimension) for dimension in range(rank)]
     interleaved = by_phase.transpose(0, *itertools.chain(*pairs), 1 + 2 * rank).reshape(

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxconv.spec.geometry import Axis, Geometry
-from jaxconv.xla import padding, patches
+from jaxconv.xla import padding, patches, storage
 from jaxconv.xla.method import Lowering, Method
 
 
 def padded_input(x: jax.Array, geometry: Geometry) -> jax.Array:
     """The barrier makes XLA write the padding once, and keeps it from folding it into a conv."""
-    return lax.optimization_barrier(padding.pad(x, geometry.axes))
+    return storage.written_out(padding.pad(x, geometry.axes))
 
 
 def lax_conv(x: jax.Array, w: jax.Array, geometry: Geometry, method: Method) -> jax.Array:
@@ -38,7 +38,7 @@ def _padded_conv(x: jax.Array, w: jax.Array, geometry: Geometry, method: Method)
 
 
 def _conv(x: jax.Array, w: jax.Array, geometry: Geometry, method: Method) -> jax.Array:
-    return lax_conv(lax.optimization_barrier(x), w, geometry, method)
+    return lax_conv(storage.written_out(x), w, geometry, method)
 
 
 def _weight_planes(w: jax.Array) -> list[jax.Array]:

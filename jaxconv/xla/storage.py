@@ -50,6 +50,13 @@ def rearranged_tangent(copy: Callable[..., jax.Array], *tangents: jax.Array) -> 
     return arithmetic.convert(copy(*wide), tangents[0].dtype.name)
 
 
+def written_out(array: jax.Array) -> jax.Array:
+    """A barrier. Before a plain one, XLA's CPU backend makes two passes of a transpose."""
+    if array.dtype.name in _MISHANDLED:
+        return lax.optimization_barrier(array)
+    return lax.optimization_barrier(array[None])[0]
+
+
 def blank(shape: Sequence[int], dtype: str) -> jax.Array:
     """An array for `write` to fill. `.view(dtype)` then gives the result."""
     return jnp.zeros(shape, "int8" if dtype in FP8_DTYPES else dtype)

@@ -96,6 +96,8 @@ def read(array: jax.Array, box: Box, layout: Layout) -> jax.Array:
 
 def write(array: jax.Array, part: jax.Array, box: Box, layout: Layout) -> jax.Array:
     part = part.transpose(inverse(layout.data_axes(array.ndim)))
+    if layout is Layout.CHANNELS_FIRST and part.shape == array.shape:
+        part = storage.written_out(part)
     return storage.write(array, part, layout.stored(box.starts))
 
 

@@ -1,0 +1,85 @@
+"""Reads the decoder of a diffusers `AutoencoderKLWan`, and latents for it."""
+
+import json
+import pathlib
+
+import huggingface_hub
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+PUBLISHED = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+_WEIGHTS = "diffusion_pytorch_model.safetensors"
+
+
+def _folder(model):
+    """The VAE's own folder, in a pipeline or on its own."""
+    root = pathlib.Path(model)
+    if not root.is_dir():
+        wanted = [f"{sub}{name}" for sub in ("", "vae/") for name in ("config.json", _WEIGHTS)]
+        try:
+            root = pathlib.Path(huggingface_hub.snapshot_download(model, allow_patterns=wanted))
+        except (OSError, ValueError) as error:
+            raise ValueError(
+                f"model={model!r} is not a folder, and the hub does not give it ({error}); check "
+                "the name, or download it and pass its folder."
+            ) from None
+    for folder in (root / "vae", root):
+        if (folder / _WEIGHTS).is_file() and (folder / "config.json").is_file():
+            return folder
+    raise ValueError(f"model={model!r} has no config.json and {_WEIGHTS}; pass a VAE's folder.")
+
+
+def _check_config(path):
+    try:
+        config = dict(json.loads(path.read_bytes()))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path} is not a JSON object ({error}); download it again.") from None
+    is_wan_2_2 = config.get("is_residual") or config.get("patch_size")
+    if config.get("_class_name") != "AutoencoderKLWan" or is_wan_2_2:
+        what = "Wan 2.2's VAE" if is_wan_2_2 else config.get("_class_name")
+        raise ValueError(f"{path} describes {what}; pass Wan 2.1's AutoencoderKLWan.")
+
+
+def load(model, dtype="float32"):
+    """By diffusers' names, less "decoder.". Kernels are (T, H, W, Cin, Cout), and the rest flat."""
+    folder, weights = _folder(model), {}
+    _check_config(folder / "config.json")
+    try:
+        with safetensors.safe_open(folder / _WEIGHTS, "numpy") as file:
+            names = file.keys()
+            for name in names:
+                if name.startswith(("decoder.", "post_quant_conv.")):
+                    weights[name.removeprefix("decoder.")] = arranged(name, file.get_tensor(name))
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{folder / _WEIGHTS} is damaged ({error}); download it again.") from None
+    if "conv_in.weight" not in weights:
+        raise ValueError(f"{folder / _WEIGHTS} has no decoder.conv_in; pass the whole VAE.")
+    return {name: jnp.asarray(each, dtype) for name, each in weights.items()}
+
+
+def arranged(name, tensor):
+    if not name.endswith("weight"):
+        return tensor.reshape(-1)
+    return (tensor if tensor.ndim == 5 else tensor[:, :, None]).transpose(2, 3, 4, 1, 0)
+
+
+def modules(weights):
+    """The residual blocks, attention and upsamplers, in the order that they run."""
+    parts = (name.split(".") for name in weights if name.startswith("up_blocks."))
+    order = sorted({(int(stage), kind, int(index)) for _, stage, kind, index, *_ in parts})
+    middle = (f"mid_block.{name}" for name in ("resnets.0", "attentions.0", "resnets.1"))
+    return [*middle, *(f"up_blocks.{stage}.{kind}.{index}" for stage, kind, index in order)]
+
+
+def read_latents(path):
+    try:
+        latents = np.lib.format.open_memmap(path, "r")
+    except ValueError as error:
+        raise ValueError(f"{path} is not a whole .npy array ({error}); use numpy.save.") from None
+    if latents.ndim != 5 or not latents.size or latents.dtype.char not in "efd":
+        raise ValueError(
+            f"{path} holds {latents.dtype}{list(latents.shape)}; pass floats of shape "
+            "(N, C, T, H, W)."
+        )
+    return latents if latents.dtype.isnative else latents.astype(np.float32)
