@@ -26,7 +26,9 @@ def compile_seconds(weights, latents):
         temporary = lowered.compile().memory_analysis().temp_size_in_bytes
         histories = lowered.out_info[1]
         kept = sum(each.size * each.dtype.itemsize for each in histories.values())
-        print(f"{name} chunk: {temporary / 2**20:.0f} MiB temporary, {kept / 2**20:.0f} MiB history")
+        print(
+            f"{name} chunk: {temporary / 2**20:.0f} MiB temporary, {kept / 2**20:.0f} MiB history"
+        )
     return time.perf_counter() - start
 
 

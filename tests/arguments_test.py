@@ -10,7 +10,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxconv
-from jaxconv import Numerics
+from jaxconv import Norm, Numerics
 
 
 def ones(*shape, dtype="float32"):
@@ -91,6 +91,15 @@ class BadInputTest(harness.TestCase):
         ),
         (KERNEL | INT8, NotImplementedError, "no int8"),
         ({"norm": "rms"}, TypeError, "norm='rms' is not a Norm"),
+        ({"norm": Norm(ones(4))}, ValueError, r"gamma has shape \(4,\); pass shape \(6,\)"),
+        ({"return_prenorm": True}, ValueError, "return_prenorm=True.*norm"),
+        (INT8 | {"norm": Norm(ones(6))}, ValueError, "norm.*integer"),
+        (
+            KERNEL
+            | {"w": ones(1, 1, 4, 2048), "norm": Norm(ones(2048)), "numerics": Numerics("float16")},
+            NotImplementedError,
+            "2048 channels.*pass the result to rms_norm",
+        ),
         ({"implementation": "pallas"}, NotImplementedError, "not float32 by float32"),
         (
             {"w": ones(3, 3, 2, 6), "groups": 2, "implementation": "pallas"},
@@ -103,6 +112,62 @@ class BadInputTest(harness.TestCase):
             jaxconv.conv(**GOOD | changes)
         with self.assertRaisesRegex(error, message):
             jax.jit(lambda: jaxconv.conv(**GOOD | changes))()
+
+    @parameterized.parameters(
+        ({"stride": 3}, ValueError, "chunk of length 8, which stride=3 does not divide"),
+        ({"history": ones(2, 1, 8, 4)}, ValueError, r"history has shape .*\(2, 2, 8, 4\)"),
+        ({"history": ones(2, 2, 8, 4, dtype="float16")}, TypeError, "history has dtype float16"),
+        ({"padding_mode": "reflect"}, ValueError, "'reflect' would start a stream from its future"),
+        ({"padding": (1, 1, 1)}, ValueError, "3 entries.*after the first"),
+        ({"history_length": 1}, ValueError, "history_length=1 .*pass 2 to 2"),
+        ({"x": ones(2, 8, 4), "w": ones(3, 4, 6), "padding": 2}, ValueError, "x has none"),
+        ({"x": ones(2, 0, 8, 4)}, ValueError, "size 0 on spatial axis 0"),
+    )
+    def test_causal_conv(self, changes, error, message):
+        with self.assertRaisesRegex(error, message):
+            jaxconv.causal_conv(**GOOD | changes)
+
+    def test_initial_history(self):
+        with self.assertRaisesRegex(ValueError, "did you mean 'dilation'"):
+            jaxconv.initial_history(**GOOD, dilations=2)
+        with self.assertRaisesRegex(TypeError, "initial_history makes one"):
+            jaxconv.initial_history(**GOOD, history=ones(2, 2, 8, 4))
+
+    @parameterized.parameters(
+        ({"output_padding": 1}, ValueError, "output_padding=1 on spatial axis 0 is not below"),
+        (
+            {"padding": (0, 5)},
+            ValueError,
+            "all 10 outputs on spatial axis 1; trim at least 1 fewer",
+        ),
+        ({"w": ones(3, 3, 6, 4)}, ValueError, "x has 4 channels, but w takes 6"),
+        ({"layout": "channels_first"}, ValueError, r"x has 8 channels.*\(Cin, Cout/groups"),
+        ({"w": jaxconv.PackedWeights(GOOD["w"])}, TypeError, "packed"),
+        ({"residual": ones(2, 8, 8, 6)}, ValueError, r"pass shape \(2, 10, 10, 6\)"),
+        ({"workspace_limit": 100}, ValueError, "workspace_limit=100 .*at least"),
+    )
+    def test_conv_transpose(self, changes, error, message):
+        with self.assertRaisesRegex(error, message):
+            jaxconv.conv_transpose(**GOOD | changes)
+
+    @parameterized.parameters(
+        ({"gamma": ones(1, 4)}, ValueError, r"gamma has shape \(1, 4\); pass shape \(4,\)"),
+        ({"x": ones(4), "layout": "channels_first"}, ValueError, r"pass \(N, C, ...\)"),
+        ({"x": ones(2, 4, dtype="int8")}, TypeError, "x has dtype int8"),
+        ({"eps": -1}, ValueError, "eps=-1 is out of range"),
+        ({"eps": float("nan")}, ValueError, "eps=nan"),
+        ({"eps": ones(1)}, TypeError, "eps=.* is not a plain number"),
+        ({"eps": 1e-30, "clamp": True}, ValueError, "eps=1e-30 would be lost in float32"),
+        ({"clamp": 1e-12}, TypeError, "clamp=1e-12"),
+        ({"out_dtype": "int32"}, ValueError, "out_dtype='int32'"),
+        ({"out_dtype": "float64"}, ValueError, "enable_x64"),
+        ({"implementation": "im2col"}, ValueError, "implementation='im2col'"),
+        (KERNEL | {"out_dtype": "float8_e5m2"}, NotImplementedError, "float8_e5m2"),
+        (KERNEL | {"x": ones(1, 9000), "gamma": ones(9000)}, NotImplementedError, "at most 8192"),
+    )
+    def test_rms_norm(self, changes, error, message):
+        with self.assertRaisesRegex(error, message):
+            jaxconv.rms_norm(**{"x": ones(2, 4), "gamma": ones(4)} | changes)
 
     @parameterized.parameters(
         ({"operands": "fp16"}, ValueError, "operands='fp16'.*'float16'"),

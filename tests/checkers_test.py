@@ -1,6 +1,7 @@
 """The oracle, and proof that each checker can fail."""
 
 import dataclasses
+import functools
 from unittest import mock
 
 import harness
@@ -10,8 +11,11 @@ from absl.testing import absltest, parameterized
 import jaxconv
 from jaxconv.ops import bilinear
 from jaxconv.ops.implementations import IMPLEMENTATIONS
+from jaxconv.sweep.causal_case import CausalCase
 from jaxconv.sweep.contraction_trial import ContractionTrial
-from jaxconv.sweep.conv_trial import ConvTrial
+from jaxconv.sweep.norm_case import NormCase
+from jaxconv.sweep.runner import trial_of
+from jaxconv.sweep.transposed_case import TransposedCase
 from jaxconv.testing import ValidationReport, oracle
 
 
@@ -46,30 +50,42 @@ class OracleTest(harness.TestCase):
             oracle.conv(np.ones((1, 5, 1)), np.ones((3, 1, 1)), positions=positions)
 
 
-def dropped_tap(run, x, w, *rest):
-    return run(x, w.at[0, 0, 0].set(0), *rest)
+def dropped_tap(run, operands, *rest):
+    return run(operands._replace(w=operands.w.at[0, 0, 0].set(0)), *rest)
 
 
 def swapped_batch_and_channel(run, *arguments):
-    y = run(*arguments)
-    return y.swapaxes(0, -1).reshape(y.shape)
+    return [y.swapaxes(0, -1).reshape(y.shape) for y in run(*arguments)]
 
 
-def bias_before_rounding(run, x, w, bias, residual, key, spec, target):
-    late = spec.with_numerics(round_sum=None, round_result=spec.numerics.round_sum)
-    return run(x, w, bias, residual, key, late, target)
+def bias_before_rounding(run, operands, spec, target):
+    return run(operands, spec.with_numerics(round_sum=None, round_result="float16"), target)
+
+
+def with_numerics(**changes):
+    return lambda run, operands, spec, target: run(operands, spec.with_numerics(**changes), target)
+
+
+def with_norm(**changes):
+    def fault(run, operands, spec, target):
+        return run(operands, spec.replace(norm=dataclasses.replace(spec.norm, **changes)), target)
+
+    return fault
 
 
 class PlantedFaultTest(harness.TestCase):
     def failures(self, check, pattern="normal", **fields):
         defaults = {"size": [12], "batch": 2, "bias": True, "numerics": "ggml_cudnn"}
+        return self.failures_of(harness.case(**defaults | fields, checks=[check]), pattern)
+
+    def failures_of(self, case, pattern="normal"):
         report = ValidationReport()
-        ConvTrial(harness.case(**defaults | fields, checks=[check]), pattern).run("xla", report)
+        trial_of(case, pattern).run("xla", report)
         return [error.name for error in report.errors]
 
     def plant(self, fault):
         honest = IMPLEMENTATIONS["xla"]
-        faulty = dataclasses.replace(honest, run=lambda *arguments: fault(honest.run, *arguments))
+        faulty = dataclasses.replace(honest, forward=functools.partial(fault, honest.forward))
         self.enter_context(mock.patch.dict(IMPLEMENTATIONS, xla=faulty))
 
     @parameterized.product(pattern=["dyadic", "normal"], samples=[None, 4])
@@ -78,7 +94,7 @@ class PlantedFaultTest(harness.TestCase):
         self.assertEqual(self.failures("forward", pattern, samples=samples), [f"{pattern} forward"])
 
     def test_forward_sees_tf32(self):
-        self.plant(lambda run, *a: run(*a[:5], a[5].with_numerics(operands="tf32"), a[6]))
+        self.plant(with_numerics(operands="tf32"))
         self.assertNotEmpty(self.failures("forward", numerics={}))
 
     @parameterized.parameters(
@@ -87,7 +103,7 @@ class PlantedFaultTest(harness.TestCase):
         ("sequential", "subnormal", "fast"),
     )
     def test_portable_modes_see_another_order(self, mode, pattern, planted):
-        self.plant(lambda run, *a: run(*a[:5], a[5].with_numerics(accumulate=planted), a[6]))
+        self.plant(with_numerics(accumulate=planted))
         self.assertLen(
             self.failures("forward", pattern, numerics={"accumulate": mode}, bias=False), 1
         )
@@ -101,6 +117,45 @@ class PlantedFaultTest(harness.TestCase):
         with mock.patch.object(jaxconv, "contract", lambda *a, **k: honest(*a, **k) * 1.0001):
             ContractionTrial(case, "normal").run("xla", report)
         self.assertLen(report.errors, 3)
+
+    @parameterized.parameters({"channels": 97}, {"eps": 1e-3}, {"eps": 0.7, "clamp": True})
+    def test_the_bound_sees_another_fused_norm(self, **changes):
+        fields = {"norm": {"eps": 0.7 if "clamp" in changes else 1e-8}, "out_channels": 96}
+        self.plant(with_norm(**changes))
+        self.assertLen(self.failures("forward", numerics={}, **fields), 1)
+
+    def test_prenorm(self):
+        self.plant(lambda run, operands, spec, at: run(operands, spec, at)[:1] * spec.results)
+        self.assertEqual(self.failures("prenorm", norm=True), ["normal prenorm"])
+
+    def test_the_norm_bounds_see_one_part_in_ten_thousand(self):
+        case = NormCase(name="test", size=[5], channels=96, checks=["forward", "gradients"])
+        honest = jaxconv.rms_norm
+        with mock.patch.object(jaxconv, "rms_norm", lambda **a: honest(**a) * 1.0001):
+            self.assertLen(self.failures_of(case), 3)
+
+    def test_a_norm_that_rounds_twice(self):
+        case = NormCase(name="test", size=[50], channels=96, out_dtype="bfloat16", checks=["fused"])
+        honest = jaxconv.rms_norm
+
+        def twice(out_dtype, **arguments):
+            first = "float16" if out_dtype == "bfloat16" else out_dtype
+            return honest(**arguments, out_dtype=first).astype(out_dtype)
+
+        with mock.patch.object(jaxconv, "rms_norm", twice):
+            self.assertLen(self.failures_of(case), 1)
+
+    def test_a_transposed_kernel_that_is_flipped(self):
+        self.plant(lambda run, operands, *rest: run(operands._replace(w=operands.w[::-1]), *rest))
+        self.assertLen(self.failures("forward", kind=TransposedCase, stride=2), 1)
+
+    def test_whole_sees_a_forgotten_history(self):
+        honest, fields = (
+            jaxconv.causal_conv,
+            {"chunks": [5, 7], "numerics": {"accumulate": "exact"}},
+        )
+        with mock.patch.object(jaxconv, "causal_conv", lambda history=None, **a: honest(**a)):
+            self.assertEqual(self.failures("whole", kind=CausalCase, **fields), ["normal whole"])
 
     def test_batch(self):
         self.plant(swapped_batch_and_channel)

@@ -1,7 +1,6 @@
 """The meaning of conv's arguments, in every implementation."""
 
 import functools
-import pathlib
 
 import harness
 import jax
@@ -146,8 +145,8 @@ class ConvTest(harness.TestCase):
         name=list(torch_cases.CASES), implementation=[*harness.PURE_JAX, "oracle"]
     )
     def test_matches_pytorch(self, name, implementation):
-        recorded = np.load(pathlib.Path(torch_cases.__file__).with_suffix(".npz"))
-        x, w, bias, g, *expected = (recorded[f"{name}/{key}"] for key in torch_cases.ARRAYS)
+        recorded = harness.recorded(torch_cases, name)
+        x, w, bias, g, *expected = (recorded[key] for key in torch_cases.ARRAYS)
         options = torch_cases.CASES[name]["options"] | {"layout": "channels_first"}
         if implementation == "oracle":
             gradients = oracle.conv_gradients(g, x, w, bias, **options).values()

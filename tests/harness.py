@@ -5,12 +5,14 @@ import dataclasses
 import importlib.util
 import itertools
 import os
+import pathlib
 import re
 import shutil
 
 import chex
 import jax
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 from jaxconv.ops.implementations import IMPLEMENTATIONS
@@ -29,6 +31,7 @@ ALL = tuple(IMPLEMENTATIONS)
 PURE_JAX = tuple(name for name in ALL if name != "pallas")
 each_implementation = parameterized.parameters(*ALL)
 jitted_and_not = chex.variants(with_jit=True, without_jit=True)
+exhaustive, sampled = pytest.mark.exhaustive, pytest.mark.sampled
 
 
 def cross(cases, **lists):
@@ -71,9 +74,15 @@ def normal(shape, dtype="float32", seed=0, scale=1.0):
     return data.make("normal", shape, dtype, data.stream(seed, *shape), terms=scale**-2)
 
 
-def case(**fields):
+def recorded(script, name):
+    """The arrays that a script in `fixtures` recorded for one of its cases."""
+    with np.load(pathlib.Path(script.__file__).with_suffix(".npz")) as file:
+        return {key.split("/")[1]: file[key] for key in file if key.startswith(f"{name}/")}
+
+
+def case(kind=ConvCase, **fields):
     defaults = {"name": "test", "in_channels": 8, "out_channels": 8, "kernel": 3}
-    return ConvCase(**defaults | fields)
+    return kind(**defaults | fields)
 
 
 def contraction(subscripts, a_shape, b_shape, **fields):

@@ -1,4 +1,4 @@
-"""The Hopper kernel on its four rungs: interpreted, lowered, compiled and, with a GPU, run."""
+"""The Hopper kernels on their four rungs: interpreted, lowered, compiled and, with a GPU, run."""
 
 import dataclasses
 import functools
@@ -17,7 +17,11 @@ from jaxconv.ops.implementations import IMPLEMENTATIONS
 from jaxconv.pallas import config as tile_config
 from jaxconv.pallas.target import Target
 from jaxconv.sweep import config
-from jaxconv.testing import hopper, interpret_pallas
+from jaxconv.sweep.causal_case import CausalCase
+from jaxconv.sweep.norm_case import NormCase
+from jaxconv.sweep.runner import trial_of
+from jaxconv.sweep.transposed_case import TransposedCase
+from jaxconv.testing import ValidationReport, hopper, interpret_pallas
 
 WAN = config.load("wan_full")
 OVER_BUDGET = next(case for case in config.load("half_conv3d") if case.workspace_limit)
@@ -64,13 +68,39 @@ SHAPES = {
 }
 
 
+# The decoder's three widths, at the size of a chunk of 480x832 video.
+BLOCKS = {96: [4, 480, 832], 192: [4, 240, 416], 384: [2, 120, 208]}
+WAN_NORM = {"eps": 1e-12, "clamp": True}
+
+
+def block_case(channels):
+    fields = {"in_channels": channels, "out_channels": channels, "dtype": "bfloat16", "bias": True}
+    fields |= {"residual": True, "norm": WAN_NORM, "activation": "silu"}
+    return harness.case(CausalCase, size=BLOCKS[channels], **fields)
+
+
+def with_history(case):
+    """The shapes of a chunk in the middle of a stream."""
+    shapes = case.shapes()
+    start = functools.partial(jaxconv.initial_history, **case.options)
+    return shapes | {"history": jax.eval_shape(start, shapes["x"], shapes["w"])}
+
+
+def norm_case(channels, **fields):
+    defaults = {"name": "test", "size": [4, 60, 104], "dtype": "bfloat16", "activation": "silu"}
+    return NormCase(channels=channels, **defaults | fields)
+
+
 def shape_case(name):
     return harness.case(**{"dtype": "bfloat16"} | SHAPES[name])
 
 
+def lowered_text(function, *shapes):
+    return jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
+
+
 def lower_for_cuda(case):
-    call = jax.jit(case.function("pallas"))
-    return call.trace(case.shapes()).lower(lowering_platforms=("cuda",)).as_text()
+    return lowered_text(case.function("pallas"), case.shapes())
 
 
 def array_operations(text):
@@ -96,11 +126,28 @@ class RunTest(harness.TestCase):
 
     @parameterized.named_parameters((case.name, case) for case in WAN)
     def test_full_size_wan_layer_on_hardware(self, case):
-        if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
-            self.skipTest("needs a Hopper GPU")
+        self.require_hopper()
         arrays = jax.device_put(case.make_arrays("dyadic"))
         y, expected = (case.function(name)(arrays) for name in ("pallas", "im2col"))
         self.assertTrue(bool((y == expected).all() & (y != 0).any()))
+
+    @parameterized.parameters(*BLOCKS)
+    def test_full_size_wan_block_and_norm_on_hardware(self, channels):
+        self.require_hopper()
+        block = dataclasses.replace(block_case(channels), samples=256, checks=["prenorm", "whole"])
+        block = dataclasses.replace(block, chunks=[1, BLOCKS[channels][0] - 1])
+        report = ValidationReport()
+        for case in (block, norm_case(channels), norm_case(8 * channels, size=[60, 104])):
+            trial_of(case, "dyadic").run("pallas", report)
+        report.raise_if_failed()
+
+    def require_hopper(self):
+        if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
+            self.skipTest("needs a Hopper GPU")
+
+    @parameterized.parameters((32, [70]), (384, [65]), (392, [9]), (2056, [3]))
+    def test_norm_with_a_partial_last_block(self, channels, size):
+        self.check(norm_case(channels, size=size, patterns=["normal"]), "pallas")
 
 
 class InterpreterTest(harness.TestCase):
@@ -167,6 +214,38 @@ class LowerTest(harness.TestCase):
         self.assertIn("mosaic_gpu", text)
         self.assertEmpty(harness.plan(case, "pallas", platform="cuda").extra_passes)
 
+    @parameterized.parameters(*BLOCKS)
+    def test_a_wan_residual_block_is_two_kernels(self, channels):
+        def block(arrays):
+            norm = jaxconv.Norm(arrays["gamma"], **WAN_NORM)
+            conv = functools.partial(
+                jaxconv.causal_conv,
+                w=arrays["w"],
+                bias=arrays["bias"],
+                history=arrays["history"],
+                norm=norm,
+                activation="silu",
+                implementation="pallas",
+            )
+            hidden, _ = conv(arrays["x"])
+            return conv(hidden, residual=arrays["residual"], return_prenorm=True)[0]
+
+        text = lowered_text(block, with_history(block_case(channels)))
+        self.assertEqual(array_operations(text), ["custom_call"] * 2)
+
+    @parameterized.parameters(128, 512)
+    def test_a_norm_and_a_pointwise_conv_are_two_kernels(self, channels):
+        def both(arrays, w):
+            y = norm.function("pallas")(arrays)
+            numerics = jaxconv.Numerics.preset("ggml_cudnn")
+            return jaxconv.conv(y, w, numerics=numerics, implementation="pallas")
+
+        norm = norm_case(channels, size=[2, 3, 17], dtype="float32", out_dtype="float16")
+        w = jax.ShapeDtypeStruct((1, 1, 1, channels, 64), "float16")
+        self.assertEqual(
+            array_operations(lowered_text(both, norm.shapes(), w)), ["custom_call"] * 2
+        )
+
     def test_explain_reports_the_extra_passes(self):
         case = dataclasses.replace(
             shape_case("three_channels"), padding=1, padding_mode="reflect", layout="channels_first"
@@ -226,16 +305,21 @@ class LowerTest(harness.TestCase):
 class CompileTest(harness.TestCase):
     """Rung 3."""
 
-    def assemble(self, case):
+    def setUp(self):
+        super().setUp()
         if hopper.toolkit() is None and not os.environ.get("CI"):
             self.skipTest("needs NVIDIA's compiler, which the test extra installs on Linux")
-        return hopper.compile_for_hopper(case.function("pallas"), case.shapes())
 
-    def compile(self, case):
-        assembly = self.assemble(case)
-        self.assertContainsSubset({"HGMMA", "UTMALDG", "UTMASTG"}, assembly.opcodes)
+    def assemble(self, function, shapes):
+        assembly = hopper.compile_for_hopper(function, shapes)
+        self.assertContainsSubset({"UTMALDG", "UTMASTG"}, assembly.opcodes)
         self.assertNotIn("UBLKCP", assembly.opcodes)  # A flat copy, which nothing clips.
         self.assertFalse(assembly.serialised)
+        return assembly
+
+    def compile(self, case):
+        assembly = self.assemble(case.function("pallas"), case.shapes())
+        self.assertIn("HGMMA", assembly.opcodes)
         limit = harness.plan(case, "pallas", platform="cuda").workspace_bytes
         self.assertLessEqual(assembly.temporary_bytes, limit)
         return assembly
@@ -258,6 +342,34 @@ class CompileTest(harness.TestCase):
             self.compile(dataclasses.replace(shape_case(name), batch=3)).registers, 255
         )
 
+    @parameterized.product(channels=list(BLOCKS), has_residual=[False, True])
+    def test_both_convs_of_a_wan_block(self, channels, has_residual):
+        case = dataclasses.replace(block_case(channels), residual=has_residual)
+        function = case.function("pallas", return_prenorm=has_residual)
+        assembly = self.assemble(function, with_history(case))
+        self.assertIn("HGMMA", assembly.opcodes)
+        self.assertEqual((assembly.spilled_bytes, assembly.temporary_bytes > 1024), (0, False))
+
+    @parameterized.parameters(([6, 40],), ([300],))
+    def test_a_history_in_fewer_dimensions(self, size):
+        case = harness.case(CausalCase, size=size, dtype="float16", norm=True)
+        self.assertEqual(
+            self.assemble(case.function("pallas"), with_history(case)).spilled_bytes, 0
+        )
+
+    def test_a_transposed_layer(self):
+        fields = {"in_channels": 128, "out_channels": 64, "kernel": 4, "stride": 2, "padding": 1}
+        case = harness.case(TransposedCase, size=[16384], dtype="bfloat16", bias=True, **fields)
+        self.assertEqual(self.compile(case).spilled_bytes, 0)
+
+    @parameterized.parameters(
+        *((channels, "bfloat16") for channels in (3, 32, 96, 192, 513)),
+        *((channels, "float32") for channels in (384, 2048, tile_config.WIDEST_NORM_ROW)),
+    )
+    def test_norm(self, channels, dtype):
+        case = norm_case(channels, dtype=dtype)
+        self.assertEqual(self.assemble(case.function("pallas"), case.shapes()).spilled_bytes, 0)
+
     def test_spills_are_detected(self):
         choose = tile_config.choose_config
 
@@ -266,7 +378,7 @@ class CompileTest(harness.TestCase):
 
         case = harness.case(size=[32, 32], in_channels=64, out_channels=256, dtype="float16")
         with mock.patch("jaxconv.pallas.conv.choose_config", too_large):
-            assembly = self.assemble(case)
+            assembly = hopper.compile_for_hopper(case.function("pallas"), case.shapes())
         self.assertGreater(assembly.spilled_bytes, 0)
         self.assertTrue(assembly.serialised)
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import harness
 from absl.testing import absltest, parameterized
-from random_cases import random_case
+from random_cases import random_case, random_causal_case, random_norm_case, random_transposed_case
 
 from jaxconv.xla import lowerings, strategies, weight_lowerings
 from jaxconv.xla.method import Method
@@ -49,6 +49,21 @@ class PropertyTest(harness.TestCase):
     def test_kernel(self, seed):
         checks = ["forward", "gradients"] if seed % 4 == 0 else ["forward"]
         self.check(dataclasses.replace(random_case(seed, for_kernel=True), checks=checks), "pallas")
+
+    @parameterized.product(make=[random_transposed_case, random_causal_case], seed=range(600, 608))
+    def test_transposed_and_causal(self, make, seed):
+        accumulate = {0: "exact", 4: "sequential"}.get(seed % 8, "fast")
+        self.check(make(seed, accumulate), harness.PURE_JAX[seed % 3])
+
+    @parameterized.product(make=[random_transposed_case, random_causal_case], seed=range(700, 703))
+    def test_transposed_and_causal_in_the_kernel(self, make, seed):
+        problem = make(seed, for_kernel=True)
+        checks = [check for check in problem.checks if check != "gradients"]
+        self.check(dataclasses.replace(problem, checks=checks), "pallas")
+
+    @parameterized.parameters(*range(800, 812))
+    def test_rms_norm(self, seed):
+        self.check(random_norm_case(seed), ("xla", "reference")[seed % 4 == 0])
 
     @parameterized.parameters(*range(300, 310))
     def test_im2col(self, seed):

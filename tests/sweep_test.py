@@ -36,6 +36,15 @@ a_shape = [3, 4]
 b_shape = [4, 5]
 patterns = ["dyadic"]
 """
+TRANSPOSED = CASE.replace("[[case]]", "[[conv_transpose]]") + "stride = 2\n"
+CAUSAL = CASE.replace("[[case]]", "[[causal_conv]]")
+NORM = """
+[[rms_norm]]
+name = "norm"
+size = [9]
+channels = 5
+patterns = ["dyadic"]
+"""
 XLA = 'implementations = ["xla"]\n'
 # What `--benchmark --out` wrote for CASE + XLA in version 1 of the format. Never regenerate it.
 STORED = (pathlib.Path(__file__).with_name("fixtures") / "results_v1.jsonl").read_text()
@@ -70,6 +79,13 @@ class ConfigTest(commands.TestCase):
         (CONTRACTION + "b_dtype = 'float16'", "does not take a: float32, b: float16"),
         (CONTRACTION + "alpha = [1, 2]", "alpha=.*real number"),
         ("[defaults]\nbias = true" + CONTRACTION, r"\[defaults\].*'bias'"),
+        (CASE + "norm = {epsilon = 1}", "unknown key 'epsilon'"),
+        (CASE + "checks = ['prenorm']", "set norm = true"),
+        (CASE + "output_padding = 1", "unknown key 'output_padding'"),
+        (TRANSPOSED + "padding_mode = 'reflect'", "unknown key 'padding_mode'"),
+        (CAUSAL + "chunks = [4, 4]", r"chunks=\[4, 4\] does not cut the stream"),
+        (CAUSAL + "chunks = [9]\ndtype = 'float16'\nchecks = ['gradients']", "leave out chunks"),
+        (NORM + "implementations = ['im2col']", "implementations='im2col'"),
         (CASE + CASE, "2 cases are named 'small'"),
         (
             CASE
@@ -323,6 +339,22 @@ class DigestTest(commands.TestCase):
 
 
 class BenchmarkTest(commands.TestCase):
+    @parameterized.parameters(
+        TRANSPOSED + "bias = true\noutput_padding = 1\npadding = [[2, 0]]\n",
+        TRANSPOSED.replace("= 3", "= 4") + "groups = 2\nlayout = 'channels_first'\n",
+        CAUSAL + "chunks = [1, 8]\nnorm = {clamp = true, eps = 2}\npadding_mode = 'replicate'\n",
+        NORM + "activation = 'silu'\n",
+    )
+    def test_each_kind_of_layer_is_timed_beside_the_same_one_in_lax(self, text):
+        with mock.patch.object(importlib.util, "find_spec", lambda _: None):
+            status, printed = self.sweep(text + XLA, "--benchmark", "--rounds=1")
+        self.assertEqual(status, 0, printed)
+        self.assertIn("lax", self.records()[0]["benchmark"]["forward"]["speedup"])
+        (case,) = config.load(self.write(text))
+        arrays = case.make_arrays("dyadic")
+        plain = peers.plain_lax(case.spec())(arrays)
+        np.testing.assert_allclose(plain, case.function("xla")(arrays), atol=1e-6)
+
     @parameterized.parameters(
         ("", "einsum"), ("every = 2", "whole"), ("numerics.accumulate = 'sequential'", "fast")
     )
