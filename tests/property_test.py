@@ -50,12 +50,14 @@ class PropertyTest(harness.TestCase):
         checks = ["forward", "gradients"] if seed % 4 == 0 else ["forward"]
         self.check(dataclasses.replace(random_case(seed, for_kernel=True), checks=checks), "pallas")
 
-    @parameterized.product(make=[random_transposed_case, random_causal_case], seed=range(600, 608))
+    @parameterized.product(
+        make=[random_transposed_case, random_causal_case], seed=[*range(600, 608)]
+    )
     def test_transposed_and_causal(self, make, seed):
         accumulate = {0: "exact", 4: "sequential"}.get(seed % 8, "fast")
         self.check(make(seed, accumulate), harness.PURE_JAX[seed % 3])
 
-    @parameterized.product(make=[random_transposed_case, random_causal_case], seed=range(700, 703))
+    @parameterized.product(make=[random_transposed_case, random_causal_case], seed=[700, 701, 702])
     def test_transposed_and_causal_in_the_kernel(self, make, seed):
         problem = make(seed, for_kernel=True)
         checks = [check for check in problem.checks if check != "gradients"]

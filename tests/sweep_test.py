@@ -213,7 +213,9 @@ class RunTest(commands.TestCase):
 
     def test_a_mismatch_exits_1_and_the_rest_go_on(self):
         honest = IMPLEMENTATIONS["im2col"]
-        faulty = dataclasses.replace(honest, run=lambda *a: honest.run(*a).at[0, 2, 1].set(np.nan))
+        faulty = dataclasses.replace(
+            honest, forward=lambda *a: [honest.forward(*a)[0].at[0, 2, 1].set(np.nan)]
+        )
         with mock.patch.dict(IMPLEMENTATIONS, im2col=faulty):
             status, printed = self.sweep(CASE)
         self.assertEqual(status, 1)
@@ -310,7 +312,9 @@ class DigestTest(commands.TestCase):
         self.assertEqual((status, self.digests.exists()), (2, False))
         self.assertIn("no bits that every backend shares", printed)
         honest = IMPLEMENTATIONS["im2col"]
-        nudged = dataclasses.replace(honest, run=lambda *a: np.float32(1 + 2**-23) * honest.run(*a))
+        nudged = dataclasses.replace(
+            honest, forward=lambda *a: [np.float32(1 + 2**-23) * honest.forward(*a)[0]]
+        )
         with mock.patch.dict(IMPLEMENTATIONS, im2col=nudged):
             status, printed = self.sweep(
                 CASE.replace("dyadic", "normal"), f"--write_digests={self.digests}"

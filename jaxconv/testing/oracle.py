@@ -13,17 +13,23 @@ from jaxconv.spec import checks, conv_arguments
 from jaxconv.testing.contraction import contract, contract_gradients
 from jaxconv.testing.convolution import Problem
 from jaxconv.testing.normalised import NormProblem
-from jaxconv.testing.rounding import store
+from jaxconv.testing.rounding import format_limits, round_to, store
+from jaxconv.testing.step_six import activate, activation_slope
 from jaxconv.testing.transposed import TransposedProblem
 
 __all__ = [
+    "activate",
+    "activation_slope",
     "contract",
     "contract_gradients",
     "conv",
     "conv_gradients",
+    "format_limits",
     "im2col",
     "rms_norm",
     "rms_norm_gradients",
+    "round_to",
+    "store",
 ]
 
 
