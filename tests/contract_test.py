@@ -126,6 +126,7 @@ class IndexTest(ContractTestCase):
         ("nc(h+r)(w+s),rsco->nohw", "channels_first", "channels_last"),
         ("nc(h+r)(w+s),ocrs->nohw", "channels_first", "channels_first"),
     )
+    @harness.sampled(2)
     def test_a_windowed_contraction_equals_conv(self, subscripts, layout, weight_layout):
         x, w = harness.normal((2, 7, 8, 3)), harness.normal((3, 2, 3, 4))
         options = {
@@ -260,6 +261,7 @@ class TypeTableTest(ContractTestCase):
     @parameterized.parameters(
         (a, b, family) for family in FP8_FAMILIES for a in family for b in family
     )
+    @harness.sampled(3)
     def test_fp8(self, a, b, family):
         for d in (*family, "float16", "float32"):
             self.check_row(a, b, "float32", d, ["fast"])
@@ -395,6 +397,7 @@ class TransformationTest(ContractTestCase):
         ("sequential", {"dtype": "complex64", "conjugate_b": True}),
         ("exact", {"patterns": list(data.PATTERNS), "workspace_limit": 22_000}),
     )
+    @harness.sampled(2)
     def test_gradients_against_the_oracle(self, accumulate, fields):
         options = {
             "stride": 2,

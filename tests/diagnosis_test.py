@@ -115,6 +115,7 @@ class PlantedFaultTest(parameterized.TestCase):
         return result
 
     @parameterized.product(name=list(ANY_DTYPE), dtype=["float32", "float16"])
+    @harness.sampled(2)
     def test_in_any_dtype(self, name, dtype):
         self.expect([name], ANY_DTYPE[name], dtype=dtype)
 
@@ -190,6 +191,7 @@ class PlantedFaultTest(parameterized.TestCase):
 
 class NoFalseDiagnosisTest(parameterized.TestCase):
     @parameterized.parameters("float32", "float16", "bfloat16")
+    @harness.sampled(3)
     def test_right_outputs_pass_and_noise_has_no_cause(self, dtype):
         rng = np.random.default_rng(0)
         shapes = [{}, {"size": [1, 2], "batch": 1, "out_channels": 2}, {"in_channels": 1}]

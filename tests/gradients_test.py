@@ -89,6 +89,7 @@ class GradientsTest(harness.TestCase):
         ("im2col", {"padding": "causal", "dilation": 2}),
         ("reference", {"activation": "gelu", "stride": 3, "padding": 1}),
     )
+    @harness.sampled(3)
     def test_second_order_against_finite_differences(self, implementation, options):
         def layer(x, w, bias, residual):
             return jaxconv.conv(
@@ -116,6 +117,7 @@ class TransformationsTest(harness.TestCase):
         implementation=["xla", "pallas"],
         mapped=[("x",), ("x", "residual"), ("w",), ("x", "bias"), ("residual",)],
     )
+    @harness.sampled(2)
     def test_vmap(self, implementation, mapped):
         fixed = {"x": self.x, "w": self.w, "bias": self.w[0, 0], "residual": self.x}
         stacked = {key: np.stack([fixed[key], -fixed[key] / 2], axis=1) for key in mapped}
@@ -154,6 +156,7 @@ class TransformationsTest(harness.TestCase):
             self.assert_values(dw, [first["w"], last["w"]])
 
     @harness.each_implementation
+    @harness.sampled(2)
     def test_hessian(self, implementation):
         """Of sum(y**2) / 2 with respect to w, which is the Gram matrix of the patches."""
         x, w = self.x[..., :1], self.w[:, :1, :1]

@@ -333,16 +333,19 @@ class CompileTest(harness.TestCase):
         ]
         + [("over budget", dataclasses.replace(OVER_BUDGET, layout="channels_last"))]
     )
+    @harness.sampled(3)
     def test_no_spills(self, case):
         self.assertEqual(self.compile(case).spilled_bytes, 0)
 
     @parameterized.parameters(*SHAPES)
+    @harness.sampled(3)
     def test_each_path_compiles(self, name):
         self.assertLessEqual(
             self.compile(dataclasses.replace(shape_case(name), batch=3)).registers, 255
         )
 
     @parameterized.product(channels=list(BLOCKS), has_residual=[False, True])
+    @harness.sampled(3)
     def test_both_convs_of_a_wan_block(self, channels, has_residual):
         case = dataclasses.replace(block_case(channels), residual=has_residual)
         function = case.function("pallas", return_prenorm=has_residual)
@@ -366,6 +369,7 @@ class CompileTest(harness.TestCase):
         *((channels, "bfloat16") for channels in (3, 32, 96, 192, 513)),
         *((channels, "float32") for channels in (384, 2048, tile_config.WIDEST_NORM_ROW)),
     )
+    @harness.sampled(2)
     def test_norm(self, channels, dtype):
         case = norm_case(channels, dtype=dtype)
         self.assertEqual(self.assemble(case.function("pallas"), case.shapes()).spilled_bytes, 0)

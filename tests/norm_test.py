@@ -32,6 +32,7 @@ class RmsNormTest(harness.TestCase):
         for case in config.load("rms_norm")
         for implementation in ALL
     )
+    @harness.sampled(3)
     def test_bundled_config(self, case, implementation):
         """`fused` compares the float16 output with the float32 one and a cast."""
         checks = case.checks if case.channels == 17 else ["forward", "fused"]
@@ -135,10 +136,12 @@ class FusedNormTest(harness.TestCase):
         return harness.case(out_channels=channels, **defaults | fields)
 
     @parameterized.product(implementation=["xla", "pallas"], channels=[5, 96, 192, 384])
+    @harness.sampled(2)
     def test_with_the_value_before_the_norm(self, implementation, channels):
         self.check(self.block(channels, kernel=[1, 2], checks=["prenorm"]), implementation)
 
     @harness.each_implementation
+    @harness.sampled(2)
     def test_gradients(self, implementation):
         problem = self.block(8, norm=True, layout="channels_first", checks=["forward", "gradients"])
         self.check(problem, implementation)

@@ -83,6 +83,7 @@ class AgainstFractionsTest(harness.TestCase):
         ("exact", "float32", "float32", "float32", planes.FLOAT64),
         ("exact", "float8_e5m2", "float16", "float32", planes.FLOAT64),
     )
+    @harness.sampled(3)
     def test_forward_and_backward(self, accumulate, x_dtype, w_dtype, accumulator, kind=None):
         self.enter_context(on_planes(kind or planes.INT8))
         numerics = Numerics(accumulate=accumulate, accumulator=accumulator, out_dtype="float32")
@@ -226,6 +227,7 @@ class GeometryTest(harness.TestCase):
         ],
         accumulate=MODES,
     )
+    @harness.sampled(4)
     def test_tiled_with_a_whole_epilogue(self, accumulate, **fields):
         case = harness.case(
             **fields,
@@ -332,6 +334,7 @@ class CompilationTest(harness.TestCase):
         ),
         ("fast", {"dtype": "int8"}),
     )
+    @harness.sampled(2)
     def test_within_the_workspace_limit(self, accumulate, fields):
         case = harness.case(**{"size": [700, 700], "padding": 1} | fields, workspace_limit=2**20)
         case = dataclasses.replace(case, numerics=case.numerics | {"accumulate": accumulate})

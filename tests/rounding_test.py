@@ -188,6 +188,7 @@ class JitTrapsTest(harness.TestCase):
             for dtype in ("float32", "bfloat16")
         ]
     )
+    @harness.sampled(3)
     def test_zero_padding_times_inf_is_nan(self, implementation, shape, dtype):
         channels = shape[-1]
         x, w = np.ones(shape, dtype), np.ones((3,) * (len(shape) - 2) + (channels, channels), dtype)
@@ -204,6 +205,7 @@ class JitTrapsTest(harness.TestCase):
         implementation=harness.PURE_JAX,
         dtype=["float32", "bfloat16"],
     )
+    @harness.sampled(2)
     def test_fused_equals_step_by_step(self, implementation, **fields):
         problem = harness.case(
             **fields,

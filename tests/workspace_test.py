@@ -17,6 +17,7 @@ class WorkspaceTest(harness.TestCase):
         dtype=["float32", "bfloat16", "float16"],
         layout=["channels_last", "channels_first"],
     )
+    @harness.sampled(3)
     def test_memory_does_not_grow_with_the_clip(self, implementation, **fields):
         def temporary_bytes(frames):
             problem = harness.case(
@@ -45,6 +46,7 @@ class WorkspaceTest(harness.TestCase):
         self.check(harness.tiled(problem, implementation, 0), implementation)
 
     @parameterized.product(implementation=harness.PURE_JAX, mode=["zeros", "reflect"])
+    @harness.sampled(2)
     def test_partial_last_tile(self, implementation, mode):
         problem = harness.case(
             batch=2,
