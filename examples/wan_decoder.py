@@ -54,6 +54,8 @@ def decode_chunk(weights, histories, latents, implementation=None):
             y, updated[name] = jaxconv.causal_conv(
                 x, w, bias, history=histories.get(name), **options
             )
+            if not histories:  # Zeros come before the first frame, so only the last tap counts.
+                y = jaxconv.conv(x, w[-1:], bias, padding="same", **options)
         return y[::-1] if isinstance(y, tuple) else (y, y)
 
     def block(name, x, normed, **following):

@@ -102,7 +102,7 @@ def _gains_from_planes(geometry: Geometry) -> bool:
     """Whether XLA's 2-D kernels beat its general one on this 1-D or 3-D problem."""
     first = geometry.axes[0]
     if geometry.rank == 1:
-        return first.dilation > 1 or geometry.groups > 1
+        return first.dilation > 1 or (geometry.groups > 1 and geometry.terms < 16 * geometry.taps)
     if geometry.rank == 2 or first.kernel > _MOST_UNROLLED_TAPS:
         return False
     if geometry.out_channels < 64 or geometry.groups > 1:  # The general kernel is very slow here.
