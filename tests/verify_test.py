@@ -126,7 +126,7 @@ class FormatsTest(InFolder):
         ("--alpha 2", "--alpha does not apply to a convolution"),
         ("--samples 0", "--samples='0'"),
         ("--plot errors.txt", "name a .png"),
-        ("quick", "quick has 8 cases; pass --case"),
+        ("quick", "quick has 10 cases; pass --case"),
         ("quick --case tilde", "such as 'tiled'"),
         ("mb2ic4oc5iw9kw3 --x_order nwc --w_order wio", "needs bias.*--bias=none"),
         ("'MIOpenDriver conv -F 2'", "is a backward pass"),
