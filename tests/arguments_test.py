@@ -89,7 +89,7 @@ class BadInputTest(harness.TestCase):
             NotImplementedError,
             "stochastic",
         ),
-        (KERNEL | INT8, NotImplementedError, "no int8"),
+        (KERNEL | INT8, NotImplementedError, "no int32"),
         ({"norm": "rms"}, TypeError, "norm='rms' is not a Norm"),
         ({"norm": Norm(ones(4))}, ValueError, r"gamma has shape \(4,\); pass shape \(6,\)"),
         ({"return_prenorm": True}, ValueError, "return_prenorm=True.*norm"),
@@ -216,7 +216,9 @@ class ExplainTest(harness.TestCase):
         explanation = jaxconv.explain(**GOOD, numerics=Numerics("bfloat16"), platform="cuda")
         self.assertEqual(explanation.implementation, "xla")
         self.assertCountEqual(explanation.why_not, ["reference", "im2col", "pallas"])
-        self.assertRegex(explanation.why_not["pallas"], "no record from real hardware|Hopper")
+        self.assertRegex(
+            explanation.why_not["pallas"], "no tuning record from this hardware|Hopper"
+        )
         self.assertEqual(explanation.flops, 2 * (2 * 6 * 6) * 36 * 6)
         self.assertIn("float32[2, 6, 6, 6]", str(explanation))
 

@@ -31,7 +31,7 @@ class TestCase(harness.TestCase):
             contextlib.redirect_stdout(printed),
             contextlib.redirect_stderr(printed),
             mock.patch.object(
-                Worker, "call", lambda _, function, *rest: self.call(function, *rest)
+                Worker, "call", lambda _, function, *rest, **__: self.call(function, *rest)
             ),
         ):
             return cli.main(["jaxconv", *map(str, arguments)]), printed.getvalue()

@@ -1,4 +1,4 @@
-"""Splits each test that is marked `sampled` between the default run and the exhaustive one."""
+"""pytest's part: it splits each `sampled` test between two runs, and can insist on a GPU."""
 
 import collections
 import math
@@ -19,3 +19,15 @@ def pytest_collection_modifyitems(items):
         group.sort(key=lambda item: zlib.crc32(item.name.encode()))
         for item in group[math.ceil(len(group) / one_in) :]:
             item.add_marker("exhaustive")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require_hopper", action="store_true", help="Stop if there is no such GPU.")
+
+
+def pytest_sessionstart(session):
+    if session.config.getoption("require_hopper"):
+        from tests import harness
+
+        if not harness.has_hopper():
+            pytest.exit("JAX sees no Hopper GPU.", 1)

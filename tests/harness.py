@@ -20,7 +20,7 @@ from jaxconv.pallas import target
 from jaxconv.sweep.contraction_case import ContractionCase
 from jaxconv.sweep.conv_case import ConvCase
 from jaxconv.sweep.runner import trial_of
-from jaxconv.testing import ValidationReport, data, interpret_pallas
+from jaxconv.testing import ValidationReport, data, hopper, interpret_pallas
 
 # NVIDIA's plugin can compile with no GPU, but only registers itself if JAX is not looking for one.
 if not shutil.which("nvidia-smi") and importlib.util.find_spec("jax_cuda13_plugin"):
@@ -43,6 +43,15 @@ def cross(cases, **lists):
 def devices():
     """The CPU, then the default accelerator if there is one."""
     return list(dict.fromkeys([jax.devices("cpu")[0], jax.devices()[0]]))
+
+
+def has_hopper():
+    return getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+
+
+def require_compiler(test):
+    if hopper.toolkit() is None and not os.environ.get("CI"):
+        test.skipTest("needs NVIDIA's compiler, which the test extra installs on Linux")
 
 
 def backends(implementation):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 import re
 from unittest import mock
 
@@ -14,7 +13,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jaxconv
 from jaxconv.ops.implementations import IMPLEMENTATIONS
-from jaxconv.pallas import config as tile_config
+from jaxconv.pallas import choice, cost, tiling
+from jaxconv.pallas import hopper as limits
+from jaxconv.pallas.norm_config import WIDEST_NORM_ROW
 from jaxconv.pallas.target import Target
 from jaxconv.sweep import config
 from jaxconv.sweep.causal_case import CausalCase
@@ -142,7 +143,7 @@ class RunTest(harness.TestCase):
         report.raise_if_failed()
 
     def require_hopper(self):
-        if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
+        if not harness.has_hopper():
             self.skipTest("needs a Hopper GPU")
 
     @parameterized.parameters((32, [70]), (384, [65]), (392, [9]), (2056, [3]))
@@ -215,6 +216,7 @@ class LowerTest(harness.TestCase):
         self.assertEmpty(harness.plan(case, "pallas", platform="cuda").extra_passes)
 
     @parameterized.parameters(*BLOCKS)
+    @harness.sampled(3)
     def test_a_wan_residual_block_is_two_kernels(self, channels):
         def block(arrays):
             norm = jaxconv.Norm(arrays["gamma"], **WAN_NORM)
@@ -227,11 +229,13 @@ class LowerTest(harness.TestCase):
                 activation="silu",
                 implementation="pallas",
             )
-            hidden, _ = conv(arrays["x"])
-            return conv(hidden, residual=arrays["residual"], return_prenorm=True)[0]
+            hidden, history = conv(arrays["x"])
+            return history, conv(hidden, residual=arrays["residual"], return_prenorm=True)
 
         text = lowered_text(block, with_history(block_case(channels)))
-        self.assertEqual(array_operations(text), ["custom_call"] * 2)
+        for_histories = ("slice", "bitcast_convert")
+        others = [name for name in array_operations(text) if name not in for_histories]
+        self.assertEqual(others, ["custom_call"] * 2)
 
     @parameterized.parameters(128, 512)
     def test_a_norm_and_a_pointwise_conv_are_two_kernels(self, channels):
@@ -284,31 +288,13 @@ class LowerTest(harness.TestCase):
             IMPLEMENTATIONS["pallas"].why_unsupported(WAN[0].spec(), ampere), "Hopper.* 8.0"
         )
 
-    def test_every_config_respects_the_copy_engine(self):
-        """The limits that neither the interpreter nor the compiler checks."""
-        for stride, channels, width, is_wide in np.ndindex(10, 5, 4, 2):
-            spec = harness.case(
-                size=[5, 3 * 7**width],
-                stride=[1 + width % 2, stride + 1],
-                in_channels=8 * 2**channels,
-                out_channels=8 * 2**channels,
-                dtype="float32" if is_wide else "float16",
-                residual=True,
-            ).spec()
-            tiles = tile_config.choose_config(spec)
-            copied = tiles.copy_rows * tiles.copy_columns * tiles.pitch * tiles.copy_channels
-            self.assertEqual(copied * (4 if is_wide else 2) % tile_config.TMA_TARGET_BYTES, 0)
-            self.assertLessEqual(tiles.copy_columns * tiles.pitch, tile_config.TMA_LONGEST_BOX)
-            self.assertGreaterEqual(tiles.stages, 2)
-
 
 class CompileTest(harness.TestCase):
     """Rung 3."""
 
     def setUp(self):
         super().setUp()
-        if hopper.toolkit() is None and not os.environ.get("CI"):
-            self.skipTest("needs NVIDIA's compiler, which the test extra installs on Linux")
+        harness.require_compiler(self)
 
     def assemble(self, function, shapes):
         assembly = hopper.compile_for_hopper(function, shapes)
@@ -326,14 +312,10 @@ class CompileTest(harness.TestCase):
 
     @parameterized.named_parameters(
         [(case.name, case) for case in WAN]
-        + [
-            (f"{case.name} fused", dataclasses.replace(case, residual=True, activation="silu"))
-            for case in WAN
-            if case.flop_share > 10
-        ]
+        + [(f"{c.name} fused", c) for c in config.load("wan_fused") if 0 < (c.flop_share or 0) < 10]
         + [("over budget", dataclasses.replace(OVER_BUDGET, layout="channels_last"))]
     )
-    @harness.sampled(3)
+    @harness.sampled(7)
     def test_no_spills(self, case):
         self.assertEqual(self.compile(case).spilled_bytes, 0)
 
@@ -345,7 +327,7 @@ class CompileTest(harness.TestCase):
         )
 
     @parameterized.product(channels=list(BLOCKS), has_residual=[False, True])
-    @harness.sampled(3)
+    @harness.sampled(6)
     def test_both_convs_of_a_wan_block(self, channels, has_residual):
         case = dataclasses.replace(block_case(channels), residual=has_residual)
         function = case.function("pallas", return_prenorm=has_residual)
@@ -367,7 +349,7 @@ class CompileTest(harness.TestCase):
 
     @parameterized.parameters(
         *((channels, "bfloat16") for channels in (3, 32, 96, 192, 513)),
-        *((channels, "float32") for channels in (384, 2048, tile_config.WIDEST_NORM_ROW)),
+        *((channels, "float32") for channels in (384, 2048, WIDEST_NORM_ROW)),
     )
     @harness.sampled(2)
     def test_norm(self, channels, dtype):
@@ -375,13 +357,13 @@ class CompileTest(harness.TestCase):
         self.assertEqual(self.assemble(case.function("pallas"), case.shapes()).spilled_bytes, 0)
 
     def test_spills_are_detected(self):
-        choose = tile_config.choose_config
-
-        def too_large(*arguments):
-            return dataclasses.replace(choose(*arguments), out_channels=256, stages=2)
-
-        case = harness.case(size=[32, 32], in_channels=64, out_channels=256, dtype="float16")
-        with mock.patch("jaxconv.pallas.conv.choose_config", too_large):
+        too_large = tiling.TileConfig(16, 16, 128, takes_turns=True, aliased=True, cluster=1)
+        case = harness.case(size=[32, 32], in_channels=64, out_channels=128, dtype="float16")
+        self.addCleanup(cost.ranked.cache_clear)
+        with (
+            mock.patch.object(limits, "MOST_ACCUMULATOR_REGISTERS", 256),
+            choice.forced_config(too_large),
+        ):
             assembly = hopper.compile_for_hopper(case.function("pallas"), case.shapes())
         self.assertGreater(assembly.spilled_bytes, 0)
         self.assertTrue(assembly.serialised)

@@ -5,7 +5,6 @@ of them is a bilinear function of the other two: the convolution for y, and its 
 and w. So one primitive, told which of the three to `produce`, is closed under differentiation.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,16 +13,14 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
 from jaxconv.ops import primitive
+from jaxconv.ops.implementations import IMPLEMENTATIONS, Request
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.layout import Layout
 from jaxconv.spec.numerics import Numerics
 from jaxconv.spec.summation import OPERANDS, Sum
 from jaxconv.sums import contract, conv
-from jaxconv.xla import forward
 from jaxconv.xla.input_gradient import input_gradient
-from jaxconv.xla.method import Strategy
-from jaxconv.xla.weight_gradient import weight_gradient
 
 type Spec = ConvSpec | ContractSpec
 
@@ -33,7 +30,7 @@ def tangent_sums(
     w: jax.Array,
     tangent: str,
     spec: Spec,
-    strategy: Strategy | None = None,
+    request: Request = Request(),
     narrow: str | None = None,
 ) -> jax.Array:
     """Step 3 alone, where the operand named by `tangent` is a tangent, and so is not rounded.
@@ -47,7 +44,7 @@ def tangent_sums(
         if not conv.is_needed(spec):  # XLA's gradients read channels-last weights.
             w = w.transpose(spec.weight_layout.weight_axes(w.ndim))
             spec = spec.replace(weight_layout=Layout.CHANNELS_LAST)
-    return bilinear_p.bind(x, w, produce="y", spec=spec, strategy=strategy, narrow=narrow)
+    return bilinear_p.bind(x, w, produce="y", spec=spec, request=request, narrow=narrow)
 
 
 def spread(
@@ -77,7 +74,7 @@ def _compute(
     *,
     produce: str,
     spec: Spec,
-    strategy: Strategy | None,
+    request: Request,
     narrow: str | None,
     platform: str,
 ) -> jax.Array:
@@ -89,19 +86,22 @@ def _compute(
         return contract.bilinear(a, b, produce, spec, platform)
     if conv.is_needed(spec):
         return contract.bilinear(a, b, produce, conv.as_contraction(spec), platform).reshape(shape)
-    assert strategy is not None
+    name, target = request.settle(spec, platform, backward=True)
     if produce == "w":
-        return weight_gradient(a, b, spec, platform, strategy)
-    run = functools.partial(forward.conv, platform=platform, strategy=strategy)
+        return IMPLEMENTATIONS[name].weight_gradient(a, b, spec, target)
+
+    def run(operands: Operands, inner: ConvSpec) -> list[jax.Array]:
+        return IMPLEMENTATIONS[name].sums(operands, inner, target)
+
     return run(Operands(a, b), spec)[0] if produce == "y" else input_gradient(a, b, spec, run)
 
 
 bilinear_p = primitive.define("jaxconv_bilinear", _compute)
 
 
-@bilinear_p.def_abstract_eval
-def _abstract_eval(a: Any, b: Any, *, produce: str, spec: Spec, **_: Any) -> Any:
-    return primitive.result_type(a, *spec.type_of(produce))
+@bilinear_p.def_effectful_abstract_eval
+def _abstract_eval(a: Any, b: Any, *, produce: str, spec: Spec, request: Request, **_: Any) -> Any:
+    return primitive.result_type(a, *spec.type_of(produce)), request.effects
 
 
 def _jvp(position: int) -> Any:
@@ -118,7 +118,7 @@ def _transpose(
     *arrays: Any,
     produce: str,
     spec: Spec,
-    strategy: Strategy | None,
+    request: Request,
     narrow: str | None,
 ) -> list[jax.Array | None]:
     if isinstance(cotangent, ad.Zero):
@@ -132,7 +132,7 @@ def _transpose(
         *(known[name] for name in OPERANDS[wanted]),
         produce=wanted,
         spec=spec,
-        strategy=strategy,
+        request=request,
         narrow=None,
     )
     return [result if name == wanted else None for name in OPERANDS[produce]]

@@ -11,7 +11,6 @@ import jax
 from jaxconv.ops import arrays, implementations
 from jaxconv.ops.fused import conv_p
 from jaxconv.ops.packing import PackedWeights
-from jaxconv.pallas.target import current_interpreter
 from jaxconv.spec import checks
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.norm import Norm
@@ -57,16 +56,14 @@ def read(
 def run(operands: Operands, spec: ConvSpec, key: Any, implementation: Any) -> Any:
     """The result, or the pair of them."""
     operands = operands._replace(key=arrays.key_words(key, spec.numerics.rounding, spec.out_shape))
-    name = implementations.implementation_name(implementation)
     results = _conv(
         *(getattr(operands, each) for each in spec.operand_names),
         spec=spec,
-        implementation=name,
-        interpreter=current_interpreter.value if name == "pallas" else None,
+        request=implementations.request(implementation),
     )
     return tuple(results) if spec.returns_prenorm else results[0]
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "implementation", "interpreter"))
+@functools.partial(jax.jit, static_argnames=("spec", "request"))
 def _conv(*operands: jax.Array, **params: Any) -> list[jax.Array]:
     return conv_p.bind(*operands, **params)

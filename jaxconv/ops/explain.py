@@ -24,7 +24,7 @@ class Explanation:
 
     Attributes:
       implementation: The one that would run, or None if the call would be refused.
-      plan: How it would run: `method`, `tile`, `workspace_bytes` and `extra_passes`.
+      plan: How it would run: `method`, `tile`, `workspace_bytes`, `extra_passes` and `cost`.
       why_not: For each other implementation, why it would not run.
     """
 
@@ -46,6 +46,7 @@ class Explanation:
                 f"  tile (N, *S, C): {self.plan.tile}",
                 f"  workspace: at most {self.plan.workspace_bytes:,} bytes",
                 *(f"  extra pass over {work}" for work in self.plan.extra_passes),
+                *[f"  model, not a measurement: {self.plan.cost}"] * bool(self.plan.cost),
             ]
         return "\n".join(lines + [f"not {name}: {why}" for name, why in self.why_not.items()])
 
@@ -69,8 +70,7 @@ def explain(
     """
     call.check_keywords(_OPS[checks.choice("op", op, _OPS)], options)
     options.pop("key", None)
-    requested = options.pop("implementation", None)
-    chosen = implementations.implementation_name(requested)
+    requested = implementations.checked_name(options.pop("implementation", None))
     _, spec = call.check(conv_arguments.BUILDERS[op], _shaped, x, w, bias, **options)
     if platform is not None:
         checks.choice("platform", platform, _PLATFORMS)
@@ -79,6 +79,7 @@ def explain(
     else:
         platform = targets.default_platform()
     target = targets.target_for(platform, targets.current_interpreter.value)
+    chosen = requested or implementations.default_for(spec, target)
 
     why_not = {}
     for name, implementation in IMPLEMENTATIONS.items():

@@ -10,10 +10,11 @@ from jax.interpreters import ad, batching
 
 from jaxconv.numerics import arithmetic, epilogue
 from jaxconv.ops import implementations, primitive, tangents
-from jaxconv.ops.implementations import IMPLEMENTATIONS
+from jaxconv.ops.implementations import IMPLEMENTATIONS, Request
+from jaxconv.ops.rms_norm import norm_p
 from jaxconv.ops.round_to import store
-from jaxconv.pallas.target import Interpreter, target_for
 from jaxconv.spec.conv import ConvSpec, Operands
+from jaxconv.spec.norm import RmsNormSpec
 
 
 def _named(arrays: Sequence[Any], spec: ConvSpec) -> dict[str, Any]:
@@ -23,12 +24,12 @@ def _named(arrays: Sequence[Any], spec: ConvSpec) -> dict[str, Any]:
 def _compute(
     *arrays: jax.Array,
     spec: ConvSpec,
-    implementation: str,
-    interpreter: Interpreter | None,
+    request: Request,
     platform: str,
 ) -> list[jax.Array]:
-    chosen, target = IMPLEMENTATIONS[implementation], target_for(platform, interpreter)
-    implementations.require_support(implementation, chosen.why_unsupported(spec, target))
+    name, target = request.settle(spec, platform)
+    chosen = IMPLEMENTATIONS[name]
+    implementations.require_support(name, chosen.why_unsupported(spec, target))
     chosen.plan(spec, target)
     if spec.geometry.batch == 0:
         return [jnp.zeros(spec.out_shape, spec.numerics.out_dtype)] * spec.results
@@ -39,20 +40,19 @@ conv_p = primitive.define("jaxconv_conv", _compute, multiple_results=True)
 
 
 @conv_p.def_effectful_abstract_eval
-def _abstract_eval(x: Any, *_: Any, spec: ConvSpec, interpreter: Any, **__: Any) -> Any:
+def _abstract_eval(x: Any, *_: Any, spec: ConvSpec, request: Request) -> Any:
     result = primitive.result_type(x, spec.out_shape, spec.numerics.out_dtype)
-    return [result] * spec.results, interpreter.effects if interpreter else frozenset()
+    return [result] * spec.results, request.effects
 
 
-def _jvp(primals: Any, given: Any, *, spec: ConvSpec, **params: Any) -> tuple[Any, Any]:
+def _jvp(primals: Any, given: Any, *, spec: ConvSpec, request: Request) -> tuple[Any, Any]:
     arrays, ops = _named(primals, spec), arithmetic.for_numerics(spec.numerics)
     nonzero = {name: t for name, t in _named(given, spec).items() if not isinstance(t, ad.Zero)}
     dgamma = nonzero.pop("gamma", None)
-    strategy = IMPLEMENTATIONS[params["implementation"]].gradients
-    dz = tangents.of_steps_one_to_five(arrays, nonzero, spec, strategy) if nonzero else None
+    dz = tangents.of_steps_one_to_five(arrays, nonzero, spec, request) if nonzero else None
     if spec.activation is None and spec.norm is None:
         assert dz is not None
-        results = conv_p.bind(*primals, spec=spec, **params)
+        results = conv_p.bind(*primals, spec=spec, request=request)
         return results, [ops.convert_tangent(dz, spec.numerics.out_dtype)]
     # The slope of step 6 needs its input, so here the kernel stops after step 5.
     key, gamma = arrays.pop("key", None), arrays.pop("gamma", None)
@@ -62,14 +62,24 @@ def _jvp(primals: Any, given: Any, *, spec: ConvSpec, **params: Any) -> tuple[An
         returns_prenorm=False,
         numerics=spec.numerics.unrounded(spec.epilogue_dtype),
     )
-    (z,) = conv_p.bind(*arrays.values(), spec=unfused, **params)
-    finish = functools.partial(_steps_six_to_eight, key=key, spec=spec)
+    (z,) = conv_p.bind(*arrays.values(), spec=unfused, request=request)
+    finish = functools.partial(_steps_six_to_eight, key=key, spec=spec, request=request)
     return primitive.jvp_of(finish, (z, gamma), (dz, dgamma))
 
 
-def _steps_six_to_eight(z: jax.Array, gamma: Any, key: Any, spec: ConvSpec) -> list[jax.Array]:
-    values = epilogue.step_six(z, gamma, (spec.channel_axis,), spec)
-    return [store(value, key, spec.numerics) for value in values]
+def _steps_six_to_eight(
+    z: jax.Array, gamma: Any, key: Any, spec: ConvSpec, request: Request
+) -> list[jax.Array]:
+    numerics, wide = spec.numerics, spec.epilogue_dtype
+    if spec.norm is None or request.name != "pallas":
+        values = epilogue.step_six(z, gamma, (spec.channel_axis,), spec)
+        return [store(value, key, numerics) for value in values]
+    stores = numerics == numerics.unrounded(numerics.out_dtype)
+    dtype = numerics.out_dtype if stores else wide
+    norm = RmsNormSpec(z.shape, spec.layout, wide, spec.norm, spec.activation, dtype)
+    y = norm_p.bind(z, gamma, spec=norm, request=request)
+    prenorm = [store(z, key, numerics)] if spec.returns_prenorm else []
+    return [y if stores else store(y, key, numerics), *prenorm]
 
 
 def _batch(arrays: Any, dims: Any, **params: Any) -> tuple[Any, Any]:

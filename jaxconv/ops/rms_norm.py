@@ -9,13 +9,10 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching
 from jax.typing import ArrayLike
 
-from jaxconv.numerics.arithmetic import NATIVE
-from jaxconv.ops import arrays, implementations, primitive
-from jaxconv.ops.implementations import NORM_IMPLEMENTATIONS
-from jaxconv.pallas.target import Interpreter, current_interpreter, target_for
+from jaxconv.ops import arrays, implementations, norm_derivative, primitive
+from jaxconv.ops.implementations import NORM_IMPLEMENTATIONS, Request
 from jaxconv.spec.layout import Layout
 from jaxconv.spec.norm import RmsNormSpec, build_rms_norm_spec
-from jaxconv.xla import norm
 
 
 def rms_norm(
@@ -52,12 +49,11 @@ def rms_norm(
         x, gamma, eps=eps, clamp=clamp, activation=activation, layout=layout, out_dtype=out_dtype
     )
     arrays.require_x64_for(out_dtype=spec.out_dtype)
-    name = implementations.implementation_name(implementation, NORM_IMPLEMENTATIONS)
-    interpreter = current_interpreter.value if name == "pallas" else None
-    return _rms_norm(x, gamma, spec=spec, implementation=name, interpreter=interpreter)
+    request = implementations.request(implementation, NORM_IMPLEMENTATIONS)
+    return _rms_norm(x, gamma, spec=spec, request=request)
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "implementation", "interpreter"))
+@functools.partial(jax.jit, static_argnames=("spec", "request"))
 def _rms_norm(x: jax.Array, gamma: jax.Array, **params: Any) -> jax.Array:
     return norm_p.bind(x, gamma, **params)
 
@@ -67,12 +63,12 @@ def _compute(
     gamma: jax.Array,
     *,
     spec: RmsNormSpec,
-    implementation: str,
-    interpreter: Interpreter | None,
+    request: Request,
     platform: str,
 ) -> jax.Array:
-    chosen, target = NORM_IMPLEMENTATIONS[implementation], target_for(platform, interpreter)
-    implementations.require_support(implementation, chosen.why_unsupported(spec, target))
+    name, target = request.settle(spec, platform)
+    chosen = NORM_IMPLEMENTATIONS[name]
+    implementations.require_support(name, chosen.why_unsupported(spec, target))
     return chosen.run(x, gamma, spec, target) if x.size else jnp.zeros(x.shape, spec.out_dtype)
 
 
@@ -80,19 +76,12 @@ norm_p = primitive.define("jaxconv_rms_norm", _compute)
 
 
 @norm_p.def_effectful_abstract_eval
-def _abstract_eval(x: Any, _: Any, *, spec: RmsNormSpec, interpreter: Any, **__: Any) -> Any:
-    effects = interpreter.effects if interpreter else frozenset()
-    return primitive.result_type(x, spec.out_shape, spec.out_dtype), effects
+def _abstract_eval(x: Any, _: Any, *, spec: RmsNormSpec, request: Request) -> Any:
+    return primitive.result_type(x, spec.out_shape, spec.out_dtype), request.effects
 
 
-def _jvp(primals: Any, tangents: Any, *, spec: RmsNormSpec, **params: Any) -> Any:
-    @jax.checkpoint  # Keeping x costs less than keeping several wide arrays made from it.
-    def value(*operands: jax.Array) -> jax.Array:
-        x, gamma = (NATIVE.convert_tangent(each, spec.epilogue_dtype) for each in operands)
-        return NATIVE.convert_tangent(norm.unrounded(x, gamma, spec), spec.out_dtype)
-
-    tangent = primitive.jvp_of(value, primals, tangents)[1]
-    return norm_p.bind(*primals, spec=spec, **params), tangent
+def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+    return norm_p.bind(*primals, **params), norm_derivative.tangent(primals, tangents, **params)
 
 
 def _batch(operands: Any, dims: Any, *, spec: RmsNormSpec, **params: Any) -> tuple[jax.Array, int]:

@@ -8,19 +8,19 @@ from jax import lax
 
 from jaxconv.numerics import arithmetic
 from jaxconv.ops import bilinear, transposed
+from jaxconv.ops.implementations import Request
 from jaxconv.ops.round_to import round_to
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Axis, Geometry
 from jaxconv.sums import conv as sums
 from jaxconv.xla import history, storage
-from jaxconv.xla.method import Strategy
 
 type Arrays = dict[str, jax.Array]
 
 
 def of_steps_one_to_five(
-    primals: Arrays, tangents: Arrays, spec: ConvSpec, strategy: Strategy
+    primals: Arrays, tangents: Arrays, spec: ConvSpec, request: Request
 ) -> jax.Array:
     """`tangents` holds only those that are not zero."""
     if spec.has_history:
@@ -31,7 +31,7 @@ def of_steps_one_to_five(
         if operand in ("x", "w"):
             arrays = primals | {operand: tangent}
             products = _transposed_sums if spec.is_transposed else _sums
-            term = products(arrays["x"], arrays["w"], operand, spec, strategy)
+            term = products(arrays["x"], arrays["w"], operand, spec, request)
             terms.append(ops.convert(term, wide))
         else:
             # Widening first makes the transpose sum the bias's gradient in the wide type.
@@ -49,17 +49,15 @@ def _joined(primals: Arrays, tangents: Arrays, spec: ConvSpec) -> tuple[Arrays, 
     return primals | {"x": storage.rearranged(join, primals["history"], primals["x"])}, others
 
 
-def _sums(
-    x: jax.Array, w: jax.Array, tangent: str, spec: ConvSpec, strategy: Strategy
-) -> jax.Array:
+def _sums(x: jax.Array, w: jax.Array, tangent: str, spec: ConvSpec, request: Request) -> jax.Array:
     keeps_values = spec.norm is None and (spec.activation is None or spec.activation.name == "relu")
     is_narrow = keeps_values and spec.numerics.out_dtype in formats.HALF_DTYPES
     narrow = spec.numerics.out_dtype if is_narrow and not spec.numerics.is_portable else None
-    return bilinear.tangent_sums(x, w, tangent, spec, strategy, narrow)
+    return bilinear.tangent_sums(x, w, tangent, spec, request, narrow)
 
 
 def _transposed_sums(
-    x: jax.Array, w: jax.Array, tangent: str, spec: ConvSpec, strategy: Strategy
+    x: jax.Array, w: jax.Array, tangent: str, spec: ConvSpec, request: Request
 ) -> jax.Array:
     """Here x stands where a cotangent would, which the bilinear primitive never rounds."""
     x_format, w_format = spec.numerics.operands
@@ -70,7 +68,7 @@ def _transposed_sums(
     adjoint = adjoint.with_numerics(operands=(None, w_format if tangent == "x" else None))
     arrange = storage.rearranged_tangent if tangent == "w" else storage.rearranged
     w = arrange(functools.partial(transposed.adjoint_weights, spec=spec), w)
-    return bilinear.bilinear_p.bind(x, w, produce="x", spec=adjoint, strategy=strategy, narrow=None)
+    return bilinear.bilinear_p.bind(x, w, produce="x", spec=adjoint, request=request, narrow=None)
 
 
 def _spread_bias(tangent: jax.Array, spec: ConvSpec) -> jax.Array:

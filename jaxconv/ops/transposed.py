@@ -55,6 +55,7 @@ def plan(spec: ConvSpec, platform: str, forward: Callable[[ConvSpec], Plan]) -> 
         costliest.tile,
         costliest.workspace_bytes,
         (*costliest.extra_passes, *_PASSES),
+        costliest.cost,
     )
 
 

@@ -4,18 +4,18 @@ import math
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 
 from jaxconv.numerics import rounding
-from jaxconv.pallas.config import TileConfig, choose_config, round_up, volume_axes
-from jaxconv.pallas.operands import addressable, padded_to, why_not_types
+from jaxconv.pallas import choice, cost, operands
+from jaxconv.pallas.hopper import round_up
+from jaxconv.pallas.operands import addressable, padded_to, volume_axes
 from jaxconv.pallas.target import Target
+from jaxconv.pallas.tiling import WIDEST_NORM, Tiling
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.geometry import Axis
 from jaxconv.spec.layout import Layout, inverse
 from jaxconv.spec.plan import Plan
-from jaxconv.xla import padding
 
 _ALLOCATION_SLACK = 256  # XLA aligns each buffer, and keeps a few bytes of its own.
 
@@ -31,65 +31,78 @@ def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
         )
     if spec.numerics.rounding == "stochastic":
         return "the kernel has no rounding='stochastic'; pass implementation='xla'"
-    dtypes = (spec.bias_dtype, spec.residual_dtype, spec.gamma_dtype)
-    if reason := why_not_types(spec.x_dtype, *dtypes, spec.epilogue_dtype, spec.numerics.out_dtype):
+    dtypes = (spec.bias_dtype, spec.residual_dtype, spec.gamma_dtype, spec.epilogue_dtype)
+    if reason := operands.why_not_types(*dtypes, spec.numerics.out_dtype):
         return reason
-    if x_format != w_format or x_format not in formats.HALF_DTYPES:
+    if operands.half_dtype(x_format, w_format) is None:
         return (
             f"the kernel multiplies float16 by float16 or bfloat16 by bfloat16, not {x_format} by "
             f"{w_format}; Numerics(operands='bfloat16') or 'float16' rounds both"
         )
-    if not spec.is_transposed and _config(spec).stages == 0:
+    if spec.norm and not spec.is_transposed and spec.geometry.out_channels > WIDEST_NORM:
         return (
             f"a norm over {spec.geometry.out_channels} channels does not fit in the kernel's "
-            "shared memory; leave it out, and pass the result to rms_norm"
+            f"registers, which hold {WIDEST_NORM}; leave it out, and pass the result to rms_norm"
         )
     return target.why_not_hopper()
 
 
+def _is_written_out(axis: Axis, dimension: int) -> bool:
+    return not operands.kernel_pads(axis, dimension)
+
+
+def _is_rounded_in_kernel(spec: ConvSpec) -> bool:
+    """Whether x can be read as it is stored, and needs at most a cast to the products' type."""
+    is_half = spec.operand_formats[0] == operands.half_dtype(*spec.operand_formats)
+    return is_half and operands.why_not_types(spec.x_dtype) is None
+
+
 def _kernel_spec(spec: ConvSpec) -> ConvSpec:
-    """The 3-D problem that is left for the kernel after the preparing passes."""
+    """The 3-D problem that is left for the kernel after the preparing passes.
+
+    fp8 is widened, because Hopper's fp8 tensor cores do not keep float32 sums.
+    """
+    dtype = operands.half_dtype(*spec.operand_formats)
+    assert dtype is not None
+    x_dtype = spec.x_dtype if _is_rounded_in_kernel(spec) else dtype
     geometry = spec.geometry.replace(
-        axes=tuple(
-            axis if _kernel_pads(axis, dimension) else axis.prepadded()
-            for dimension, axis in enumerate(volume_axes(spec))
-        ),
-        in_channels=addressable(spec.geometry.in_channels, spec.x_dtype),
+        axes=operands.with_padding_written(spec, _is_written_out),
+        in_channels=addressable(spec.geometry.in_channels, x_dtype),
         out_channels=addressable(
             spec.geometry.out_channels, spec.numerics.out_dtype, spec.residual_dtype
         ),
     )
     last = Layout.CHANNELS_LAST
-    return spec.replace(geometry=geometry, layout=last, weight_layout=last)
-
-
-def _kernel_pads(axis: Axis, dimension: int) -> bool:
-    return axis.mode == "zeros" or (axis.mode == "replicate" and dimension == 0)
-
-
-def _weight_shape(spec: ConvSpec) -> tuple[int, int, int]:
-    """Weights are copied in whole swizzle tiles."""
-    geometry, swizzled = spec.geometry, choose_config(spec).weight_swizzle_channels
-    return (
-        geometry.taps,
-        round_up(geometry.in_channels, 8),
-        round_up(geometry.out_channels, swizzled),
+    return spec.replace(
+        geometry=geometry, x_dtype=x_dtype, w_dtype=dtype, layout=last, weight_layout=last
     )
 
 
-def _vector_shape(spec: ConvSpec) -> tuple[int]:
+def candidates(spec: ConvSpec, target: Target) -> Sequence[Tiling]:
+    """Every way to run it, from the fastest by the model."""
+    time_axis = 3 - spec.geometry.rank if spec.has_history else None
+    return cost.ranked(_kernel_spec(spec), time_axis, choice.may_alias(), target.multiprocessors)
+
+
+def _weight_shape(tiling: Tiling) -> tuple[int, int, int]:
+    """Weights are copied in whole swizzled tiles."""
+    geometry = tiling.spec.geometry
+    channels = (
+        round_up(geometry.in_channels, 8),
+        round_up(geometry.out_channels, tiling.in_channels),
+    )
+    return geometry.taps, *channels
+
+
+def _vector_shape(tiling: Tiling) -> tuple[int]:
     """The bias and gamma are read without a bounds check, for whole tiles."""
-    return (round_up(spec.geometry.out_channels, choose_config(spec).out_channels),)
-
-
-def _config(spec: ConvSpec) -> TileConfig:
-    return choose_config(_kernel_spec(spec), 3 - spec.geometry.rank if spec.has_history else None)
+    return (tiling.channel_tiles * tiling.config.out_channels,)
 
 
 def plan(spec: ConvSpec, target: Target) -> Plan:
-    del target
-    inner = _kernel_spec(spec)
-    config, before, after = _config(spec), spec.geometry, inner.geometry
+    tiling = choice.choose(candidates(spec, target), spec, target)
+    inner, config = tiling.spec, tiling.config
+    before, after = spec.geometry, inner.geometry
     passes, needed = [], spec.reserved_bytes + _ALLOCATION_SLACK
 
     def add_pass(name: str, shape: Sequence[int], dtype: str, work: dict[str, bool]) -> None:
@@ -102,23 +115,25 @@ def plan(spec: ConvSpec, target: Target) -> Plan:
     uneven = after.out_channels != before.out_channels
     x_work = {
         "transpose": transposed,
+        f"convert to {inner.x_dtype}": not _is_rounded_in_kernel(spec),
         "write out padding": after.axes != volume_axes(spec),
         f"pad to {after.in_channels} channels": after.in_channels != before.in_channels,
     }
-    add_pass("x", after.x_shape, spec.x_dtype, x_work)
-    if config.time_axis is not None:
+    add_pass("x", after.x_shape, inner.x_dtype, x_work)
+    if tiling.time_axis is not None:
         shape = list(after.x_shape)
-        shape[1 + config.time_axis] = before.axes[0].low
-        add_pass("history", shape, spec.x_dtype, x_work)
+        shape[1 + tiling.time_axis] = before.axes[0].low
+        add_pass("history", shape, inner.x_dtype, x_work)
     w_work = {
         "transpose": spec.weight_layout is Layout.CHANNELS_FIRST,
         f"round to {spec.operand_formats[1]}": spec.w_dtype != spec.operand_formats[1],
-        "pad channels": _weight_shape(inner)[1:] != before.w_shape[-2:],
+        f"convert to {inner.w_dtype}": spec.operand_formats[1] != inner.w_dtype,
+        "pad channels": _weight_shape(tiling)[1:] != before.w_shape[-2:],
     }
-    add_pass("w", _weight_shape(inner), spec.w_dtype, w_work)
+    add_pass("w", _weight_shape(tiling), inner.w_dtype, w_work)
     for name, dtype in (("bias", spec.bias_dtype), ("gamma", spec.gamma_dtype)):
-        padded = dtype is not None and _vector_shape(inner) != (before.out_channels,)
-        add_pass(name, _vector_shape(inner), dtype or "", {"pad channels": padded})
+        padded = dtype is not None and _vector_shape(tiling) != (before.out_channels,)
+        add_pass(name, _vector_shape(tiling), dtype or "", {"pad channels": padded})
     if spec.residual_dtype:
         work = {"transpose": transposed, "pad channels": uneven}
         add_pass("residual", after.y_shape, spec.residual_dtype, work)
@@ -126,35 +141,31 @@ def plan(spec: ConvSpec, target: Target) -> Plan:
     for name in ("output", "prenorm")[: spec.results]:
         add_pass(name, after.y_shape, spec.numerics.out_dtype, work)
     tile = (1, *(1, config.rows, config.columns)[-before.rank :], config.out_channels)
-    return Plan("an implicit GEMM kernel", tile, needed, tuple(passes))
+    model = cost.forward(tiling, before.flops, target.multiprocessors)
+    return Plan("an implicit GEMM kernel", tile, needed, tuple(passes), model)
 
 
-def conv(operands: Operands, spec: ConvSpec, target: Target) -> list[jax.Array]:
+def conv(given: Operands, spec: ConvSpec, target: Target) -> list[jax.Array]:
     from jaxconv.pallas import kernel  # Importing Pallas is slow, and most calls never need it.
 
-    inner, order = _kernel_spec(spec), spec.layout.data_axes(operands.x.ndim)
-    unpadded = [
-        Axis() if _kernel_pads(axis, dimension) else axis
-        for dimension, axis in enumerate(volume_axes(spec))
-    ]
-
-    def volume(array: jax.Array, axes: Sequence[Axis], channels: int) -> jax.Array:
-        array = jnp.expand_dims(array.transpose(order), range(1, 4 - spec.geometry.rank))
-        array = padding.pad(array, axes)
-        return padded_to(array, (*array.shape[:-1], channels))
+    tiling = choice.choose(candidates(spec, target), spec, target)
+    inner, (x_format, w_format) = tiling.spec, spec.numerics.operands
 
     def prepared(name: str, array: jax.Array) -> jax.Array:
         if name in ("x", "history"):
-            return volume(array, unpadded, inner.geometry.in_channels)
+            if not _is_rounded_in_kernel(spec):
+                array = rounding.round_operand(array, x_format, inner.x_dtype)
+            array = operands.as_volume(array, spec, _is_written_out)
+            return padded_to(array, (*array.shape[:-1], inner.geometry.in_channels))
         if name == "residual":
-            return volume(array, (), inner.geometry.out_channels)
+            return padded_to(operands.as_volume(array, spec), inner.geometry.y_shape)
         if name != "w":
-            return padded_to(array, _vector_shape(inner))
-        w = rounding.round_operand(array, spec.numerics.operands[1], spec.operand_formats[1])
+            return padded_to(array, _vector_shape(tiling))
+        w = rounding.round_operand(array, w_format, inner.w_dtype)
         w = jax.lax.collapse(w.transpose(spec.weight_layout.weight_axes(w.ndim)), 0, -2)
-        return padded_to(w, _weight_shape(inner))
+        return padded_to(w, _weight_shape(tiling))
 
-    ready = {name: prepared(name, getattr(operands, name)) for name in spec.operand_names}
-    results = kernel.conv(Operands(**ready), inner, _config(spec), target.interpreter)
-    shape = spec.geometry.y_shape
-    return [y[..., : shape[-1]].reshape(shape).transpose(inverse(order)) for y in results]
+    ready = {name: prepared(name, getattr(given, name)) for name in spec.operand_names}
+    results = kernel.conv(Operands(**ready), tiling, target)
+    shape, order = spec.geometry.y_shape, inverse(spec.layout.data_axes(given.x.ndim))
+    return [y[..., : shape[-1]].reshape(shape).transpose(order) for y in results]

@@ -1,7 +1,7 @@
-"""What kernels share: moving matrices between shared memory and registers, and being launched.
+"""What kernels share: buffers, moving matrices between them and registers, and being launched.
 
-The interpreter cannot give wgmma registers, or reshape a reference. `multiply`, `load_rows` and
-`store_rows` are all that differs under it.
+The interpreter cannot give wgmma registers, or reshape or alias a reference. The functions here
+that take `interpreted` hold its stand-ins.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,43 +14,92 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxconv.pallas.hopper import CONSUMERS
 from jaxconv.pallas.target import Interpreter
+from jaxconv.spec.geometry import Axis
 
 Ref = Any
+CLUSTER = "cluster"
 
 
-def multiply(total: Ref, pixels: jax.Array, weights: Ref, interpreted: bool) -> None:
-    def multiply_and_wait(operand: Any) -> None:
-        plgpu.wgmma(total, operand, weights)
-        plgpu.wgmma_wait(0)  # Only now may either operand be overwritten.
+def plain_buffer(shape: Sequence[int], dtype: Any) -> Any:
+    return plgpu.SMEM(tuple(shape), jnp.dtype(dtype), transforms=())
 
-    def through_memory(buffer: Ref) -> None:
-        buffer[...] = pixels
+
+def _swizzle(columns: int, dtype: Any) -> Any:
+    return plgpu.SwizzleTransform(columns * jnp.dtype(dtype).itemsize)  # type: ignore[abstract]
+
+
+def swizzled_buffer(shape: Sequence[int], dtype: Any) -> Any:
+    """Its rows, of 32, 64 or 128 bytes, are spread over the banks. A copy may start anywhere."""
+    return plgpu.SMEM(tuple(shape), jnp.dtype(dtype), transforms=(_swizzle(shape[-1], dtype),))
+
+
+def tiled_buffer(shape: Sequence[int], dtype: Any, columns: int) -> Any:
+    """As wgmma reads it: in swizzled tiles of 8 rows by `columns`. A copy must start at a tile."""
+    tiling = plgpu.TilingTransform((8, columns))  # type: ignore[abstract]
+    return plgpu.SMEM(tuple(shape), jnp.dtype(dtype), transforms=(tiling, _swizzle(columns, dtype)))
+
+
+def aliased_buffer(
+    copied: Sequence[int], matrix: Sequence[int], dtype: Any, interpreted: bool
+) -> Any:
+    """A pair with the same bytes: a swizzled buffer to copy into, and a tiled one for wgmma.
+
+    `RefUnion` does not promise that one member can read what another wrote.
+    """
+    window = swizzled_buffer(copied, dtype)
+    if interpreted:
+        return (window,)
+    return plgpu.RefUnion(window, tiled_buffer(matrix, dtype, copied[-1]))
+
+
+def staging(dtype: Any, interpreted: bool, **shapes: tuple[int, int]) -> dict[str, Any]:
+    """For each consumer, where the interpreter's `multiply` puts its "left" and "right" values."""
+    buffers = {name: plain_buffer((CONSUMERS, *shape), dtype) for name, shape in shapes.items()}
+    return buffers if interpreted else {}
+
+
+def multiply(total: Ref, left: Any, right: Any, staged: dict[str, Ref]) -> None:
+    """Starts adding a product. Neither operand may be overwritten until a `wgmma_wait`."""
+    operands = {"left": left, "right": right}
+    for name, buffers in staged.items():
+        buffer = buffers.at[lax.axis_index("warpgroup")]
+        buffer[...], operands[name] = operands[name], buffer
         plgpu.commit_smem()
-        multiply_and_wait(buffer)
+    plgpu.wgmma(total, *operands.values())
 
+
+def load_rows(buffer: Ref, count: int, rows: Any, columns: Any, interpreted: bool) -> jax.Array:
+    """Reads two `pl.ds` slices of a plain buffer that is seen as a matrix of `count` rows."""
+    shape = (count, buffer.size // count)
     if interpreted:
-        pl.run_scoped(through_memory, plgpu.SMEM(pixels.shape, pixels.dtype))
-    else:
-        multiply_and_wait(pixels)
-
-
-def load_rows(buffer: Ref, rows: int, columns: slice, interpreted: bool) -> jax.Array:
-    """Reads some columns of a buffer that is seen as a matrix of this many rows."""
-    shape = (rows, buffer.size // rows)
-    if interpreted:
-        return buffer[...].reshape(shape)[:, columns]
-    matrix = buffer.reshape(shape).at[:, columns]
+        starts = [np.int32(0) + each.start for each in (rows, columns)]
+        return lax.dynamic_slice(buffer[...].reshape(shape), starts, (rows.size, columns.size))
+    matrix = buffer.reshape(shape).at[rows, columns]
     return plgpu.load(matrix, layout=plgpu.Layout.WGMMA, optimized=False)
+
+
+def load_matrix(buffer: Ref, interpreted: bool) -> jax.Array:
+    """Reads a whole buffer, with its leading axes as one."""
+    shape = (buffer.size // buffer.shape[-1], buffer.shape[-1])
+    if interpreted:
+        return buffer[...].reshape(shape)
+    return plgpu.load(buffer.reshape(shape), layout=plgpu.Layout.WGMMA, optimized=False)
+
+
+def store(array: Ref, value: jax.Array, interpreted: bool) -> None:
+    if hasattr(plgpu, "store") and not interpreted:  # From JAX 0.12, assignment refuses conflicts.
+        plgpu.store(array, value, optimized=False)
+    else:
+        array[...] = value
 
 
 def store_rows(buffer: Ref, value: jax.Array, interpreted: bool) -> None:
     if interpreted:
         buffer[...] = value.reshape(buffer.shape)
-    elif hasattr(plgpu, "store"):  # From JAX 0.12, assignment refuses bank conflicts.
-        plgpu.store(buffer.reshape(value.shape), value, optimized=False)
     else:
-        buffer.reshape(value.shape)[...] = value
+        store(buffer.reshape(value.shape), value, interpreted)
 
 
 def for_each_row(vector: Ref, first: Any, shape: tuple[int, ...]) -> jax.Array:
@@ -60,9 +109,15 @@ def for_each_row(vector: Ref, first: Any, shape: tuple[int, ...]) -> jax.Array:
     return lax.broadcast_in_dim(row, shape, (1,))
 
 
-def copy_in(source: Ref, buffer: Ref, barrier: Ref) -> None:
-    """The copy engine fills what lies outside the array with zeros."""
-    plgpu.copy_gmem_to_smem(source, buffer, barrier, oob_mode=plgpu.OOBFillMode.ZEROS)
+def copy_in(source: Ref, buffer: Ref, barrier: Ref, cluster: int = 1) -> None:
+    """What lies outside the array becomes zeros. A cluster's blocks each fetch a part for all."""
+    plgpu.copy_gmem_to_smem(
+        source,
+        buffer,
+        barrier,
+        collective_axes=CLUSTER if cluster > 1 else None,
+        oob_mode=plgpu.OOBFillMode.ZEROS,
+    )
 
 
 def copy_out(buffer: Ref, destination: Ref) -> None:
@@ -71,25 +126,27 @@ def copy_out(buffer: Ref, destination: Ref) -> None:
     plgpu.copy_smem_to_gmem(buffer, destination)
 
 
-def plain_buffer(shape: Sequence[int], dtype: Any) -> Any:
-    return plgpu.SMEM(tuple(shape), jnp.dtype(dtype), transforms=())
+def single_index(index: jax.Array, axis: Axis) -> tuple[jax.Array, jax.Array]:
+    """For an axis that a copy takes one element of: an index inside it, and if zeros are wanted.
+
+    Mosaic drops an axis of size 1 from a copy, index and all, so an index outside it would read
+    real data. The caller fetches zeros from past the end of another axis instead.
+    """
+    nearest = jnp.minimum(jnp.maximum(index, 0), axis.size - 1)
+    return nearest, (index != nearest) & (axis.mode != "replicate")
 
 
-def swizzled_buffer(shape: Sequence[int], dtype: Any, columns: int) -> Any:
-    """It is kept in tiles of 8 rows by `columns`."""
-    transforms = (
-        plgpu.TilingTransform((8, columns)),  # type: ignore[abstract]
-        plgpu.SwizzleTransform(columns * jnp.dtype(dtype).itemsize),  # type: ignore[abstract]
-    )
-    return plgpu.SMEM(tuple(shape), jnp.dtype(dtype), transforms=transforms)
+def opaque(index: jax.Array) -> jax.Array:
+    """Keeps the compiler from holding what follows from an index in registers, across a loop."""
+    return lax.optimization_barrier(index)
 
 
 def unravel(index: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
     coordinates = []
-    for size in reversed(shape):
+    for size in reversed(shape[1:]):
         coordinates.append(lax.rem(index, np.int32(size)))
         index = lax.div(index, np.int32(size))
-    return coordinates[::-1]
+    return [index, *coordinates[::-1]]
 
 
 def launch(
@@ -99,8 +156,15 @@ def launch(
     scratch: dict[str, Any],
     blocks: int,
     interpreter: Interpreter | None,
+    warpgroups: int = 1,
+    cluster: int = 1,
 ) -> list[jax.Array]:
-    """`body` takes the arrays, the results and the scratch. Its number is the axis "block"."""
+    """`body` takes the arrays, the results and the scratch. The axis "block" counts clusters."""
+    axes: dict[str, Any] = {}
+    if warpgroups > 1:
+        axes |= {"num_threads": warpgroups, "thread_name": "warpgroup"}
+    if cluster > 1:
+        axes |= {"cluster": (cluster,), "cluster_names": (CLUSTER,)}
     outputs = plgpu.kernel(
         body,
         out_type=results,
@@ -110,6 +174,7 @@ def launch(
         # Warpgroup semantics has no erf, and cannot infer a layout for untiled buffers.
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         interpret=interpreter and interpreter.params,
+        **axes,
     )(*arrays)
     if interpreter:
         interpreter.after_kernel()

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxconv.pallas import operands
-from jaxconv.pallas.config import WIDEST_NORM_ROW, choose_norm_config
+from jaxconv.pallas.norm_config import WIDEST_NORM_ROW, choose_norm_config
 from jaxconv.pallas.target import Target
 from jaxconv.spec.geometry import INDEX_LIMIT
 from jaxconv.spec.norm import RmsNormSpec
@@ -22,12 +22,40 @@ def why_unsupported(spec: RmsNormSpec, target: Target) -> str | None:
     return operands.why_not_types(*dtypes) or target.why_not_hopper()
 
 
+def _addressable(spec: RmsNormSpec) -> int:
+    return operands.addressable(spec.norm.channels, spec.x_dtype, spec.out_dtype)
+
+
+def _as_rows(array: jax.Array, spec: RmsNormSpec) -> jax.Array:
+    rows = jnp.moveaxis(array, spec.channel_axis, -1).reshape(spec.rows, -1)
+    return operands.padded_to(rows, (spec.rows, _addressable(spec)))
+
+
+def _from_rows(rows: jax.Array, spec: RmsNormSpec) -> jax.Array:
+    others = list(spec.out_shape)
+    channels = others.pop(spec.channel_axis)
+    return jnp.moveaxis(rows[:, :channels].reshape(*others, channels), -1, spec.channel_axis)
+
+
 def rms_norm(x: jax.Array, gamma: jax.Array, spec: RmsNormSpec, target: Target) -> jax.Array:
     from jaxconv.pallas import norm_kernel  # Importing Pallas is slow.
 
-    channels = operands.addressable(spec.norm.channels, spec.x_dtype, spec.out_dtype)
-    config, x = choose_norm_config(channels), jnp.moveaxis(x, spec.channel_axis, -1)
-    rows = operands.padded_to(x.reshape(spec.rows, -1), (spec.rows, channels))
+    config = choose_norm_config(_addressable(spec))
     gamma = operands.padded_to(gamma, (config.parts * config.width,))
-    y = norm_kernel.rms_norm(rows, gamma, spec, config, target.interpreter)
-    return jnp.moveaxis(y[:, : spec.norm.channels].reshape(x.shape), -1, spec.channel_axis)
+    y = norm_kernel.rms_norm(_as_rows(x, spec), gamma, spec, config, target.interpreter)
+    return _from_rows(y, spec)
+
+
+def backward(
+    x: jax.Array, gamma: jax.Array, dy: jax.Array, spec: RmsNormSpec, target: Target
+) -> list[jax.Array]:
+    """The cotangents of x and gamma."""
+    from jaxconv.pallas import norm_kernel
+
+    config = choose_norm_config(_addressable(spec))
+    padded = operands.padded_to(gamma, (config.parts * config.width,))
+    dx, partials = norm_kernel.rms_norm_backward(
+        _as_rows(x, spec), padded, _as_rows(dy, spec), spec, config, target.interpreter
+    )
+    dgamma = operands.sum_in_order(partials).ravel()[: len(gamma)]
+    return [_from_rows(dx, spec), dgamma.astype(gamma.dtype)]

@@ -1,10 +1,14 @@
-"""The `rms_norm` kernels for Hopper. Each copies some rows in once, and their results out once.
+"""The `rms_norm` kernels for Hopper, forward and backward.
 
-Between those, it reads shared memory twice: for the sum of squares, and to scale.
+Each copies some rows in once, and their results out once. Between those, it reads shared memory
+once for each sum along a row, and once more for the results.
 """
 
+import dataclasses
 import functools
+import math
 import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -16,52 +20,163 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxconv.numerics import epilogue, norm
 from jaxconv.pallas import fragments
-from jaxconv.pallas.config import NormConfig
 from jaxconv.pallas.fragments import Ref
+from jaxconv.pallas.norm_config import NormConfig
 from jaxconv.pallas.target import Interpreter
+from jaxconv.spec.activation import Activation
 from jaxconv.spec.norm import RmsNormSpec
 
 
-def _finished(x: jax.Array, scale: jax.Array, gamma: jax.Array, spec: RmsNormSpec) -> jax.Array:
-    value = epilogue.activate(x * scale * gamma.astype(x.dtype), spec.activation)
-    return value.astype(spec.out_dtype)
+@dataclasses.dataclass(frozen=True)
+class _NarrowRows:
+    """All of a block's rows at once. Four threads share each, so its sum needs no barrier."""
+
+    config: NormConfig
+    interpreted: bool
+
+    def load(self, buffer: Ref, part: Any) -> jax.Array:
+        return fragments.load_matrix(buffer.at[part], self.interpreted).astype(jnp.float32)
+
+    def store(self, buffer: Ref, part: Any, value: jax.Array) -> None:
+        fragments.store_rows(buffer.at[part], value.astype(buffer.dtype), self.interpreted)
+
+    def gamma(self, gamma: Ref, part: Any) -> jax.Array:
+        shape = (self.config.rows, self.config.width)
+        return fragments.for_each_row(gamma, part * shape[1], shape).astype(jnp.float32)
+
+    def sum(self, parts: Iterable[jax.Array]) -> jax.Array:
+        return functools.reduce(operator.add, parts).sum(1)
+
+    def spread(self, value: jax.Array) -> jax.Array:
+        return lax.broadcast_in_dim(value, (self.config.rows, self.config.width), (0,))
+
+    def add_up(self, totals: Ref, part: Any, value: jax.Array) -> None:
+        """Sums over the block's rows."""
+        fragments.store(totals.at[part], value.sum(0), self.interpreted)
 
 
-def _narrow(rows: Ref, results: Ref, gamma: Ref, spec: RmsNormSpec, interpreted: bool) -> None:
-    """Four threads share each row, so its sum needs no barrier."""
-    parts, count, width = rows.shape
+@dataclasses.dataclass(frozen=True)
+class _WideRow:
+    """One row, which the whole warpgroup shares, so that few need be in shared memory."""
 
-    def load(part: Any) -> jax.Array:
-        x = fragments.load_rows(rows.at[part], count, slice(0, width), interpreted)
-        return x.astype(jnp.float32)
+    config: NormConfig
+    row: jax.Array
 
-    squares = functools.reduce(operator.add, (x * x for x in map(load, range(parts))))
-    scale = norm.inverse_root(squares.sum(1), spec.norm)
+    def _read(self, vector: Ref) -> jax.Array:
+        layout = plgpu.Layout.WG_STRIDED(vector.shape, vec_size=self.config.width // 128)
+        return plgpu.load(vector, layout=layout, optimized=False).astype(jnp.float32)
 
-    @pl.loop(np.int32(0), np.int32(parts))
+    def load(self, buffer: Ref, part: Any) -> jax.Array:
+        return self._read(buffer.at[part, self.row])
+
+    def store(self, buffer: Ref, part: Any, value: jax.Array) -> None:
+        buffer[part, self.row] = value.astype(buffer.dtype)
+
+    def gamma(self, gamma: Ref, part: Any) -> jax.Array:
+        return self._read(gamma.at[pl.ds(part * self.config.width, self.config.width)])
+
+    def sum(self, parts: Iterable[jax.Array]) -> jax.Array:
+        return functools.reduce(operator.add, parts).sum()
+
+    def spread(self, value: jax.Array) -> jax.Array:
+        return value
+
+    def add_up(self, totals: Ref, part: Any, value: jax.Array) -> None:
+        @pl.when(self.row == 0)
+        def _() -> None:
+            totals[part] = value
+
+        @pl.when(self.row > 0)
+        def _() -> None:
+            totals[part] = self._read(totals.at[part]) + value
+
+
+type _Rows = _NarrowRows | _WideRow
+
+
+def _squares(rows: _Rows, x: Ref) -> jax.Array:
+    parts = (rows.load(x, part) for part in range(rows.config.parts))
+    return rows.sum(each * each for each in parts)
+
+
+def _forward(rows: _Rows, spec: RmsNormSpec, gamma: Ref, x: Ref, y: Ref) -> None:
+    scale = norm.inverse_root(_squares(rows, x), spec.norm)
+
+    @pl.loop(np.int32(0), np.int32(rows.config.parts))
     def _(part: jax.Array) -> None:
-        x = load(part)
-        factors = fragments.for_each_row(gamma, part * width, x.shape)
-        y = _finished(x, lax.broadcast_in_dim(scale, x.shape, (0,)), factors, spec)
-        fragments.store_rows(results.at[part], y, interpreted)
+        value = rows.load(x, part) * rows.spread(scale) * rows.gamma(gamma, part)
+        rows.store(y, part, epilogue.activate(value, spec.activation))
 
 
-def _wide(rows: Ref, results: Ref, gamma: Ref, spec: RmsNormSpec, _: bool) -> None:
-    """The whole warpgroup shares one row at a time, so few rows need be in shared memory."""
-    parts, count, width = rows.shape
-    layout = plgpu.Layout.WG_STRIDED((width,), vec_size=width // 128)
+def _times_slope(dy: jax.Array, z: jax.Array, activation: Activation | None) -> jax.Array:
+    """Mosaic cannot lower what `jax.jvp` makes of the smooth ones."""
+    match activation:
+        case None:
+            return dy
+        case Activation("silu"):
+            gate = lax.logistic(z)
+            return dy * (gate + z * gate * (1 - gate))
+        case Activation("gelu"):
+            density = jnp.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
+            return dy * (0.5 + 0.5 * lax.erf(z * math.sqrt(0.5)) + z * density)
+        case Activation("relu"):
+            return jnp.where(z <= 0, 0, dy)
+    return jnp.where(z <= 0, dy * activation.negative_slope, dy)
 
-    @pl.loop(np.int32(0), np.int32(count))
-    def normalise_row(row: jax.Array) -> None:
-        def load(vector: Ref) -> jax.Array:
-            return plgpu.load(vector, layout=layout, optimized=False).astype(jnp.float32)
 
-        values = [load(rows.at[part, row]) for part in range(parts)]
-        squares = functools.reduce(operator.add, (x * x for x in values))
-        scale = norm.inverse_root(squares.sum(), spec.norm)
-        for part, x in enumerate(values):
-            factors = load(gamma.at[pl.ds(part * width, width)])
-            results[part, row] = _finished(x, scale, factors, spec)
+def _backward(rows: _Rows, spec: RmsNormSpec, gamma: Ref, x: Ref, dy: Ref, dgamma: Ref) -> None:
+    """Overwrites x with its cotangent."""
+    squares, share = _squares(rows, x), 1 / spec.norm.channels
+    scale = norm.inverse_root(squares, spec.norm)
+
+    def terms(part: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """x over its root mean square, gamma, and the cotangent of their product."""
+        unit, factor = rows.load(x, part) * rows.spread(scale), rows.gamma(gamma, part)
+        return unit, factor, _times_slope(rows.load(dy, part), unit * factor, spec.activation)
+
+    along = rows.sum(functools.reduce(operator.mul, terms(p)) for p in range(rows.config.parts))
+    if spec.norm.clamp:
+        along = jnp.where(squares * share < spec.norm.floor, 0, along)
+
+    @pl.loop(np.int32(0), np.int32(rows.config.parts))
+    def _(part: jax.Array) -> None:
+        unit, factor, inner = terms(part)
+        # With no eps, the zeros that fill out the last block have a `unit` of NaN.
+        rows.add_up(dgamma, part, jnp.where(rows.load(dy, part) == 0, 0, inner * unit))
+        rows.store(
+            x, part, (inner * factor - unit * rows.spread(along * share)) * rows.spread(scale)
+        )
+
+
+def _on_own_rows(
+    compute: Callable[[_Rows], None],
+    copies_in: Sequence[tuple[Ref, Ref]],
+    copy_out: tuple[Ref, Ref],
+    ready: Ref,
+    config: NormConfig,
+    interpreted: bool,
+) -> None:
+    """Each copy is a matrix and its buffer."""
+    own = pl.ds(lax.axis_index("block") * config.rows, config.rows)
+    # A part may overhang x, which Pallas allows only if its start is traced.
+    zero = 0 * lax.axis_index("block")
+    parts = [pl.ds(zero + part * config.width, config.width) for part in range(config.parts)]
+    for matrix, buffer in copies_in:
+        for part, channels in enumerate(parts):
+            fragments.copy_in(matrix.at[own, channels], buffer.at[part], ready)
+    plgpu.barrier_wait(ready)
+    if config.is_wide:
+        pl.loop(np.int32(0), np.int32(config.rows))(lambda row: compute(_WideRow(config, row)))
+    else:
+        compute(_NarrowRows(config, interpreted))
+    for part, channels in enumerate(parts):
+        fragments.copy_out(copy_out[1].at[part], copy_out[0].at[own, channels])
+    plgpu.wait_smem_to_gmem(0)
+
+
+def _buffer(config: NormConfig, dtype: Any) -> Any:
+    make = fragments.plain_buffer if config.is_wide else fragments.swizzled_buffer
+    return make((config.parts, config.rows, config.width), dtype)
 
 
 def rms_norm(
@@ -73,25 +188,45 @@ def rms_norm(
 ) -> jax.Array:
     """x is a matrix that the copy engine can address, and gamma fills whole parts."""
 
-    def jaxconv_rms_norm(x: Ref, gamma: Ref, y: Ref, rows: Ref, results: Ref, ready: Ref) -> None:
-        own = pl.ds(lax.axis_index("block") * config.rows, config.rows)
-        # A part may overhang x, which Pallas allows only if its start is traced.
-        zero = 0 * lax.axis_index("block")
-        parts = [pl.ds(zero + part * config.width, config.width) for part in range(config.parts)]
-        for part, channels in enumerate(parts):
-            fragments.copy_in(x.at[own, channels], rows.at[part], ready)
-        plgpu.barrier_wait(ready)
-        (_wide if config.is_wide else _narrow)(rows, results, gamma, spec, interpreter is not None)
-        for part, channels in enumerate(parts):
-            fragments.copy_out(results.at[part], y.at[own, channels])
-        plgpu.wait_smem_to_gmem(0)
+    def jaxconv_rms_norm(x: Ref, gamma: Ref, y: Ref, xs: Ref, ys: Ref, ready: Ref) -> None:
+        compute = functools.partial(_forward, spec=spec, gamma=gamma, x=xs, y=ys)
+        _on_own_rows(compute, [(x, xs)], (y, ys), ready, config, interpreter is not None)
 
-    shape = (config.parts, config.rows, config.width)
     scratch = {
-        "rows": fragments.plain_buffer(shape, x.dtype),
-        "results": fragments.plain_buffer(shape, spec.out_dtype),
+        "xs": _buffer(config, x.dtype),
+        "ys": _buffer(config, spec.out_dtype),
         "ready": plgpu.Barrier(num_arrivals=config.parts),
     }
     result = jax.ShapeDtypeStruct(x.shape, jnp.dtype(spec.out_dtype))
     blocks = pl.cdiv(len(x), config.rows)
     return fragments.launch(jaxconv_rms_norm, [x, gamma], [result], scratch, blocks, interpreter)[0]
+
+
+def rms_norm_backward(
+    x: jax.Array,
+    gamma: jax.Array,
+    dy: jax.Array,
+    spec: RmsNormSpec,
+    config: NormConfig,
+    interpreter: Interpreter | None,
+) -> list[jax.Array]:
+    """The cotangent of x, and each block's part of gamma's, as (blocks, parts, width)."""
+
+    def jaxconv_rms_norm_backward(*refs: Ref, xs: Ref, dys: Ref, ready: Ref) -> None:
+        x, gamma, dy, dx, dgamma = refs
+        own = dgamma.at[lax.axis_index("block")]
+        compute = functools.partial(_backward, spec=spec, gamma=gamma, x=xs, dy=dys, dgamma=own)
+        _on_own_rows(compute, [(x, xs), (dy, dys)], (dx, xs), ready, config, bool(interpreter))
+
+    scratch = {
+        "xs": _buffer(config, x.dtype),
+        "dys": _buffer(config, dy.dtype),
+        "ready": plgpu.Barrier(num_arrivals=2 * config.parts),
+    }
+    blocks = pl.cdiv(len(x), config.rows)
+    results = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype),
+        jax.ShapeDtypeStruct((blocks, config.parts, config.width), jnp.float32),
+    ]
+    body = jaxconv_rms_norm_backward
+    return fragments.launch(body, [x, gamma, dy], results, scratch, blocks, interpreter)

@@ -1,12 +1,17 @@
 """What every kernel needs of its arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 
-from jaxconv.pallas.config import TMA_STRIDE_BYTES, round_up
+from jaxconv.pallas.hopper import TMA_STRIDE_BYTES, round_up
 from jaxconv.spec import formats
+from jaxconv.spec.conv import ConvSpec
+from jaxconv.spec.geometry import Axis
+from jaxconv.xla import padding
+
+type AxisTest = Callable[[Axis, int], bool]  # Of an axis, and which of (D, H, W) it is.
 
 
 def why_not_types(*dtypes: str | None) -> str | None:
@@ -14,6 +19,44 @@ def why_not_types(*dtypes: str | None) -> str | None:
         if dtype not in (None, "float32", *formats.HALF_DTYPES):
             return f"the kernel has no {dtype} arithmetic"
     return None
+
+
+def half_dtype(*names: str) -> str | None:
+    """A half-precision type that holds all these formats exactly."""
+    holding = (half for half in formats.HALF_DTYPES if all(formats.fits(n, half) for n in names))
+    return next(holding, None)
+
+
+def volume_axes(spec: ConvSpec) -> tuple[Axis, ...]:
+    """The (D, H, W) axes. A 1-D or 2-D problem has leading axes of size 1."""
+    return (Axis(),) * (3 - spec.geometry.rank) + spec.geometry.axes
+
+
+def kernel_pads(axis: Axis, dimension: int) -> bool:
+    return axis.mode == "zeros" or (axis.mode == "replicate" and dimension == 0)
+
+
+def with_padding_written(spec: ConvSpec, is_written: AxisTest) -> tuple[Axis, ...]:
+    axes = enumerate(volume_axes(spec))
+    return tuple(axis.prepadded() if is_written(axis, place) else axis for place, axis in axes)
+
+
+def as_volume(array: jax.Array, spec: ConvSpec, is_written: AxisTest | None = None) -> jax.Array:
+    """As (N, D, H, W, C), with the padding of some axes written out."""
+    array = array.transpose(spec.layout.data_axes(array.ndim))
+    array = jnp.expand_dims(array, range(1, 4 - spec.geometry.rank))
+    if is_written is None:
+        return array
+    axes = enumerate(volume_axes(spec))
+    return padding.pad(array, [axis if is_written(axis, place) else Axis() for place, axis in axes])
+
+
+def sum_in_order(partials: jax.Array) -> jax.Array:
+    """Over the first axis, by halves. XLA promises no order for a reduction."""
+    while (count := len(partials)) > 1:
+        first, second = jnp.split(padded_to(partials, (count + count % 2, *partials.shape[1:])), 2)
+        partials = first + second
+    return partials[0]
 
 
 def addressable(channels: int, *dtypes: str | None) -> int:

@@ -1,15 +1,12 @@
-"""The convolution kernel's main loop: an implicit GEMM for one tile.
+"""The forward kernel's main loop: an implicit GEMM for one tile, as each role sees it.
 
-It sums over taps, then over input channels, in that one order. Each step copies a window of x and
-a slice of w into shared memory, several steps ahead. The copy engine fills whatever lies outside x
-with zeros, which is the padding.
-
-Windows start at any pixel, but wgmma reads shared memory only in tiles that start at multiples of
-eight. So x goes through registers, where float32 input is also rounded.
+The producer copies windows of x and slices of w into two rings. The copy engine fills whatever lies
+outside x with zeros, which is the padding. A window has a halo of rows, and serves every H tap.
 """
 
 import dataclasses
 import functools
+import math
 import operator
 from typing import Any
 
@@ -20,35 +17,41 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxconv.pallas import fragments
-from jaxconv.pallas.config import TileConfig
+from jaxconv.pallas import fragments, pipeline
 from jaxconv.pallas.fragments import Ref, unravel
-from jaxconv.spec.conv import ConvSpec, Operands
-from jaxconv.spec.geometry import Axis
+from jaxconv.pallas.pipeline import Ring
+from jaxconv.pallas.tiling import Tiling
+from jaxconv.spec.conv import Operands
 
 
-def scratch(spec: ConvSpec, config: TileConfig, w_dtype: Any) -> dict[str, Any]:
-    window = (config.copy_rows, config.copy_columns * config.pitch, config.copy_channels)
-    weights = (config.stages, config.in_channels, config.out_channels)
-    arrivals = config.windows * config.copies + 1
+def scratch(tiling: Tiling, interpreted: bool) -> dict[str, Any]:
+    spec, config, channels = tiling.spec, tiling.config, tiling.in_channels
+    (window_slots, weight_slots), copies = tiling.slots, math.prod(tiling.copy_grid)
+    shape = (window_slots, tiling.sources, copies, *tiling.copy_shape[1:])
+    windows = (fragments.plain_buffer(shape, spec.x_dtype),)
+    if config.aliased:
+        matrix = (window_slots, tiling.window_rows * config.columns, channels)
+        windows = fragments.aliased_buffer(shape, matrix, spec.x_dtype, interpreted)
+    weights = (weight_slots, channels, config.out_channels)
+    readers = (config.members, config.teams)
     return {
-        "windows": fragments.plain_buffer(
-            (config.stages, config.windows, config.copies, *window), spec.x_dtype
-        ),
-        "weights": fragments.swizzled_buffer(weights, w_dtype, config.weight_swizzle_channels),
-        "ready": plgpu.Barrier(num_arrivals=arrivals, num_barriers=config.stages),
+        "windows": windows,
+        "staged": fragments.staging(spec.w_dtype, interpreted, left=(config.own_pixels, channels)),
+        "weights": fragments.tiled_buffer(weights, spec.w_dtype, channels),
+        "window_barriers": pipeline.barriers(window_slots, tiling.sources * copies, *readers),
+        "weight_barriers": pipeline.barriers(weight_slots, 1, *readers, config.cluster),
     }
 
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """Where one tile of the output is, and the steps that sum it."""
+    """Where one tile of the output is, and the steps that sum it. `turn` counts a block's tiles."""
 
-    spec: ConvSpec
-    config: TileConfig
+    tiling: Tiling
     interpreted: bool
     inputs: Operands
-    scratch: dict[str, Ref]
+    scratch: dict[str, Any]
+    turn: jax.Array
     item: jax.Array
     frame: jax.Array
     row: jax.Array
@@ -56,120 +59,134 @@ class Tile:
     channel: jax.Array
 
     @property
-    def channel_steps(self) -> int:
-        return pl.cdiv(self.spec.geometry.in_channels, self.config.in_channels)
+    def rings(self) -> tuple[Ring, Ring]:
+        return rings(self.tiling, self.scratch)
 
-    def of(self, array: Ref, first: int, count: int) -> Ref:
-        """Some of the tile's channels, in an array of the output's shape."""
-        return array.at[
-            self.item,
-            self.frame,
-            pl.ds(self.row, self.config.rows),
-            pl.ds(self.column, self.config.columns),
-            pl.ds(self.channel + first, count),
-        ]
+    @property
+    def team(self) -> jax.Array:
+        return lax.rem(self.turn, np.int32(self.tiling.config.teams))
 
-    def fetch(self, step: jax.Array) -> None:
-        config, geometry = self.config, self.spec.geometry
-        slot = lax.rem(step, np.int32(config.stages))
-        tap, channel_step = unravel(step, (geometry.taps, self.channel_steps))
-        taps, channel = unravel(tap, geometry.w_shape[:3]), channel_step * config.in_channels
+    def fetch(self, window: jax.Array) -> None:
+        """One of the tile's windows, and the weights of the steps that share it."""
+        tiling, config, (windows, weights) = self.tiling, self.tiling.config, self.rings
+        window = fragments.opaque(window)
+        depth, across, block, down = unravel(window * tiling.shared_taps, tiling.step_grid)
+        use, channel = self.turn * tiling.windows + window, block * tiling.in_channels
+        height, width = tiling.spec.geometry.w_shape[1:3]
+        slot, ready = windows.claim(use, self.team)
 
-        @pl.loop(np.int32(0), np.int32(config.copies))
-        def _(index: jax.Array) -> None:
-            self.fetch_pixels(slot, index, taps, channel)
+        @pl.loop(np.int32(0), np.int32(math.prod(tiling.copy_grid)))
+        def _pixels(index: jax.Array) -> None:
+            buffer = self.scratch["windows"][0].at[slot]
+            self._fetch_pixels(buffer, ready, index, (depth, down, across), channel)
 
-        fragments.copy_in(
-            self.inputs.w.at[
-                tap, pl.ds(channel, config.in_channels), pl.ds(self.channel, config.out_channels)
-            ],
-            self.scratch["weights"].at[slot],
-            self.scratch["ready"].at[slot],
-        )
+        @pl.loop(np.int32(0), np.int32(tiling.shared_taps))
+        def _weights(place: jax.Array) -> None:
+            source = self.inputs.w.at[
+                (depth * height + down + place) * width + across,
+                pl.ds(channel, tiling.in_channels),
+                pl.ds(self.channel, config.out_channels),
+            ]
+            slot, ready = weights.claim(
+                use * tiling.shared_taps + fragments.opaque(place), self.team
+            )
+            fragments.copy_in(source, self.scratch["weights"].at[slot], ready, config.cluster)
 
-    def fetch_pixels(
-        self, slot: jax.Array, index: jax.Array, taps: list[jax.Array], first_channel: jax.Array
+    def _fetch_pixels(
+        self, buffer: Ref, ready: Ref, index: jax.Array, taps: Any, first_channel: jax.Array
     ) -> None:
-        """One of the copies that make up a step's window."""
-        config, axes = self.config, self.spec.geometry.axes
-        grid = (config.rows // config.copy_rows, config.columns // config.copy_columns)
-        down, across = unravel(index, grid)
-        outputs = (
-            self.frame,
-            self.row + down * config.copy_rows,
-            self.column + across * config.copy_columns,
-        )
+        """One of the copies that make up a window."""
+        tiling, axes = self.tiling, self.tiling.spec.geometry.axes
+        *extents, channels = tiling.copy_shape
+        down, across = unravel(index, tiling.copy_grid)
+        outputs = (self.frame, self.row + down, self.column + across * tiling.copy_columns)
         starts = [
             output * axis.stride + tap * axis.dilation - axis.low
             for axis, output, tap in zip(axes, outputs, taps, strict=True)
         ]
 
-        def copy(source: Ref, starts: list[jax.Array], window: int) -> None:
+        def copy(source: Ref, starts: list[jax.Array], part: int) -> None:
             slices, channel = [], first_channel
             for axis, size, start, extent in zip(
-                axes, source.shape[1:-1], starts, config.copy_extents, strict=True
+                axes, source.shape[1:-1], starts, extents, strict=True
             ):
                 if extent == 1:
-                    part = dataclasses.replace(axis, size=size)
-                    start, channel = _single_index(start, channel, part, source.shape[-1])
+                    sized = dataclasses.replace(axis, size=size)
+                    start, is_zero = fragments.single_index(start, sized)
+                    channel = jnp.where(is_zero, source.shape[-1], channel)
                 slices.append(pl.ds(start, extent))
-            fragments.copy_in(
-                source.at[self.item, *slices, pl.ds(channel, config.copy_channels)],
-                self.scratch["windows"].at[slot, window, pl.ds(index, 1)],
-                self.scratch["ready"].at[slot],
-            )
+            source = source.at[self.item, *slices, pl.ds(channel, channels)]
+            fragments.copy_in(source, buffer.at[part, pl.ds(index, 1)], ready)
 
         from_x = functools.partial(copy, self.inputs.x, starts, 0)
-        if (time := config.time_axis) is None:
+        if (time := tiling.time_axis) is None:
             from_x()
             return
         earlier = [*starts[:time], starts[time] + axes[time].low, *starts[time + 1 :]]
-        from_history = functools.partial(copy, self.inputs.history, earlier, config.windows - 1)
-        if config.windows == 1:
+        from_history = functools.partial(copy, self.inputs.history, earlier, tiling.sources - 1)
+        if tiling.sources == 1:
             lax.cond(starts[time] < 0, from_history, from_x)
         else:  # Each holds zeros where the other has data.
             from_x()
             from_history()
 
-    def sum_products(self) -> jax.Array:
-        config, weights = self.config, self.scratch["weights"]
-        steps = self.spec.geometry.taps * self.channel_steps
-
-        def window(slot: jax.Array, index: int) -> jax.Array:
-            buffer, used = self.scratch["windows"].at[slot, index], slice(0, config.in_channels)
-            return fragments.load_rows(buffer, config.pixels, used, self.interpreted)
-
-        def main_loop(total: Ref) -> jax.Array:
-            pl.loop(np.int32(0), np.int32(min(config.stages, steps)))(self.fetch)
-
-            @pl.loop(np.int32(0), np.int32(steps))
-            def _(step: jax.Array) -> None:
-                slot = lax.rem(step, np.int32(config.stages))
-                plgpu.barrier_wait(self.scratch["ready"].at[slot])
-                parts = (window(slot, index) for index in range(config.windows))
-                pixels = functools.reduce(operator.add, parts)
-                if pixels.dtype != weights.dtype:
-                    pixels = pixels.astype(jnp.float32).astype(weights.dtype)
-                fragments.multiply(total, pixels, weights.at[slot], self.interpreted)
-                plgpu.commit_smem()  # Orders the reads above before the copy engine's writes.
-                pl.when(step + config.stages < steps)(lambda: self.fetch(step + config.stages))
-
-            return total[...]
-
-        return pl.run_scoped(
-            main_loop, plgpu.ACC((config.pixels, config.out_channels), jnp.float32)
+    def _pixels(self, slot: jax.Array, first: jax.Array) -> Any:
+        """The left operand of a step: a reference if it is aliased, or else registers."""
+        tiling, (buffer, *matrix) = self.tiling, self.scratch["windows"]
+        rows, channels = pl.ds(first, tiling.config.own_pixels), pl.ds(0, tiling.in_channels)
+        count = tiling.window_rows * tiling.config.columns
+        if matrix:
+            return matrix[0].at[slot, rows]
+        parts = (
+            fragments.load_rows(buffer.at[slot, part], count, rows, channels, self.interpreted)
+            for part in range(tiling.sources)
         )
+        pixels, dtype = functools.reduce(operator.add, parts), tiling.spec.w_dtype
+        return pixels if pixels.dtype == dtype else pixels.astype(jnp.float32).astype(dtype)
+
+    def sum_products(self, first_pixel: jax.Array) -> list[jax.Array]:
+        """One consumer's sums, in parts of `wgmma_channels`."""
+        tiling, config, (windows, weights) = self.tiling, self.tiling.config, self.rings
+        tap_pixels = tiling.spec.geometry.axes[1].dilation * config.columns
+        width, taps, lag = config.wgmma_channels, tiling.shared_taps, int(config.aliased)
+
+        def release(window: jax.Array, weight: jax.Array, place: Any) -> None:
+            weights.release(weight, fence=self.interpreted or not config.aliased)
+            pl.when(place == taps - 1)(lambda: windows.release(window, fence=False))
+
+        def release_previous(window: jax.Array, weight: jax.Array, place: jax.Array) -> None:
+            last_place = jnp.where(place == 0, taps, place) - 1
+            release(windows.previous(window), weights.previous(weight), last_place)
+
+        def step(totals: Any, index: jax.Array, state: Any) -> Any:
+            window, weight, place = state
+            pl.when(place == 0)(lambda: windows.wait(window, self.team))
+            pixels = self._pixels(window, first_pixel + place * tap_pixels)
+            weights.wait(weight, self.team)
+            for part, total in enumerate(totals):
+                right = self.scratch["weights"].at[weight, :, pl.ds(part * width, width)]
+                fragments.multiply(total, pixels, right, self.scratch["staged"])
+            # Registers must stay put while wgmma reads them. Without any, a step stays queued.
+            plgpu.wgmma_wait(lag * len(totals))
+            pl.when(index >= lag)(lambda: (release_previous if lag else release)(*state))
+            is_last = place == taps - 1
+            window = jnp.where(is_last, windows.next(window), window)
+            return window, weights.next(weight), jnp.where(is_last, 0, place + 1)
+
+        def main_loop(*totals: Ref) -> Any:
+            first = windows.slot(self.turn * tiling.windows), weights.slot(self.turn * tiling.steps)
+            zero, steps = np.int32(0), np.int32(tiling.steps)
+            state = lax.fori_loop(zero, steps, functools.partial(step, totals), (*first, zero))
+            return [total[...] for total in totals], state
+
+        total = plgpu.ACC((config.own_pixels, width), jnp.float32)
+        sums, state = pl.run_scoped(main_loop, *[total] * (config.out_channels // width))
+        if lag:
+            release_previous(*state)
+        return sums
 
 
-def _single_index(
-    index: jax.Array, channel: jax.Array, axis: Axis, channels: int
-) -> tuple[jax.Array, jax.Array]:
-    """Pads an axis that a copy takes one element of.
-
-    Mosaic drops an axis of size 1 from a copy, index and all, so an index outside it would read
-    real data. Zeros are fetched from past the last channel instead.
-    """
-    nearest = jnp.minimum(jnp.maximum(index, 0), axis.size - 1)
-    if axis.mode == "replicate":
-        return nearest, channel
-    return nearest, jnp.where(index == nearest, channel, channels)
+def rings(tiling: Tiling, scratch: dict[str, Ref]) -> tuple[Ring, Ring]:
+    """Of windows, and of weights."""
+    windows, weights = tiling.slots
+    return Ring(windows, *scratch["window_barriers"]), Ring(weights, *scratch["weight_barriers"])

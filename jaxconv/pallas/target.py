@@ -6,6 +6,11 @@ from typing import Any
 
 import jax
 
+from jaxconv.pallas import hopper
+
+# So few that even a small problem gives each block several tiles.
+_INTERPRETED_MULTIPROCESSORS = 2
+
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
@@ -28,11 +33,13 @@ current_interpreter = jax.make_user_context(None)
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """`compute_capability` is None unless this host has an NVIDIA GPU to ask."""
+    """`compute_capability` and `device_kind` are None unless this host has an NVIDIA GPU to ask."""
 
     platform: str
     interpreter: Interpreter | None = None
     compute_capability: str | None = None
+    device_kind: str | None = None
+    multiprocessors: int = hopper.MULTIPROCESSORS
 
     def why_not_hopper(self) -> str | None:
         if self.interpreter is None and self.platform != "cuda":
@@ -48,10 +55,16 @@ class Target:
         return None
 
 
+def local_gpu() -> Any:
+    return jax.local_devices(backend="cuda")[0] if default_platform() == "cuda" else None
+
+
 def target_for(platform: str, interpreter: Interpreter | None) -> Target:
-    if platform == "cuda" and default_platform() == "cuda":
-        return Target(platform, interpreter, jax.local_devices()[0].compute_capability)
-    return Target(platform, interpreter)
+    if interpreter is not None:
+        return Target(platform, interpreter, multiprocessors=_INTERPRETED_MULTIPROCESSORS)
+    if platform == "cuda" and (gpu := local_gpu()) is not None:
+        return Target(platform, None, gpu.compute_capability, gpu.device_kind, gpu.core_count)
+    return Target(platform)
 
 
 def platform_of(device: Any) -> str:

@@ -4,6 +4,38 @@ import dataclasses
 
 
 @dataclasses.dataclass(frozen=True)
+class Cost:
+    """A kernel's work by the cost model. Nothing in it is measured.
+
+    Attributes:
+      issued_flops: What the tensor cores do, with the parts of tiles that overhang the problem.
+      fetched_bytes: What its copies ask of L2, with what lies outside the arrays.
+      shared_bytes: The shared memory of one block.
+    """
+
+    config: str
+    useful_flops: int
+    issued_flops: int
+    fetched_bytes: int
+    shared_bytes: int
+    seconds: float
+
+    @property
+    def wasted(self) -> float:
+        return 1 - self.useful_flops / max(self.issued_flops, 1)
+
+    @property
+    def flops_per_byte(self) -> float:
+        return self.useful_flops / max(self.fetched_bytes, 1)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.config}: {self.flops_per_byte:.0f} FLOP per byte fetched, {self.wasted:.1%} "
+            f"wasted, {self.shared_bytes // 1024} KiB shared, {self.seconds * 1e3:.3f} ms"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
 class Plan:
     """What an implementation will do.
 
@@ -12,12 +44,14 @@ class Plan:
       tile: The part of the output computed at once, as (N, *S, C).
       workspace_bytes: An upper bound on the temporary memory that XLA allocates.
       extra_passes: Copies of whole arrays made before or after the sums.
+      cost: For a kernel, what the cost model says of it.
     """
 
     method: str
     tile: tuple[int, ...]
     workspace_bytes: int
     extra_passes: tuple[str, ...] = ()
+    cost: Cost | None = None
 
     def within(self, limit: int | None) -> "Plan":
         """Raises ValueError if it needs more than the caller's limit."""

@@ -35,18 +35,13 @@ def measure(
                     timers[name] = functools.partial(seconds_per_call, function, operands)
                 continue
             try:
-                timers[name], temporary[name] = _compile(function, operands, backward)
+                timers[name], temporary[name] = compiled_timer(function, operands, backward)
             except jax.errors.JaxRuntimeError as error:
                 if name in implementations:
                     raise
                 peer_errors[name] = str(error)
-        for dtype in _torch_dtypes(case, torch):
-            assert torch is not None
-            device = "cpu" if jax.default_backend() == "cpu" else "cuda"
-            try:
-                timers[f"torch_{dtype}"] = torch.timer(case.spec(), dtype, device, backward)
-            except ChildProcessError as error:
-                peer_errors[f"torch_{dtype}"] = str(error)
+        in_torch, torch_errors = torch_timers(case, torch, backward)
+        timers, peer_errors = timers | in_torch, peer_errors | torch_errors
         seconds = interleaved_medians(timers, rounds)
         flops = case.flops * (3 if backward else 1)
         others = {name: each for name, each in seconds.items() if name not in implementations}
@@ -63,6 +58,21 @@ def measure(
     return figures
 
 
+def torch_timers(
+    case: Case, torch: Torch | None, backward: bool
+) -> tuple[dict[str, Callable[[], float]], dict[str, str]]:
+    """By peer: the timers, and why the others have none."""
+    timers, errors = {}, {}
+    for dtype in _torch_dtypes(case, torch):
+        assert torch is not None
+        device = "cpu" if jax.default_backend() == "cpu" else "cuda"
+        try:
+            timers[f"torch_{dtype}"] = torch.timer(case.spec(), dtype, device, backward)
+        except ChildProcessError as error:
+            errors[f"torch_{dtype}"] = str(error)
+    return timers, errors
+
+
 def _torch_dtypes(case: Case, torch: Torch | None) -> list[str]:
     if torch is None or not peers.is_plain_layer(case):
         return []
@@ -73,7 +83,7 @@ def _torch_dtypes(case: Case, torch: Torch | None) -> list[str]:
     return [formats.promote(dtype, "float32"), *["bfloat16"] * (dtype == "bfloat16")]
 
 
-def _compile(
+def compiled_timer(
     function: Callable[[Any], jax.Array], operands: Any, backward: bool
 ) -> tuple[Callable[[], float], int]:
     def with_gradients(operands: Any, cotangent: jax.Array) -> Any:

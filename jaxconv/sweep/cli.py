@@ -3,6 +3,7 @@
   jaxconv sweep CONFIG [--out FILE [--resume]] [--benchmark] [--digests FILE]
   jaxconv digests CONFIG --out FILE
   jaxconv configs
+  jaxconv tune --help       Checks and times the Hopper kernels on your GPU.
   jaxconv verify --help     Checks your kernel's output, and says what went wrong.
   jaxconv generate --help   Writes inputs and expected outputs for your own tests.
 
@@ -20,7 +21,14 @@ from types import ModuleType
 
 from absl import flags
 
-from jaxconv.sweep import config, generate_command, problem_flags, sweep_command, verify_command
+from jaxconv.sweep import (
+    config,
+    generate_command,
+    problem_flags,
+    sweep_command,
+    tune_command,
+    verify_command,
+)
 from jaxconv.sweep.config import ConfigError
 
 _ONE_PROBLEM = {"verify": verify_command, "generate": generate_command}
@@ -32,6 +40,8 @@ def main(argv: Sequence[str]) -> int:
     try:
         if argv[1:] and argv[1] in _ONE_PROBLEM:
             return _run_one_problem(_ONE_PROBLEM[argv[1]], argv[1:], options)
+        if list(argv[1:2]) == ["tune"]:
+            return _tune(argv[1:], options)
         return _run_config(argv, options)
     except (ConfigError, flags.Error) as error:
         is_split = any(word.endswith(("MIOpenDriver", "benchdnn")) for word in argv)
@@ -75,9 +85,20 @@ def _run_config(argv: Sequence[str], options: flags.FlagValues) -> int:
             return sweep_command.write_oracle_digests(name, options)
         case words:
             raise ConfigError(
-                "expected `sweep CONFIG`, `verify`, `generate`, `digests CONFIG` or `configs`, not "
+                "expected `sweep CONFIG`, `tune CONFIG`, `verify`, `generate`, `digests CONFIG` or "
+                "`configs`, not "
                 f"{' '.join(words)!r}; see --help."
             )
+
+
+def _tune(argv: Sequence[str], options: flags.FlagValues) -> int:
+    tune_command.define_flags(options)
+    words = options(list(argv))[1:]
+    if options.help:
+        return _show_help(tune_command.__doc__, options, ["compile-only"])
+    if len(words) != 1:
+        raise ConfigError(f"`tune` takes one CONFIG, not {words}; see `jaxconv tune --help`.")
+    return tune_command.run(words[0], options)
 
 
 def _run_one_problem(command: ModuleType, argv: Sequence[str], options: flags.FlagValues) -> int:

@@ -39,7 +39,7 @@ class Settings:
 _start_torch = functools.cache(Torch)
 
 
-def _torch(settings: Settings) -> Torch | None:
+def torch_of(settings: Settings) -> Torch | None:
     if settings.torch_python is None:
         return None
     if not _start_torch(settings.torch_python).alive:
@@ -52,7 +52,7 @@ def environment(settings: Settings) -> dict[str, Any]:
     versions = {"jaxconv": jaxconv.__version__, "python": platform.python_version()}
     for package in ("jax", "jaxlib", "numpy"):
         versions[package] = importlib.metadata.version(package)
-    if torch := _torch(settings):
+    if torch := torch_of(settings):
         versions["torch"] = torch.version
     kind = _processor() if device.platform == "cpu" else device.device_kind
     return {
@@ -93,7 +93,7 @@ def run_case(case: Case, implementations: Sequence[str], settings: Settings) -> 
         ]
         if settings.rounds and timed:
             with _recording_errors([outcomes[name] for name in timed]):
-                figures = benchmark.measure(case, timed, settings.rounds, _torch(settings))
+                figures = benchmark.measure(case, timed, settings.rounds, torch_of(settings))
                 for name in timed:
                     outcomes[name].benchmark = figures[name]
     jax.clear_caches()  # Thousands of compiled cases would otherwise fill the memory.

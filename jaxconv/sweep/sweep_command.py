@@ -21,10 +21,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("out", None, "Write a JSON Lines record here as each case ends.", **here)
     flags.DEFINE_bool("resume", False, "Skip the cases that --out already has.", **here)
     flags.DEFINE_bool("benchmark", False, "Also time each case, beside lax and PyTorch.", **here)
-    flags.DEFINE_integer("rounds", 7, "Timed turns for each contender.", lower_bound=1, **here)
-    flags.DEFINE_string(
-        "torch_python", None, "A Python that has PyTorch. By default this one, if it does.", **here
-    )
+    define_timing_flags(values)
     flags.DEFINE_string("digests", None, "Require the digests in this file.", **here)
     flags.DEFINE_string("write_digests", None, "Write the outputs' digests here.", **here)
     flags.DEFINE_list(
@@ -32,6 +29,24 @@ def define_flags(values: flags.FlagValues) -> None:
     )
     flags.DEFINE_bool("skip_unsupported", False, "Go on past such imported problems.", **here)
     flags.DEFINE_string("plot", None, "Draw --benchmark's ratios in this image file.", **here)
+
+
+def define_timing_flags(values: flags.FlagValues) -> None:
+    here: Any = {"flag_values": values}
+    flags.DEFINE_integer("rounds", 7, "Timed turns for each contender.", lower_bound=1, **here)
+    flags.DEFINE_string(
+        "torch_python", None, "A Python that has PyTorch. By default this one, if it does.", **here
+    )
+
+
+def torch_python(options: flags.FlagValues) -> str | None:
+    python = options.torch_python or (sys.executable if importlib.util.find_spec("torch") else None)
+    if python is None:
+        print(
+            "PyTorch is not installed here; --torch_python names a Python that has it.",
+            file=sys.stderr,
+        )
+    return python
 
 
 def _cases(name: str, options: flags.FlagValues) -> list[Case]:
@@ -56,13 +71,7 @@ def _settings(options: flags.FlagValues) -> runner.Settings:
     if options.plot:
         with config.located(f"--plot={options.plot}"):
             plots.check(pathlib.Path(options.plot))
-    python = options.torch_python or (sys.executable if importlib.util.find_spec("torch") else None)
-    if python is None:
-        print(
-            "PyTorch is not installed here; --torch_python names a Python that has it.",
-            file=sys.stderr,
-        )
-    return runner.Settings(options.rounds, python)
+    return runner.Settings(options.rounds, torch_python(options))
 
 
 def write_oracle_digests(name: str, options: flags.FlagValues) -> int:

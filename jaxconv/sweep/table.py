@@ -23,7 +23,7 @@ def render(records: Sequence[Record]) -> str:
     return "\n\n".join(filter(None, sections))
 
 
-def _columns(rows: Sequence[Sequence[str]]) -> str:
+def columns(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return "\n".join(lines) if len(rows) > 1 else ""
@@ -35,7 +35,7 @@ def _statuses(records: Sequence[Record]) -> str:
     for record in records:
         cells[record["name"]][record["implementation"]] = status(record)
     rows = [[name, *(row.get(each, "") for each in implementations)] for name, row in cells.items()]
-    return _columns([["case", *implementations], *rows])
+    return columns([["case", *implementations], *rows])
 
 
 def _figures(records: Sequence[Record]) -> list[tuple[Record, str, Record]]:
@@ -74,7 +74,7 @@ def _timings(records: Sequence[Record]) -> str:
         ]
         for record, name, each in _figures(records)
     ]
-    return _columns([header + [f"vs {peer}" for peer in peers], *rows])
+    return columns([header + [f"vs {peer}" for peer in peers], *rows])
 
 
 def _weighted(records: Sequence[Record]) -> str:
@@ -94,7 +94,7 @@ def _weighted(records: Sequence[Record]) -> str:
     peers = _peers(records)
     rows = [[*key, *(speedup(layers, peer) for peer in peers)] for key, layers in groups.items()]
     header = ["weighted by flop_share", "implementation", "pass", *(f"vs {each}" for each in peers)]
-    return _columns([header, *rows])
+    return columns([header, *rows])
 
 
 def _notes(records: Sequence[Record]) -> str:

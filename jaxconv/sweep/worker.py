@@ -14,6 +14,10 @@ class WorkerDied(Exception):
     pass
 
 
+class WorkerHung(WorkerDied):
+    pass
+
+
 def _follow_parent() -> None:
     """Leaves Ctrl-C to the parent, and ends when the parent does, however it is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -33,13 +37,20 @@ class Worker:
         self._pool: concurrent.futures.ProcessPoolExecutor | None = None
         self._pid = 0
 
-    def call[T](self, function: Callable[..., T], *arguments: Any) -> T:
+    def call[T](
+        self, function: Callable[..., T], *arguments: Any, timeout: float | None = None
+    ) -> T:
         try:
             if self._pool is None:
                 spawn = multiprocessing.get_context("spawn")  # JAX's threads do not survive a fork.
                 self._pool = concurrent.futures.ProcessPoolExecutor(1, spawn, _follow_parent)
                 self._pid = self._pool.submit(os.getpid).result()
-            return self._pool.submit(function, *arguments).result()
+            future = self._pool.submit(function, *arguments)
+            if not concurrent.futures.wait([future], timeout).done:
+                os.kill(self._pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+                self.stop()
+                raise WorkerHung(f"it had not finished after {timeout} seconds")
+            return future.result()
         except BrokenProcessPool:
             self.stop()
             raise WorkerDied("the process died: it ran out of memory, or crashed") from None

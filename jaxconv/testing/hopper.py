@@ -45,8 +45,9 @@ gpu_device_info {
 
 @dataclasses.dataclass(frozen=True)
 class Assembly:
-    """A compiled kernel. `serialised` means that ptxas had to run its wgmmas one at a time."""
+    """Compiled kernels. `serialised` means that ptxas had to run some wgmmas one at a time."""
 
+    kernels: int
     registers: int
     spilled_bytes: int
     serialised: bool
@@ -65,7 +66,7 @@ def toolkit() -> pathlib.Path | None:
 
 
 def compile_for_hopper(function: Callable[..., Any], *arguments: Any) -> Assembly:
-    """Compiles a function of arrays, or of their shapes, that launches one Mosaic GPU kernel."""
+    """Compiles a function of arrays, or of their shapes, that launches Mosaic GPU kernels."""
     root = toolkit()
     if root is None:
         raise RuntimeError("Compiling for Hopper needs the CUDA packages of jaxconv's test extra.")
@@ -82,14 +83,15 @@ def compile_for_hopper(function: Callable[..., Any], *arguments: Any) -> Assembl
             for pattern in ("*.ptxas", "*.sass*")
         )
     registers = re.findall(r"Used (\d+) registers", log)
-    if len(registers) != 1 or not sass:
+    if not registers or not sass:
         raise RuntimeError(
-            f"Expected the assembler's report on one kernel, and got {len(registers)}. A kernel "
+            "The assembler reported on no kernel. One "
             "that this process has already compiled comes from a cache, with no report."
         )
     memory: Any = compiled.memory_analysis()
     return Assembly(
-        int(registers[0]),
+        len(registers),
+        max(map(int, registers)),
         sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
         "serialized" in log,
         frozenset(re.findall(r"\*/\s+(?:@!?\w+\s+)?([A-Z][A-Z0-9]+)", sass)),

@@ -11,6 +11,7 @@ import numpy as np
 from jax.experimental import io_callback
 
 from jaxconv.pallas.target import Interpreter, current_interpreter
+from jaxconv.testing import stepping
 
 
 @contextlib.contextmanager
@@ -36,6 +37,7 @@ def _interpreter() -> Interpreter:
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     _fill_below_zero()
+    _step_warpgroups()
     kernel_effects = frozenset(params.get_interpret_effects())
     for effect in kernel_effects:  # Or `jax.checkpoint` would refuse an interpreted kernel.
         effects.remat_allowed_effects.add_type(type(effect))
@@ -63,6 +65,16 @@ def _forget_failed_kernel() -> None:
 
     gpu_callbacks.reset_gpu_interpret_mode_state()
     dispatch.runtime_tokens.clear()
+
+
+def _step_warpgroups() -> None:
+    from jax._src.pallas.mosaic.interpret import thread_map
+
+    def run(jaxpr: Any, consts: Any, *arguments: Any) -> None:
+        with jax.default_device(jax.devices("cpu")[0]):
+            stepping.evaluate(jaxpr, *arguments, consts=consts)
+
+    thread_map._run_jaxpr = run  # type: ignore[assignment]
 
 
 def _fill_below_zero() -> None:

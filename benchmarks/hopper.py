@@ -1,0 +1,136 @@
+"""Rung 4: checks and tunes the kernels on a Hopper GPU, from a checkout, within ten minutes.
+
+python -m benchmarks.hopper FOLDER             Writes each stage's log and the record there.
+python -m benchmarks.hopper FOLDER --rehearse  The same stages on a CPU, on tiny shapes.
+"""
+
+import concurrent.futures
+import os
+import pathlib
+import signal
+import subprocess
+import sys
+import time
+
+from jaxconv.pallas import records
+from jaxconv.pallas.target import Target
+from jaxconv.sweep import candidates, config, tune_table
+
+ROOT = pathlib.Path(__file__).parents[1]
+SECONDS = 570
+_LAST_CANDIDATE_SECONDS = 30
+PYTEST = ("pytest", "-q", "-p", "no:cacheprovider")
+ASSUMPTIONS = "tests/assumptions_test.py::AssumptionsTest::test_"
+TESTS = {
+    "forward tests": "tests/kernel_test.py::RunTest",
+    "config tests": "tests/tiling_test.py::EveryConfigTest",
+    "gradient tests": "tests/kernel_gradients_test.py::RunTest",
+    "stream tests": "tests/stream_test.py::StreamTest",
+}
+
+
+class Stages:
+    def __init__(self, folder):
+        self.folder, self.start, self.passed = folder, time.monotonic(), {}
+        self.environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+
+    @property
+    def seconds_left(self):
+        return SECONDS - (time.monotonic() - self.start)
+
+    def run(self, name, limit, *module):
+        """Each has a process group of its own, so that a hung kernel can be ended."""
+        with (self.folder / f"{name.replace(' ', '_')}.log").open("w") as log:
+            options = {"cwd": ROOT, "env": self.environment, "stdout": log, "stderr": log}
+            command = [sys.executable, "-m", *map(str, module)]
+            with subprocess.Popen(command, start_new_session=True, **options) as process:
+                try:
+                    process.wait(min(limit, self.seconds_left))
+                except subprocess.TimeoutExpired:
+                    print(f"\n{name} ran out of time.", file=log)
+                finally:
+                    if process.poll() is None:
+                        os.killpg(process.pid, signal.SIGKILL)
+        self.passed[name] = process.returncode == 0
+        print(f"{name}: {'pass' if self.passed[name] else 'FAIL'}", flush=True)
+
+    def together(self, limit, commands):
+        with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(lambda name: self.run(name, limit, *commands[name]), commands))
+
+
+def tuned(path, name):
+    """The config's candidates that have a record, each with it."""
+    found = {(r.problem, r.config): r for r in records.read(path)[0]} if path.exists() else {}
+    every = (c for case in config.load(name) for c in candidates.of(case, Target("cuda"), 10_000))
+    return [(c, found[c.problem, c.config]) for c in every if (c.problem, c.config) in found]
+
+
+def targets(fused, plain):
+    """What the kernels are meant to reach, beside what they did."""
+    forward, norms, both = (
+        [row for row in tune_table.best(results) if row.kind == kind]
+        for results, kind in (
+            (fused, "forward"),
+            (fused, "rms_norm"),
+            (plain, "forward and backward"),
+        )
+    )
+    cases = ((row.rate, row.candidate.case) for row in forward)
+    wide = [rate for rate, case in cases if case.out_channels >= 192 and case.flop_share > 10]
+    yield (
+        "fused forward, over the faster peer",
+        1.25,
+        forward and tune_table.weighted_speedup(forward),
+    )
+    yield "forward and backward, likewise", 1.1, both and tune_table.weighted_speedup(both)
+    yield "least TFLOP/s of the main 192- and 384-channel layers", 550, wide and min(wide)
+    yield "least TB/s of rms_norm", 2.4, norms and min(row.rate for row in norms)
+
+
+def main(folder, *flags):
+    if flags not in ((), ("--rehearse",)) or folder.startswith("-"):
+        return __doc__
+    folder = pathlib.Path(folder).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    stages, record = Stages(folder), folder / "tuning.jsonl"
+    configs, digests, tests = (
+        ["wan_fused", "wan_full"],
+        ("portable", "--digests", "portable"),
+        ("-m", ""),
+    )
+    if flags:  # CI runs the tests and the digests in full elsewhere.
+        configs = [str(ROOT / "tests/fixtures/rehearsal.toml")] * 2
+        digests, tests = (*digests, "--help"), ("--collect-only",)
+    else:
+        stages.run("gpu", 60, *PYTEST, "--require_hopper", ASSUMPTIONS + "the_plain_kernel_runs")
+        if not stages.passed["gpu"]:
+            return (
+                f"There is no Hopper GPU, or the plainest kernel fails; see {folder / 'gpu.log'}."
+            )
+    names = ("aliasing", "weight_gradient_aliasing", "clusters")
+    stages.together(60, {name: (*PYTEST, ASSUMPTIONS + name) for name in names})
+    if not (stages.passed["aliasing"] and stages.passed["weight_gradient_aliasing"]):
+        print("Going on with JAXCONV_NO_ALIASING=1, which you should set on this GPU too.")
+        stages.environment["JAXCONV_NO_ALIASING"] = "1"
+    checks = {name: (*PYTEST, *tests, path) for name, path in TESTS.items()}
+    stages.together(150, checks | {"digests": ("jaxconv", "sweep", *digests)})
+    options = ["--interpret", "--rounds=1", "--candidates=1"] if flags else ["--rounds=5"]
+    for kind, layers, share in zip(("fused", "plain"), configs, (0.5, 1), strict=True):
+        seconds = share * stages.seconds_left
+        budget = f"--budget={max(int(seconds) - _LAST_CANDIDATE_SECONDS, 1)}"
+        command = ("jaxconv", "tune", layers, budget, f"--out={record}", *options)
+        stages.run(f"{kind} tuning", seconds, *command)
+
+    results = [tuned(record, layers) for layers in configs]
+    lines = [tune_table.render(each, each[0][1].device) + "\n" for each in results if each]
+    for name, goal, reached in targets(*results):
+        lines.append(f"{name}: {f'{reached:.4g}' if reached else 'not measured'}, of {goal}")
+    lines += [f"{name}: {'pass' if ok else 'FAIL'}" for name, ok in stages.passed.items()]
+    (folder / "summary.txt").write_text("\n".join(lines) + "\n")
+    print("", *lines, sep="\n")
+    return int(not all(stages.passed.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]) if sys.argv[1:] else __doc__)

@@ -1,0 +1,78 @@
+"""A model of what the kernels cost on an H100. The counts are exact, and the time is a guess."""
+
+import functools
+import math
+
+from jaxconv.pallas import hopper, tiling
+from jaxconv.pallas.hopper import MULTIPROCESSORS, count
+from jaxconv.pallas.tiling import Tiling
+from jaxconv.spec import formats
+from jaxconv.spec.conv import ConvSpec
+from jaxconv.spec.plan import Cost
+
+# For one multiprocessor and one cycle, at the clock that gives the whole GPU 800 TFLOP/s.
+_FLOPS = 4096
+_CYCLES_PER_SECOND = 800e12 / MULTIPROCESSORS / _FLOPS
+_L2_BYTES = 5.5e12 / MULTIPROCESSORS / _CYCLES_PER_SECOND
+_SHARED_BYTES = _LANES = 128
+# In cycles.
+_FETCH_LATENCY = 1000
+_COPY_ISSUE = 60
+_CLUSTER_START = 1500
+# Instructions for each output.
+_STORE_WORK, _STEP_SIX_WORK = 8, 20
+
+
+def limited_by(*cycles: float) -> float:
+    """A little over the largest, as units that are nearly as busy get in each other's way."""
+    return sum(each**4 for each in cycles) ** 0.25
+
+
+def main_loop_cycles(flops: int, columns: int, fetched: float, filled: int) -> float:
+    """For wgmmas of this many columns, whose operands both come from shared memory."""
+    read = flops * (hopper.WGMMA_ROWS + columns) / (hopper.WGMMA_ROWS * columns)
+    return limited_by(flops / _FLOPS, fetched / _L2_BYTES, (read + filled) / _SHARED_BYTES)
+
+
+def seconds(cycles: float) -> float:
+    return cycles / _CYCLES_PER_SECOND
+
+
+def forward(plan: Tiling, useful_flops: int, multiprocessors: int) -> Cost:
+    spec, config, steps = plan.spec, plan.config, plan.steps
+    outputs, windows = config.pixels * config.out_channels, plan.windows
+    flops = 2 * outputs * steps * plan.in_channels
+    residual = outputs * formats.itemsize(spec.residual_dtype) if spec.residual_dtype else 0
+    own, weights = (
+        windows * plan.window_bytes + plan.epilogue_passes * residual,
+        steps * plan.weight_bytes,
+    )
+    fetched = own + weights // config.cluster
+
+    main = main_loop_cycles(flops, config.wgmma_channels, fetched, own + weights)
+    if not config.aliased:  # A consumer waits for each wgmma, and only another can fill the gap.
+        main *= 1 + 0.6 / config.members
+    copies = steps + windows * plan.sources * math.prod(plan.copy_grid)
+    main = limited_by(main, copies * _COPY_ISSUE, steps * _FETCH_LATENCY / plan.lookahead)
+    work = _STORE_WORK + _STEP_SIX_WORK * bool(spec.norm or spec.activation)
+    epilogue = config.teams * outputs * work / _LANES + _FETCH_LATENCY
+    rounds = count(plan.tiles, multiprocessors)
+    period = max(main, (main + epilogue) / 2) if config.takes_turns else main + epilogue
+    cycles = (rounds - 1) * period + main + epilogue + _CLUSTER_START * (config.cluster - 1)
+    return Cost(
+        str(config),
+        useful_flops,
+        flops * plan.tiles,
+        fetched * plan.tiles,
+        plan.shared_bytes,
+        seconds(cycles),
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def ranked(
+    spec: ConvSpec, time_axis: int | None, may_alias: bool, multiprocessors: int
+) -> tuple[Tiling, ...]:
+    """Every tiling, from the fastest by the model."""
+    allowed = (t for t in tiling.tilings(spec, time_axis) if may_alias or not t.config.aliased)
+    return tuple(sorted(allowed, key=lambda each: forward(each, 0, multiprocessors).seconds))

@@ -1,0 +1,240 @@
+"""`jaxconv tune`, its records, and the calls that read them."""
+
+import dataclasses
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import time
+import types
+from unittest import mock
+
+import commands
+import harness
+import jax
+import jax.numpy as jnp
+from absl.testing import absltest, parameterized
+from jax.experimental import io_callback
+
+import jaxconv
+from jaxconv.ops.implementations import IMPLEMENTATIONS
+from jaxconv.pallas import choice, records, target
+from jaxconv.pallas.tiling import TileConfig
+from jaxconv.sweep import config, tuner
+from jaxconv.sweep.norm_case import NormCase
+from jaxconv.sweep.worker import Worker, WorkerDied, WorkerHung
+
+ROOT = pathlib.Path(__file__).parents[1]
+CASE = """
+[[case]]
+name = "small"
+size = [8, 16]
+in_channels = 32
+out_channels = 32
+kernel = [2, 1]
+dtype = "bfloat16"
+"""
+# A record in version 1 of the format, for CASE, with made-up times. Never regenerate it.
+STORED = json.loads((ROOT / "tests/fixtures/tuning_v1.jsonl").read_text())
+GPU = types.SimpleNamespace(compute_capability="9.0", device_kind="Test GPU", core_count=132)
+PASSED = {"status": "pass", "seconds": 1.0, "peer_seconds": {"xla": 3.0, "lax": 2.0}}
+
+
+class TuneTest(commands.TestCase):
+    def tune(self, text, *flags):
+        self.enter_context(mock.patch("jaxconv.sweep.sweep_command.torch_python", lambda _: None))
+        return self.run_cli("tune", self.write(text), f"--out={self.out}", "--interpret", *flags)
+
+    def plant(self, fault):
+        honest = IMPLEMENTATIONS["pallas"]
+
+        def forward(operands, spec, at):  # XLA stands in for the kernel, to save time.
+            io_callback(lambda: None, None, ordered=True)  # The effect that a kernel declares.
+            return [fault(IMPLEMENTATIONS["xla"].forward(operands, spec, at)[0], operands)]
+
+        self.enter_context(mock.patch.dict(tuner._sessions, clear=True))
+        self.enter_context(
+            mock.patch.dict(IMPLEMENTATIONS, pallas=dataclasses.replace(honest, forward=forward))
+        )
+
+    @parameterized.parameters(
+        (lambda y, _: y.at[0, 3, 7].set(jnp.nan), ["fail", "fail"], "dyadic"),
+        (
+            lambda y, a: y * jnp.where((a.x % 0.25).any(), 1.05, 1).astype(y.dtype),
+            ["fail"] * 2,
+            "normal",
+        ),
+        (lambda y, _: y[:, :99999].reshape(3), ["error", "error"], "reshape"),
+    )
+    def test_a_wrong_candidate_is_recorded_and_never_timed(self, fault, statuses, message):
+        self.plant(fault)
+        status, printed = self.tune(CASE, "--candidates=2")
+        self.assertEqual((status, [each["status"] for each in self.records()]), (1, statuses))
+        self.assertEqual({each["seconds"] for each in self.records()}, {None})
+        self.assertIn(message, printed)
+
+    def test_a_config_that_changes_a_bit_fails(self):
+        def nudge(y, operands):
+            seen.setdefault("first", choice.forced_config.value)
+            is_odd = (operands.x % 0.25).any() & (choice.forced_config.value != seen["first"])
+            return y * jnp.where(is_odd, 1 + 2**-23, 1)
+
+        seen = {}
+        self.plant(nudge)
+        _, printed = self.tune(
+            CASE + "numerics.out_dtype = 'float32'", "--candidates=2", "--rounds=1"
+        )
+        self.assertEqual([each["status"] for each in self.records()], ["pass", "fail"])
+        self.assertIn("against the first candidate", printed)
+
+    def test_crashes_and_hangs_are_skipped_and_a_second_run_goes_on(self):
+        outcomes = [WorkerDied("died"), WorkerHung("hung"), PASSED, KeyboardInterrupt, PASSED]
+        with mock.patch.object(tuner, "attempt", side_effect=outcomes):
+            self.assertEqual(self.tune(CASE, "--candidates=4")[0], 130)
+            with self.out.open("a") as file:
+                file.write('{"format": "jaxconv-tuning", "vers')
+            status, printed = self.tune(CASE, "--candidates=4")
+        found, faults = records.read(self.out)
+        self.assertEqual([each.status for each in found], ["error", "timeout", "pass", "pass"])
+        self.assertEqual((status, faults), (1, ["line 4 is damaged"]))
+        self.assertIn("2.00x lax", printed)
+
+    def test_the_budget_goes_to_the_largest_share_first(self):
+        text = (
+            CASE + "flop_share = 1" + CASE.replace("small", "main") + "flop_share = 90\nbatch = 2"
+        )
+        clock = [0]
+
+        def attempt(*_):
+            clock[0] += 6
+            return PASSED
+
+        with (
+            mock.patch.object(tuner, "attempt", attempt),
+            mock.patch("jaxconv.sweep.tune_command.time", mock.Mock(monotonic=lambda: clock[0])),
+        ):
+            _, printed = self.tune(text, "--budget=10")
+        self.assertEqual([each["name"] for each in self.records()], ["main", "main"])
+        self.assertIn("1 cases left", printed)
+
+    def test_the_worker_ends_a_call_that_hangs(self):
+        worker = Worker()
+        self.addCleanup(worker.stop)
+        with self.assertRaisesRegex(WorkerHung, "after 0.1 seconds"):
+            worker.call(time.sleep, 600, timeout=0.1)
+        self.assertEqual(worker.call(abs, -2), 2)
+
+    def test_bad_input(self):
+        self.out.write_text("my notes")
+        self.assertRegex(self.tune(CASE)[1], "is not a tuning record")
+        self.assertEqual(self.out.read_text(), "my notes")
+        self.assertRegex(self.tune(CASE, "--compile-only")[1], "--out is for running")
+        self.out.unlink()
+        self.assertEqual(self.tune(CASE + "groups = 2")[0], 1)
+        with jax.default_device(harness.devices()[0]):
+            status, printed = self.run_cli("tune", self.write(CASE))
+        self.assertEqual(status, 2)
+        self.assertRegex(printed, "needs a Hopper GPU.*--compile_only")
+
+    def test_compile_only(self):
+        harness.require_compiler(self)
+        status, printed = self.run_cli("tune", self.write(CASE), "--compile-only", "--candidates=2")
+        self.assertEqual(status, 0, printed)
+        self.assertRegex(
+            printed, r"(?s)a model(.*FLOP per byte.*\d+ registers.* 0 bytes spilled){2}"
+        )
+
+    @harness.exhaustive
+    def test_a_rehearsal_of_rung_four(self):
+        command = [sys.executable, "-m", "benchmarks.hopper", self.folder, "--rehearse"]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        logs = "".join(path.read_text()[-2000:] for path in self.folder.glob("*.log"))
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr + logs)
+        self.assertNotIn("not measured", done.stdout)
+        self.assertIn("say nothing about a GPU", (self.folder / "summary.txt").read_text())
+
+
+class DispatchTest(commands.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(mock.patch.dict(os.environ, JAXCONV_TUNING_DIR=str(self.folder)))
+        self.enter_context(mock.patch.object(target, "local_gpu", lambda: GPU))
+        self.addCleanup(records.passed.cache_clear)
+        (self.case,) = config.load(self.write(CASE))
+
+    def save(self, *changes, path=None):
+        current = STORED | {"jax": jax.__version__, "kernel_version": records.KERNEL_VERSION}
+        (path or self.out).write_text(
+            "".join(json.dumps(current | each) + "\n" for each in changes)
+        )
+        records.passed.cache_clear()
+        jax.clear_caches()
+
+    def chosen(self, **changes):
+        return self.case.explain(None, platform="cuda", **changes).implementation
+
+    def kernels(self, function, *shapes):
+        text = jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
+        return text.count("custom_call @mosaic_gpu")
+
+    def test_the_fastest_passing_config_is_used(self):
+        other = STORED["config"] | {"aliased": False}
+        failed = {"config": other | {"rows": 16}, "status": "fail", "seconds": None}
+        self.save({"config": other, "seconds": 9}, {}, failed)
+        explanation = self.case.explain(None, platform="cuda")
+        self.assertEqual(explanation.plan.cost.config, str(TileConfig(**STORED["config"])))
+        self.assertIn("tuning record", explanation.why_not["xla"])
+        self.assertEqual(self.kernels(self.case.function(None), self.case.shapes()), 1)
+        self.assertEqual(self.case.explain(None, platform="cpu").implementation, "xla")
+        self.assertEqual(self.chosen(activation="relu"), "xla")
+
+    @parameterized.parameters(
+        {"beats_xla": False}, {"device": "Another GPU"}, {"config": STORED["config"] | {"rows": 3}}
+    )
+    def test_other_records_leave_the_default_alone(self, **changes):
+        self.save(changes)
+        self.assertEqual(self.chosen(), "xla")
+
+    def test_gradients_and_norms_follow_their_own_records(self):
+        norm = NormCase(name="norm", size=[9], channels=16)
+        problems = (records.problem_of(self.case.spec(), True), records.problem_of(norm.spec()))
+        arguments = (self.case.gradient_function(None), self.case.shapes(), self.case.output_type())
+        self.save({})
+        self.assertEqual(self.kernels(*arguments), 0)
+        self.save(*({"problem": problem, "config": None} for problem in problems))
+        self.assertEqual(self.kernels(*arguments), 2)
+        self.assertEqual(self.kernels(lambda a: norm.function("xla")(a), norm.shapes()), 0)
+        self.assertEqual(self.kernels(lambda a: jaxconv.rms_norm(**a), norm.shapes()), 1)
+
+    def test_a_user_s_record_overrules_a_shipped_one(self):
+        shipped = self.folder / "shipped"
+        shipped.mkdir()
+        self.enter_context(mock.patch.object(records, "SHIPPED", shipped))
+        self.save({}, path=shipped / "gpu.jsonl")
+        self.assertEqual(self.chosen(), "pallas")
+        self.save({"status": "timeout", "seconds": None})
+        self.assertEqual(self.chosen(), "xla")
+
+    @parameterized.parameters(
+        ({"jax": "0.1"}, "for JAX 0.1"),
+        ({"kernel_version": 0}, "kernel version 0"),
+        ({"version": 2}, "not version 1"),
+        *(
+            ({key: value}, "line 1 is damaged")
+            for key in ("seconds", "config", "peer_seconds", "problem", "status")
+            for value in ([], {"a": []})
+        ),
+    )
+    def test_stale_and_damaged_records_are_ignored_with_a_warning(self, changes, message):
+        self.save(changes)
+        with self.assertWarnsRegex(records.TuningWarning, message):
+            self.assertEqual(self.chosen(), "xla")
+
+    def test_version_one_opens_whole(self):
+        (record,), faults = records.read(ROOT / "tests/fixtures/tuning_v1.jsonl")
+        self.assertEqual((json.loads(record.line()), faults), (STORED, []))
+
+
+if __name__ == "__main__":
+    absltest.main()
