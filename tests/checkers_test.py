@@ -9,7 +9,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxconv
-from jaxconv.ops import bilinear
+from jaxconv.ops import bilinear, implementations
 from jaxconv.ops.implementations import IMPLEMENTATIONS
 from jaxconv.sweep.causal_case import CausalCase
 from jaxconv.sweep.contraction_trial import ContractionTrial
@@ -167,8 +167,9 @@ class PlantedFaultTest(harness.TestCase):
 
     @parameterized.parameters("dyadic", "normal")
     def test_gradients(self, pattern):
+        module = bilinear if pattern == "input_gradient" else implementations
         honest = bilinear.weight_gradient
-        with mock.patch.object(bilinear, "weight_gradient", lambda *a: honest(*a) * 1.001):
+        with mock.patch.object(module, "weight_gradient", lambda *a: honest(*a) * 1.001):
             self.assertEqual(self.failures("gradients", pattern), [f"{pattern} gradients of w"])
 
     def test_repeat(self):

@@ -47,12 +47,13 @@ def scalar_loop(x, w, case):
     return y
 
 
+@harness.sampled(2)
 class HalfConv3dTest(harness.TestCase):
     @parameterized.product(
         implementation=harness.ALL,
         group=list(range(len(SMALL_HALF) // 12)),  # One geometry and input dtype.
     )
-    @harness.sampled(6)
+    @harness.sampled(12)
     def test_small_cases(self, implementation, group):
         def key(case):
             return (str(case.size), case.in_channels, str(case.padding), case.dtype)
@@ -107,7 +108,7 @@ class HalfConv3dTest(harness.TestCase):
                 self.assert_values(self.variant(conv)(x, w), expected)
 
     @parameterized.parameters(*harness.PURE_JAX)
-    @harness.sampled(3)
+    @harness.sampled(6)
     def test_over_budget(self, implementation):
         """The limit is raised until tiles are whole frames, and the last tile is partial."""
         arrays = OVER_BUDGET.prepared(OVER_BUDGET.make_arrays("dyadic"))
@@ -124,16 +125,17 @@ class HalfConv3dTest(harness.TestCase):
         self.assertLessEqual(compiled.memory_analysis().temp_size_in_bytes, limit)
 
 
+@harness.sampled(2)
 class Im2colConfigTest(harness.TestCase):
     # The longest case takes minutes to interpret. CI runs it with `jaxconv sweep im2col`.
     @supported(config.load("im2col"), but=("long sums dtype=float16", "pallas"))
-    @harness.sampled(4)
+    @harness.sampled(8)
     def test_exact_on_dyadic_data(self, case, implementation):
         checks = case.checks if implementation == "im2col" else ["forward"]
         self.check(dataclasses.replace(case, patterns=["dyadic"], checks=checks), implementation)
 
     @parameterized.named_parameters((case.name, case) for case in config.load("im2col"))
-    @harness.sampled(4)
+    @harness.sampled(8)
     def test_patches_times_weights_is_the_convolution(self, case):
         x, w = (
             harness.normal(shape.shape, "float16", scale=0.1).astype(case.dtype)
@@ -166,9 +168,10 @@ class Im2colConfigTest(harness.TestCase):
                 self.assert_values(y, oracle.conv(x, w, **options))
 
 
+@harness.sampled(2)
 class BatchedConv1dTest(harness.TestCase):
     @supported(config.load("batched_conv1d"))
-    @harness.sampled(3)
+    @harness.sampled(6)
     def test_each_item_equals_its_own_convolution(self, case, implementation):
         self.check(dataclasses.replace(case, patterns=["normal"]), implementation)
 

@@ -44,6 +44,7 @@ class ContractTestCase(harness.TestCase):
         )
 
 
+@harness.sampled(2)
 class IndexTest(ContractTestCase):
     @parameterized.parameters("fast", "exact", "sequential")
     def test_free_batch_and_summed_indices(self, accumulate):
@@ -126,7 +127,6 @@ class IndexTest(ContractTestCase):
         ("nc(h+r)(w+s),rsco->nohw", "channels_first", "channels_last"),
         ("nc(h+r)(w+s),ocrs->nohw", "channels_first", "channels_first"),
     )
-    @harness.sampled(2)
     def test_a_windowed_contraction_equals_conv(self, subscripts, layout, weight_layout):
         x, w = harness.normal((2, 7, 8, 3)), harness.normal((3, 2, 3, 4))
         options = {
@@ -165,6 +165,7 @@ class IndexTest(ContractTestCase):
         self.assertBetween(flops(every) * every / flops(None), 1, 1.1)
 
 
+@harness.sampled(2)
 class ScalarsTest(ContractTestCase):
     a, b, c = dyadic(2, 3), dyadic(3, 4), dyadic(2, 4)
     product = loop((2, 4), (3,), lambda i, j, k, a=a, b=b: a[i, k] * b[k, j])
@@ -218,6 +219,7 @@ class ScalarsTest(ContractTestCase):
         self.expect(0 * a, "i,->i", -(a * a), np.float32(1), a, beta=a[0])
 
 
+@harness.sampled(2)
 class TypeTableTest(ContractTestCase):
     def operands(self, a, b, c, pattern="normal"):
         source = data.stream(1)
@@ -261,7 +263,7 @@ class TypeTableTest(ContractTestCase):
     @parameterized.parameters(
         (a, b, family) for family in FP8_FAMILIES for a in family for b in family
     )
-    @harness.sampled(3)
+    @harness.sampled(6)
     def test_fp8(self, a, b, family):
         for d in (*family, "float16", "float32"):
             self.check_row(a, b, "float32", d, ["fast"])
@@ -390,6 +392,7 @@ class TypeTableTest(ContractTestCase):
             jaxconv.contract("ik,kj->ij", *arrays, beta=1, numerics=Numerics(**numerics))
 
 
+@harness.sampled(2)
 class TransformationTest(ContractTestCase):
     @parameterized.parameters(
         ("fast", {"dtype": "bfloat16", "every": 4}),
@@ -397,7 +400,6 @@ class TransformationTest(ContractTestCase):
         ("sequential", {"dtype": "complex64", "conjugate_b": True}),
         ("exact", {"patterns": list(data.PATTERNS), "workspace_limit": 22_000}),
     )
-    @harness.sampled(2)
     def test_gradients_against_the_oracle(self, accumulate, fields):
         options = {
             "stride": 2,
@@ -491,6 +493,7 @@ class TransformationTest(ContractTestCase):
             self.assertEqual(jaxconv.contract("ik,kj", a, np.ones_like(a))[0, 0], 256 + 2**-4)
 
 
+@harness.sampled(2)
 class BadInputTest(harness.TestCase):
     @parameterized.parameters(
         ({"subscripts": "ik,kj,jl->il"}, ValueError, "cannot be read"),

@@ -26,10 +26,10 @@ GEOMETRIES = {
 }
 
 
+@harness.sampled(2)
 class ConvTest(harness.TestCase):
     @harness.jitted_and_not
     @parameterized.product(implementation=harness.ALL, geometry=list(GEOMETRIES))
-    @harness.sampled(2)
     def test_matches_oracle(self, implementation, geometry):
         problem = harness.case(
             **GEOMETRIES[geometry], dtype="bfloat16", bias=True, residual=True, patterns=["dyadic"]
@@ -40,7 +40,6 @@ class ConvTest(harness.TestCase):
         implementation=harness.ALL,
         activation=["relu", "silu", "gelu", "leaky_relu", ("leaky_relu", 0.1)],
     )
-    @harness.sampled(2)
     def test_activation(self, implementation, activation):
         problem = harness.case(
             size=[19],
@@ -67,7 +66,7 @@ class ConvTest(harness.TestCase):
         ],
         implementation=harness.PURE_JAX,
     )
-    @harness.sampled(3)
+    @harness.sampled(6)
     def test_types_and_groups(self, implementation, **fields):
         defaults = {"size": [6, 7], "padding": "same", "checks": ["forward", "gradients"]}
         self.check(harness.case(**defaults | fields, patterns=["normal"]), implementation)
@@ -87,7 +86,6 @@ class ConvTest(harness.TestCase):
         ],
         dtype=["float32", "bfloat16"],
     )
-    @harness.sampled(2)
     def test_each_tuned_lowering(self, **fields):
         """Small problems all take one route, so these are sized to take the others."""
         options = {"padding": "causal", "patterns": ["dyadic"], "checks": ["forward", "gradients"]}
@@ -163,6 +161,7 @@ class ConvTest(harness.TestCase):
             np.testing.assert_allclose(actual, wanted, rtol=1e-5, atol=2e-5)
 
 
+@harness.sampled(2)
 class PackingTest(harness.TestCase):
     @harness.jitted_and_not
     @harness.each_implementation

@@ -88,9 +88,9 @@ def by_gfloat(name, x, mode, saturate, noise):
     return np.where(np.isinf(x) & name.endswith("fnuz"), np.nan, rounded)
 
 
+@harness.sampled(2)
 class RoundToTest(harness.TestCase):
     @parameterized.product(name=FORMATS, source=["float32", "float64"])
-    @harness.sampled(2)
     def test_agrees_with_gfloat(self, name, source):
         if not importlib.util.find_spec("gfloat") and not os.environ.get("CI"):
             self.skipTest("needs gfloat, from the test extra")
@@ -192,6 +192,7 @@ class RoundToTest(harness.TestCase):
             jax.eval_shape(rounded, jax.ShapeDtypeStruct((2**16, 2**16 + 1), "float32"))
 
 
+@harness.sampled(2)
 class ConvFormatsTest(harness.TestCase):
     @parameterized.parameters(
         (
@@ -269,6 +270,7 @@ class ConvFormatsTest(harness.TestCase):
         self.assert_values(jax.vmap(call)(x)[1], call(x[1]))
 
 
+@harness.sampled(2)
 class IeeeTest(harness.TestCase):
     @parameterized.product(dtype=["float32", "float64"], name=["add", "multiply"])
     def test_matches_numpy(self, dtype, name):

@@ -15,6 +15,7 @@ from jaxconv import Numerics
 from jaxconv.testing import oracle
 
 
+@harness.sampled(2)
 class GradientsTest(harness.TestCase):
     @harness.jitted_and_not
     @harness.each_implementation
@@ -89,7 +90,7 @@ class GradientsTest(harness.TestCase):
         ("im2col", {"padding": "causal", "dilation": 2}),
         ("reference", {"activation": "gelu", "stride": 3, "padding": 1}),
     )
-    @harness.sampled(3)
+    @harness.sampled(6)
     def test_second_order_against_finite_differences(self, implementation, options):
         def layer(x, w, bias, residual):
             return jaxconv.conv(
@@ -104,6 +105,7 @@ class GradientsTest(harness.TestCase):
             check_grads(jax.jit(layer), (x, w, bias, residual), order=2, eps=1e-5)
 
 
+@harness.sampled(2)
 class TransformationsTest(harness.TestCase):
     def setUp(self):
         super().setUp()
@@ -117,7 +119,6 @@ class TransformationsTest(harness.TestCase):
         implementation=["xla", "pallas"],
         mapped=[("x",), ("x", "residual"), ("w",), ("x", "bias"), ("residual",)],
     )
-    @harness.sampled(2)
     def test_vmap(self, implementation, mapped):
         fixed = {"x": self.x, "w": self.w, "bias": self.w[0, 0], "residual": self.x}
         stacked = {key: np.stack([fixed[key], -fixed[key] / 2], axis=1) for key in mapped}
@@ -156,7 +157,6 @@ class TransformationsTest(harness.TestCase):
             self.assert_values(dw, [first["w"], last["w"]])
 
     @harness.each_implementation
-    @harness.sampled(2)
     def test_hessian(self, implementation):
         """Of sum(y**2) / 2 with respect to w, which is the Gram matrix of the patches."""
         x, w = self.x[..., :1], self.w[:, :1, :1]

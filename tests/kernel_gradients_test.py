@@ -43,6 +43,7 @@ SHAPES = {
     "tails": {"size": [3, 5], "kernel": 1, "in_channels": 136, "out_channels": 33},
     "float32_cotangent": {"size": [9], "activation": "silu", "layout": "channels_first"},
     "both_split": {"size": [9], "dtype": "float32", "numerics": "ggml_cudnn", "bias": True},
+    "fp8": {"size": [9], "dtype": "float8_e4m3fn", "weight_dtype": "float8_e5m2"},
     "norm": {"size": [9], "kernel": 1, "norm": True, "activation": "gelu", "residual": True},
 }
 
@@ -65,7 +66,7 @@ class RunTest(harness.TestCase):
     """Rung 1, and rung 4 on a Hopper GPU."""
 
     @parameterized.parameters(*SHAPES)
-    @harness.sampled(2)
+    @harness.sampled(4)
     def test_against_the_oracle(self, name):
         self.check(shape_case(name), "pallas")
 

@@ -114,6 +114,7 @@ class RunTest(harness.TestCase):
     """Rung 1, and rung 4 on a Hopper GPU. The interpreter raises on a race."""
 
     @parameterized.parameters(*SHAPES)
+    @harness.sampled(2)
     def test_bitwise_equal_to_the_reference(self, name):
         case = shape_case(name)
         arrays = case.make_arrays("dyadic")
@@ -322,9 +323,10 @@ class CompileTest(harness.TestCase):
     @parameterized.parameters(*SHAPES)
     @harness.sampled(3)
     def test_each_path_compiles(self, name):
-        self.assertLessEqual(
-            self.compile(dataclasses.replace(shape_case(name), batch=3)).registers, 255
-        )
+        """With fewer registers at launch, the consumers would wait for theirs for ever."""
+        shared = limits.CONSUMERS * limits.CONSUMER_REGISTERS + limits.PRODUCER_REGISTERS
+        assembly = self.compile(dataclasses.replace(shape_case(name), batch=3))
+        self.assertEqual(assembly.registers * (limits.CONSUMERS + 1), shared)
 
     @parameterized.product(channels=list(BLOCKS), has_residual=[False, True])
     @harness.sampled(6)

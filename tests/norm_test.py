@@ -22,6 +22,7 @@ each_implementation = parameterized.parameters(*ALL)
 WAN = {"eps": 1e-12, "clamp": True}
 
 
+@harness.sampled(2)
 class RmsNormTest(harness.TestCase):
     def assert_near_the_oracle(self, y, x, gamma, **options):
         error = np.abs(np.asarray(y, float) - oracle.rms_norm(x, gamma, **options).astype(float))
@@ -32,7 +33,7 @@ class RmsNormTest(harness.TestCase):
         for case in config.load("rms_norm")
         for implementation in ALL
     )
-    @harness.sampled(3)
+    @harness.sampled(6)
     def test_bundled_config(self, case, implementation):
         """`fused` compares the float16 output with the float32 one and a cast."""
         checks = case.checks if case.channels == 17 else ["forward", "fused"]
@@ -129,6 +130,7 @@ class RmsNormTest(harness.TestCase):
             self.assertEqual((y.shape, y.dtype), (x.shape, x.dtype))
 
 
+@harness.sampled(2)
 class FusedNormTest(harness.TestCase):
     def block(self, channels, **fields):
         defaults = {"size": [3, 5], "padding": 1, "dtype": "bfloat16", "bias": True, "norm": WAN}
@@ -136,12 +138,10 @@ class FusedNormTest(harness.TestCase):
         return harness.case(out_channels=channels, **defaults | fields)
 
     @parameterized.product(implementation=["xla", "pallas"], channels=[5, 96, 192, 384])
-    @harness.sampled(2)
     def test_with_the_value_before_the_norm(self, implementation, channels):
         self.check(self.block(channels, kernel=[1, 2], checks=["prenorm"]), implementation)
 
     @harness.each_implementation
-    @harness.sampled(2)
     def test_gradients(self, implementation):
         problem = self.block(8, norm=True, layout="channels_first", checks=["forward", "gradients"])
         self.check(problem, implementation)

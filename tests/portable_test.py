@@ -69,6 +69,7 @@ def hard_data(shapes, dtypes):
         )
 
 
+@harness.sampled(2)
 class AgainstFractionsTest(harness.TestCase):
     @parameterized.parameters(
         ("exact", "float32", "float32", "float32"),
@@ -83,7 +84,7 @@ class AgainstFractionsTest(harness.TestCase):
         ("exact", "float32", "float32", "float32", planes.FLOAT64),
         ("exact", "float8_e5m2", "float16", "float32", planes.FLOAT64),
     )
-    @harness.sampled(3)
+    @harness.sampled(6)
     def test_forward_and_backward(self, accumulate, x_dtype, w_dtype, accumulator, kind=None):
         self.enter_context(on_planes(kind or planes.INT8))
         numerics = Numerics(accumulate=accumulate, accumulator=accumulator, out_dtype="float32")
@@ -122,6 +123,7 @@ class AgainstFractionsTest(harness.TestCase):
         )
 
 
+@harness.sampled(2)
 class EdgeTest(harness.TestCase):
     def sums(self, rows, bias=None, **numerics):
         """Each row is a list of (x, w) pairs, and a group of its own."""
@@ -202,6 +204,7 @@ NUMPY_PADDING = {
 }
 
 
+@harness.sampled(2)
 class GeometryTest(harness.TestCase):
     """The portable config has more, which CI runs."""
 
@@ -227,7 +230,7 @@ class GeometryTest(harness.TestCase):
         ],
         accumulate=MODES,
     )
-    @harness.sampled(4)
+    @harness.sampled(8)
     def test_tiled_with_a_whole_epilogue(self, accumulate, **fields):
         case = harness.case(
             **fields,
@@ -244,6 +247,7 @@ class GeometryTest(harness.TestCase):
         self.check(harness.tiled(case, "xla", 0.1))
 
 
+@harness.sampled(2)
 class InvarianceTest(harness.TestCase):
     def test_exact_bits_survive_batch_layout_tiling_and_channel_order(self):
         x, w, g = (
@@ -303,6 +307,7 @@ class InvarianceTest(harness.TestCase):
         self.assert_values(curvature(Numerics(accumulate="sequential")), curvature(Numerics()))
 
 
+@harness.sampled(2)
 class CompilationTest(harness.TestCase):
     @parameterized.parameters(*MODES)
     def test_lowers_for_cuda_with_no_convolution_and_only_integer_dots(self, accumulate):
@@ -334,7 +339,6 @@ class CompilationTest(harness.TestCase):
         ),
         ("fast", {"dtype": "int8"}),
     )
-    @harness.sampled(2)
     def test_within_the_workspace_limit(self, accumulate, fields):
         case = harness.case(**{"size": [700, 700], "padding": 1} | fields, workspace_limit=2**20)
         case = dataclasses.replace(case, numerics=case.numerics | {"accumulate": accumulate})

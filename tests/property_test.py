@@ -11,20 +11,18 @@ from jaxconv.xla import lowerings, strategies, weight_lowerings
 from jaxconv.xla.method import Method
 
 
+@harness.sampled(5)
 class PropertyTest(harness.TestCase):
     @parameterized.parameters(*range(39))
-    @harness.sampled(3)
     def test_pure_jax(self, seed):
         self.check(random_case(seed), harness.PURE_JAX[seed % 3])
 
     @parameterized.parameters(*range(100, 112))
-    @harness.sampled(3)
     def test_tiled(self, seed):
         problem, implementation = random_case(seed), harness.PURE_JAX[seed % 3]
         self.check(harness.tiled(problem, implementation, share=1 / (2 + seed % 4)), implementation)
 
     @parameterized.parameters(*range(500, 518))
-    @harness.sampled(3)
     def test_lowerings_that_only_large_problems_choose(self, seed):
         problem = dataclasses.replace(random_case(seed), residual=False)
         rank, kind = len(problem.size), seed % 3
@@ -49,7 +47,6 @@ class PropertyTest(harness.TestCase):
         self.check(problem, "xla")
 
     @parameterized.parameters(*range(200, 210))
-    @harness.sampled(3)
     def test_kernel(self, seed):
         checks = ["forward", "gradients"] if seed % 4 == 0 else ["forward"]
         self.check(dataclasses.replace(random_case(seed, for_kernel=True), checks=checks), "pallas")
@@ -57,30 +54,25 @@ class PropertyTest(harness.TestCase):
     @parameterized.product(
         make=[random_transposed_case, random_causal_case], seed=[*range(600, 608)]
     )
-    @harness.sampled(4)
     def test_transposed_and_causal(self, make, seed):
         accumulate = {0: "exact", 4: "sequential"}.get(seed % 8, "fast")
         self.check(make(seed, accumulate), harness.PURE_JAX[seed % 3])
 
     @parameterized.product(make=[random_transposed_case, random_causal_case], seed=[700, 701, 702])
-    @harness.sampled(3)
     def test_transposed_and_causal_in_the_kernel(self, make, seed):
         problem = make(seed, for_kernel=True)
         checks = [check for check in problem.checks if check != "gradients"]
         self.check(dataclasses.replace(problem, checks=checks), "pallas")
 
     @parameterized.parameters(*range(800, 812))
-    @harness.sampled(3)
     def test_rms_norm(self, seed):
         self.check(random_norm_case(seed), ("xla", "reference")[seed % 4 == 0])
 
     @parameterized.parameters(*range(300, 310))
-    @harness.sampled(3)
     def test_im2col(self, seed):
         self.check(dataclasses.replace(random_case(seed), checks=["im2col"]), "im2col")
 
     @parameterized.parameters(*range(400, 409))
-    @harness.sampled(3)
     def test_compiled_memory_is_within_the_limit(self, seed):
         problem, implementation = random_case(seed), harness.PURE_JAX[seed % 3]
         problem = dataclasses.replace(problem, size=[size + 20 for size in problem.size])

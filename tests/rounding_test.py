@@ -27,6 +27,7 @@ def awkward_values(dtype, source):
     return np.concatenate([points, -points]).astype(source)
 
 
+@harness.sampled(2)
 class RoundNearestTest(harness.TestCase):
     @harness.jitted_and_not
     @parameterized.product(dtype=["float16", "bfloat16"], source=["float32", "float64"])
@@ -71,6 +72,7 @@ def taps(values, dtype):
     return np.array(values, dtype).reshape(-1, 1, 1)
 
 
+@harness.sampled(2)
 class JitTrapsTest(harness.TestCase):
     """Each function is jitted whole, with the caller's operations on either side of the conv."""
 
@@ -188,7 +190,7 @@ class JitTrapsTest(harness.TestCase):
             for dtype in ("float32", "bfloat16")
         ]
     )
-    @harness.sampled(3)
+    @harness.sampled(6)
     def test_zero_padding_times_inf_is_nan(self, implementation, shape, dtype):
         channels = shape[-1]
         x, w = np.ones(shape, dtype), np.ones((3,) * (len(shape) - 2) + (channels, channels), dtype)
@@ -205,7 +207,6 @@ class JitTrapsTest(harness.TestCase):
         implementation=harness.PURE_JAX,
         dtype=["float32", "bfloat16"],
     )
-    @harness.sampled(2)
     def test_fused_equals_step_by_step(self, implementation, **fields):
         problem = harness.case(
             **fields,

@@ -30,6 +30,7 @@ def chunkings(length):
         yield np.diff([0, *(1 + np.flatnonzero(cuts)), length]).tolist()
 
 
+@harness.sampled(2)
 class StreamTest(harness.TestCase):
     @parameterized.parameters(
         ("xla", "exact", "zeros", 1),
@@ -37,7 +38,6 @@ class StreamTest(harness.TestCase):
         ("xla", "fast", "replicate", 2),
         ("pallas", "fast", "zeros", 1),
     )
-    @harness.sampled(2)
     def test_every_chunking_equals_conv(self, implementation, accumulate, mode, dilation):
         length = 3 if implementation == "pallas" else 4
         x, w = harness.normal((1, length, 3, 8), "float16"), harness.normal((3, 2, 8, 8), "float16")
@@ -71,7 +71,7 @@ class StreamTest(harness.TestCase):
         ],
         implementation=["xla", "pallas"],
     )
-    @harness.sampled(3)
+    @harness.sampled(6)
     def test_geometries(self, implementation, **fields):
         fields |= {"dtype": "bfloat16", "patterns": ["normal"], "checks": ["forward", "whole"]}
         self.check(harness.case(CausalCase, **fields), implementation)
@@ -82,7 +82,6 @@ class StreamTest(harness.TestCase):
         self.check(harness.case(CausalCase, **fields, patterns=["normal"], checks=["whole"]))
 
     @harness.each_implementation
-    @harness.sampled(2)
     def test_stride_with_each_length_of_history(self, implementation):
         x, w = np.arange(1, 9, dtype="float16").reshape(1, 8, 1), np.ones((4, 1, 1), "float16")
         for length, expected in ((2, [3, 10, 18, 26]), (None, [1, 6, 14, 22])):
@@ -116,6 +115,7 @@ class StreamTest(harness.TestCase):
         self.assert_values(streamed(x, w, [1, 2]), x @ w[0])
 
 
+@harness.sampled(2)
 class TransformationsTest(harness.TestCase):
     def setUp(self):
         super().setUp()

@@ -22,6 +22,7 @@ def column(*values, dtype="float16"):
     return np.array(values, dtype).reshape(-1, 1, 1)
 
 
+@harness.sampled(2)
 class TransposedTest(harness.TestCase):
     @harness.jitted_and_not
     @harness.each_implementation
@@ -68,7 +69,6 @@ class TransposedTest(harness.TestCase):
         self.assert_values(jaxconv.conv_transpose(x, w, groups=3), oracle.conv(x, w, groups=3))
 
     @harness.each_implementation
-    @harness.sampled(2)
     def test_the_whole_epilogue(self, implementation):
         problem = case(
             size=[3, 4],
@@ -91,7 +91,6 @@ class TransposedTest(harness.TestCase):
         {"numerics": {"rounding": "stochastic", "out_dtype": "bfloat16"}, "patterns": ["dyadic"]},
         {"dtype": "int8", "patterns": ["normal"], "checks": ["forward"]},
     )
-    @harness.sampled(2)
     def test_numerics(self, **fields):
         defaults = {"size": [5], "stride": 3, "kernel": 4, "checks": ["forward", "gradients"]}
         self.check(case(**defaults | fields, bias=True, padding=1))

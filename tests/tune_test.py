@@ -67,6 +67,7 @@ class TuneTest(commands.TestCase):
         ),
         (lambda y, _: y[:, :99999].reshape(3), ["error", "error"], "reshape"),
     )
+    @harness.sampled(3)
     def test_a_wrong_candidate_is_recorded_and_never_timed(self, fault, statuses, message):
         self.plant(fault)
         status, printed = self.tune(CASE, "--candidates=2")

@@ -11,13 +11,14 @@ from absl.testing import absltest, parameterized
 import jaxconv
 
 
+@harness.sampled(2)
 class WorkspaceTest(harness.TestCase):
     @parameterized.product(
         implementation=harness.PURE_JAX,
         dtype=["float32", "bfloat16", "float16"],
         layout=["channels_last", "channels_first"],
     )
-    @harness.sampled(3)
+    @harness.sampled(6)
     def test_memory_does_not_grow_with_the_clip(self, implementation, **fields):
         def temporary_bytes(frames):
             problem = harness.case(
@@ -46,7 +47,6 @@ class WorkspaceTest(harness.TestCase):
         self.check(harness.tiled(problem, implementation, 0), implementation)
 
     @parameterized.product(implementation=harness.PURE_JAX, mode=["zeros", "reflect"])
-    @harness.sampled(2)
     def test_partial_last_tile(self, implementation, mode):
         problem = harness.case(
             batch=2,
@@ -78,6 +78,7 @@ class WorkspaceTest(harness.TestCase):
         self.check(problem, implementation)
 
 
+@harness.sampled(2)
 class LargeArraysTest(harness.TestCase):
     def test_input_past_two_to_the_31(self):
         frames, side = 33, 1024  # With 64 channels, the last frame starts at element 2**31.

@@ -51,7 +51,8 @@ def aliased_buffer(
     window = swizzled_buffer(copied, dtype)
     if interpreted:
         return (window,)
-    return plgpu.RefUnion(window, tiled_buffer(matrix, dtype, copied[-1]))
+    union = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # It moved in JAX 0.12.
+    return union(window, tiled_buffer(matrix, dtype, copied[-1]))
 
 
 def staging(dtype: Any, interpreted: bool, **shapes: tuple[int, int]) -> dict[str, Any]:

@@ -48,13 +48,16 @@ def _half_terms(
 
 def sums(given: Operands, spec: ConvSpec, target: Target) -> list[jax.Array]:
     """Step 3 through the forward kernel, whatever the operands' types. w is channels-last."""
+    if operands.why_not_types(dtype := spec.numerics.out_dtype):
+        (wide,) = sums(given, spec.with_numerics(out_dtype="float32"), target)
+        return [rounding.cast(wide, dtype)]
     if operands.half_dtype(*spec.operand_formats):
         return conv.conv(given, spec, target)
     xs, ws = zip(*itertools.product(*_half_terms(given[:2], spec.numerics.operands)), strict=True)
     x, w = jnp.concatenate(xs, spec.channel_axis), jnp.concatenate(ws, -2)
     longer = spec.replace(
         geometry=spec.geometry.replace(in_channels=w.shape[-2]),
-        numerics=Numerics(out_dtype=spec.numerics.out_dtype).resolved("bfloat16", "bfloat16"),
+        numerics=Numerics(out_dtype=dtype).resolved("bfloat16", "bfloat16"),
         x_dtype="bfloat16",
         w_dtype="bfloat16",
     )
