@@ -18,7 +18,7 @@ from jaxconv.testing import stepping
 def interpret_pallas() -> Iterator[None]:
     """Runs `implementation="pallas"` in Pallas's GPU interpreter, which needs no GPU.
 
-    It takes about ten milliseconds for each step of each tile, so keep shapes small. A data race
+    It takes a few milliseconds for each step of each tile, so keep shapes small. A data race
     in a kernel is an error.
     """
     with current_interpreter(_interpreter()):
@@ -68,6 +68,7 @@ def _forget_failed_kernel() -> None:
 
 
 def _step_warpgroups() -> None:
+    """Runs the warpgroups of a block through `stepping`, which says why."""
     from jax._src.pallas.mosaic.interpret import thread_map
 
     def run(jaxpr: Any, consts: Any, *arguments: Any) -> None:
