@@ -167,9 +167,8 @@ class PlantedFaultTest(harness.TestCase):
 
     @parameterized.parameters("dyadic", "normal")
     def test_gradients(self, pattern):
-        module = bilinear if pattern == "input_gradient" else implementations
-        honest = bilinear.weight_gradient
-        with mock.patch.object(module, "weight_gradient", lambda *a: honest(*a) * 1.001):
+        honest = implementations.weight_gradient
+        with mock.patch.object(implementations, "weight_gradient", lambda *a: honest(*a) * 1.001):
             self.assertEqual(self.failures("gradients", pattern), [f"{pattern} gradients of w"])
 
     def test_repeat(self):
