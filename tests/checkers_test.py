@@ -9,7 +9,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxconv
-from jaxconv.ops import bilinear, implementations
+from jaxconv.ops import implementations
 from jaxconv.ops.implementations import IMPLEMENTATIONS
 from jaxconv.sweep.causal_case import CausalCase
 from jaxconv.sweep.contraction_trial import ContractionTrial
