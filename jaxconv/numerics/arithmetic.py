@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxconv.numerics import bits, ieee, rounding
+from jaxconv.numerics import bits, ieee, placement, rounding
 from jaxconv.spec import formats
 from jaxconv.spec.numerics import Numerics
 
@@ -47,7 +47,7 @@ def _elementwise(name: str, compute: Callable[..., jax.Array]) -> Primitive:
     def batch(arrays: Any, dims: Any, **params: Any) -> tuple[jax.Array, int]:
         size = next(a.shape[dim] for a, dim in zip(arrays, dims, strict=True) if dim is not None)
         stacked = map(functools.partial(batching.bdim_at_front, size=size), arrays, dims)
-        return primitive.bind(*stacked, **params), 0
+        return primitive.bind(*placement.together(*stacked), **params), 0
 
     batching.primitive_batchers[primitive] = batch
     return primitive
@@ -73,11 +73,11 @@ def _native_convert(x: jax.Array, dtype: str) -> jax.Array:
 
 
 def _add(a: jax.Array, b: jax.Array) -> jax.Array:
-    return _add_p.bind(*jnp.broadcast_arrays(a, b))
+    return _add_p.bind(*placement.together(*jnp.broadcast_arrays(a, b)))
 
 
 def _multiply(a: jax.Array, b: Any) -> jax.Array:
-    return _multiply_p.bind(*jnp.broadcast_arrays(a, jnp.asarray(b, a.dtype)))
+    return _multiply_p.bind(*placement.together(*jnp.broadcast_arrays(a, jnp.asarray(b, a.dtype))))
 
 
 def _comparable(x: jax.Array) -> jax.Array:

@@ -1,12 +1,14 @@
 """Steps 4 to 8 of the numerics contract, on a whole output or one tile of it."""
 
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxconv.numerics import arithmetic, norm, rounding
+from jaxconv.numerics import arithmetic, norm, placement, rounding
 from jaxconv.numerics.arithmetic import Arithmetic
 from jaxconv.spec import formats
 from jaxconv.spec.activation import Activation
@@ -103,3 +105,18 @@ def store(value: jax.Array, numerics: Numerics, noise: jax.Array | None = None) 
         parts = (arithmetic.convert(part, part.dtype.name) for part in (value.real, value.imag))
         return lax.complex(*parts)
     return arithmetic.for_numerics(numerics).convert(value, dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def straight_through_store(
+    value: jax.Array, noise: jax.Array | None, numerics: Numerics
+) -> jax.Array:
+    """`store`, for a result that leaves jaxconv: it cannot be skipped, and it has a gradient."""
+    return lax.optimization_barrier(store(value, numerics, noise))
+
+
+@straight_through_store.defjvp
+def _(numerics: Numerics, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    stored, ops = straight_through_store(*primals, numerics), arithmetic.for_numerics(numerics)
+    tangent = placement.like(tangents[0], jax.typeof(stored))
+    return stored, ops.convert_tangent(tangent, numerics.out_dtype)

@@ -28,10 +28,12 @@ def at(key: jax.Array, index: jax.Array) -> jax.Array:
     return left ^ right
 
 
-def flat_index(shape: Sequence[int], starts: Sequence[Any], sizes: Sequence[int]) -> jax.Array:
+def flat_index(
+    shape: Sequence[int], starts: Sequence[Any], sizes: Sequence[int], sharding: Any = None
+) -> jax.Array:
     """The row-major index of each element in one box of an array."""
-    index = jnp.zeros(sizes, np.uint32)
+    index = jnp.zeros(sizes, np.uint32, out_sharding=sharding)
     for axis, (extent, start) in enumerate(zip(shape, starts, strict=True)):
-        position = lax.broadcasted_iota(np.uint32, sizes, axis) + jnp.uint32(start)
-        index = index * np.uint32(extent % MOST_ELEMENTS) + position
+        position = lax.broadcasted_iota(np.uint32, sizes, axis, out_sharding=sharding)
+        index = index * np.uint32(extent % MOST_ELEMENTS) + position + jnp.uint32(start)
     return index

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxconv.numerics import placement
 from jaxconv.numerics.arithmetic import unfusable
 from jaxconv.spec.norm import NormSpec
 
@@ -19,7 +20,7 @@ def normalise(
     With `in_order`, a row's bits do not depend on the shape of the array that it is in.
     """
     scale = _inverse_rms(z, norm, axes, in_order)
-    return z * scale * lax.broadcast_in_dim(gamma, z.shape, axes)
+    return z * scale * placement.broadcast_like(gamma, jax.typeof(z), axes)
 
 
 def inverse_root(sum_of_squares: jax.Array, norm: NormSpec) -> jax.Array:

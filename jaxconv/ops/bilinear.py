@@ -5,6 +5,8 @@ of them is a bilinear function of the other two: the convolution for y, and its 
 and w. So one primitive, told which of the three to `produce`, is closed under differentiation.
 """
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,17 +14,31 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
+from jaxconv.numerics import placement, rounding
 from jaxconv.ops import primitive
 from jaxconv.ops.implementations import IMPLEMENTATIONS, Request
+from jaxconv.sharding import explicit, shards, signature
+from jaxconv.sharding.lowering import Sharded
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.layout import Layout
 from jaxconv.spec.numerics import Numerics
-from jaxconv.spec.summation import OPERANDS, Sum
+from jaxconv.spec.summation import OPERANDS, Across, Sum
 from jaxconv.sums import contract, conv
 from jaxconv.xla.input_gradient import input_gradient
 
 type Spec = ConvSpec | ContractSpec
+
+
+def bind(a: jax.Array, b: jax.Array, **params: Any) -> jax.Array:
+    """Takes `produce`, `spec` and `request`, and perhaps these:
+
+    Args:
+      narrow: See `tangent_sums`.
+      across: The manual mesh axes that the result is also summed over.
+      hint: How explicit mesh axes split labels that only the result has.
+    """
+    return bilinear_p.bind(a, b, **{"narrow": None, "across": Across(), "hint": ()} | params)
 
 
 def tangent_sums(
@@ -32,6 +48,7 @@ def tangent_sums(
     spec: Spec,
     request: Request = Request(),
     narrow: str | None = None,
+    hint: tuple[tuple[str, Any], ...] = (),
 ) -> jax.Array:
     """Step 3 alone, where the operand named by `tangent` is a tangent, and so is not rounded.
 
@@ -44,15 +61,16 @@ def tangent_sums(
         if not conv.is_needed(spec):  # XLA's gradients read channels-last weights.
             w = w.transpose(spec.weight_layout.weight_axes(w.ndim))
             spec = spec.replace(weight_layout=Layout.CHANNELS_LAST)
-    return bilinear_p.bind(x, w, produce="y", spec=spec, request=request, narrow=narrow)
+    return bind(x, w, produce="y", spec=spec, request=request, narrow=narrow, hint=hint)
 
 
 def spread(
-    tangent: jax.Array, axes: Sequence[str], factor: jax.Array, spec: ContractSpec
+    tangent: jax.Array, axes: Sequence[str], factor: jax.Array, result: Any, spec: ContractSpec
 ) -> jax.Array:
     """A tangent with these of the output's axes, times a factor with all of them or none.
 
-    Transposed, it is a sum over the other axes, which follows `accumulate`.
+    Transposed, it is a sum over the other axes, which follows `accumulate`. It is placed on the
+    mesh as the type `result` is.
     """
     y = spec.sum.y
     problem = Sum(
@@ -60,7 +78,10 @@ def spread(
     )
     numerics = Numerics(accumulate=spec.numerics.accumulate, accumulator=factor.dtype)
     plain = ContractSpec(problem, numerics, tangent.dtype.name, factor.dtype.name)
-    return tangent_sums(tangent, factor, "x", plain.replace(workspace_limit=spec.workspace_limit))
+    plain = plain.replace(workspace_limit=spec.workspace_limit)
+    hint = tuple(zip(y, placement.entries(result), strict=False))
+    factor = placement.varied(factor, placement.varying(result))
+    return tangent_sums(tangent, factor, "x", plain, hint=hint)
 
 
 def _unrounded(spec: Spec, operand: str) -> Spec:
@@ -75,33 +96,47 @@ def _compute(
     produce: str,
     spec: Spec,
     request: Request,
-    narrow: str | None,
+    across: Across,
     platform: str,
+    **_: Any,
 ) -> jax.Array:
-    del narrow
     shape, dtype = spec.type_of(produce)
     if 0 in (a.size, b.size, *shape):
         return jnp.zeros(shape, dtype)
-    if isinstance(spec, ContractSpec):
-        return contract.bilinear(a, b, produce, spec, platform)
-    if conv.is_needed(spec):
-        return contract.bilinear(a, b, produce, conv.as_contraction(spec), platform).reshape(shape)
+    if isinstance(spec, ContractSpec) or conv.is_needed(spec):
+        problem = spec if isinstance(spec, ContractSpec) else conv.as_contraction(spec)
+        total = contract.bilinear(a, b, produce, problem.replace(across=across), platform)
+        return total.reshape(shape)
     name, target = request.settle(spec, platform, backward=True)
-    if produce == "w":
-        return IMPLEMENTATIONS[name].weight_gradient(a, b, spec, target)
+    if across.mesh_axes and produce != "y":  # Devices add their sums before they are rounded.
+        spec = spec.replace(**{f"{produce}_dtype": spec.numerics.accumulator})
+    elif across.mesh_axes:
+        spec = spec.with_numerics(out_dtype=spec.numerics.accumulator)
 
     def run(operands: Operands, inner: ConvSpec) -> list[jax.Array]:
         return IMPLEMENTATIONS[name].sums(operands, inner, target)
 
-    return run(Operands(a, b), spec)[0] if produce == "y" else input_gradient(a, b, spec, run)
+    if produce == "w":
+        own = IMPLEMENTATIONS[name].weight_gradient(a, b, spec, target)
+    else:
+        own = run(Operands(a, b), spec)[0] if produce == "y" else input_gradient(a, b, spec, run)
+    return rounding.cast(jax.lax.psum(own, across.mesh_axes), dtype)
 
 
-bilinear_p = primitive.define("jaxconv_bilinear", _compute)
+def _sharded(produce: str, spec: Spec, across: Across, hint: Any, **_: Any) -> Sharded:
+    on_shard = functools.partial(shards.bilinear, produce=produce, spec=spec, across=across)
+    return Sharded(signature.of_bilinear(produce, spec), on_shard, hint)
+
+
+bilinear_p = primitive.define("jaxconv_bilinear", _compute, _sharded)
 
 
 @bilinear_p.def_effectful_abstract_eval
-def _abstract_eval(a: Any, b: Any, *, produce: str, spec: Spec, request: Request, **_: Any) -> Any:
-    return primitive.result_type(a, *spec.type_of(produce)), request.effects
+def _abstract_eval(
+    *types: Any, produce: str, spec: Spec, request: Request, across: Across, hint: Any, **_: Any
+) -> Any:
+    found, results = signature.of_bilinear(produce, spec), [spec.type_of(produce)]
+    return explicit.result_types(found, types, results, hint, across.mesh_axes)[0], request.effects
 
 
 def _jvp(position: int) -> Any:
@@ -120,21 +155,22 @@ def _transpose(
     spec: Spec,
     request: Request,
     narrow: str | None,
+    **_: Any,
 ) -> list[jax.Array | None]:
     if isinstance(cotangent, ad.Zero):
         return [None, None]
     known = dict(zip(OPERANDS[produce], arrays, strict=True))
     (wanted,) = (name for name, array in known.items() if ad.is_undefined_primal(array))
+    own = known[wanted].aval
     if wanted == "y":
-        spec = spec.with_numerics(out_dtype=known["y"].aval.dtype)
+        spec = spec.with_numerics(out_dtype=own.dtype)
     known[produce] = cotangent.astype(narrow) if narrow else cotangent
-    result = bilinear_p.bind(
-        *(known[name] for name in OPERANDS[wanted]),
-        produce=wanted,
-        spec=spec,
-        request=request,
-        narrow=None,
-    )
+    operands = [known[name] for name in OPERANDS[wanted]]
+    # Inside shard_map, an array that devices share gets the sum of their cotangents.
+    shared = sorted(placement.varying(*map(jax.typeof, operands)) - placement.varying(own))
+    across = Across(tuple(shared), math.prod(map(jax.lax.axis_size, shared)))
+    result = bind(*operands, produce=wanted, spec=spec, request=request, across=across)
+    result = placement.like(result, own)
     return [result if name == wanted else None for name in OPERANDS[produce]]
 
 

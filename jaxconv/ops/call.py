@@ -3,16 +3,20 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 
-from jaxconv.ops import arrays, implementations
+from jaxconv.ops import arrays, implementations, primitive
 from jaxconv.ops.fused import conv_p
+from jaxconv.ops.implementations import Request
 from jaxconv.ops.packing import PackedWeights
+from jaxconv.sharding import manual, shards, signature
 from jaxconv.spec import checks
 from jaxconv.spec.conv import ConvSpec, Operands
+from jaxconv.spec.conv_arguments import build_causal_conv_spec
+from jaxconv.spec.layout import parse_layout
 from jaxconv.spec.norm import Norm
 
 # Arguments that no spec holds.
@@ -39,6 +43,7 @@ def read(
     bias: Any = None,
     *,
     norm: Any = None,
+    axis_names: Any = None,
     **options: Any,
 ) -> tuple[Operands, ConvSpec]:
     """The arrays that are present, each passed through `accept`, and the call's spec."""
@@ -49,7 +54,13 @@ def read(
     gamma = None
     if isinstance(norm, Norm):
         norm = dataclasses.replace(norm, gamma=(gamma := accept("gamma", norm.gamma)))
-    spec = build_spec(**given, norm=norm, packed=packed, **options)
+    build = functools.partial(build_spec, norm=norm, packed=packed, **options)
+    if axis_names is None:
+        return Operands(**given, gamma=gamma), build(**given)
+    layout = parse_layout(options.get("layout", "channels_last"))
+    names = manual.parse(axis_names, given["x"], layout)
+    spec = build(**manual.whole_shapes(given, names, layout)).replace(axis_names=names)
+    manual.check(spec, is_stream=build_spec is build_causal_conv_spec)
     return Operands(**given, gamma=gamma), spec
 
 
@@ -65,5 +76,12 @@ def run(operands: Operands, spec: ConvSpec, key: Any, implementation: Any) -> An
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "request"))
-def _conv(*operands: jax.Array, **params: Any) -> list[jax.Array]:
-    return conv_p.bind(*operands, **params)
+def _conv(*operands: jax.Array, spec: ConvSpec, request: Request) -> Sequence[jax.Array]:
+    def bind(*operands: jax.Array, spec: ConvSpec) -> list[jax.Array]:
+        aligned = primitive.aligned(operands, signature.of_conv(spec))
+        return conv_p.bind(*aligned, spec=spec, request=request)
+
+    if not spec.axis_names:
+        return bind(*operands, spec=spec)
+    split = manual.split_of(spec.axis_names)
+    return shards.conv(bind, operands, split, spec=spec.replace(axis_names=()))

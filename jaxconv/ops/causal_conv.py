@@ -7,7 +7,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxconv.ops import arrays, call
-from jaxconv.ops.conv import Padding
+from jaxconv.ops.conv import AxisNames, Padding
 from jaxconv.ops.packing import PackedWeights
 from jaxconv.spec.conv_arguments import build_causal_conv_spec
 from jaxconv.spec.norm import Norm
@@ -39,6 +39,7 @@ def causal_conv(
     key: jax.Array | None = None,
     workspace_limit: int | None = None,
     implementation: str | None = None,
+    axis_names: AxisNames = None,
 ) -> tuple[Any, jax.Array]:
     """Convolves one chunk of a stream that runs along the first spatial axis.
 
@@ -78,6 +79,7 @@ def causal_conv(
         return_prenorm=return_prenorm,
         numerics=numerics,
         workspace_limit=workspace_limit,
+        axis_names=axis_names,
     )
     y = call.run(operands, spec, key, implementation)
     return y, _next_history(operands.history, operands.x, spec)

@@ -10,8 +10,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxconv.numerics import arithmetic
-from jaxconv.ops import arrays, fused_contraction
+from jaxconv.ops import arrays, fused_contraction, primitive
 from jaxconv.ops.conv import Padding
+from jaxconv.sharding import signature
 from jaxconv.spec.contract import ContractSpec, build_contract_spec, check_needed, check_scalar
 from jaxconv.spec.numerics import Numerics
 
@@ -123,4 +124,5 @@ def _as_scalar(name: str, value: Any, dtype: str) -> Any:
 def _contract(operands: dict[str, jax.Array], spec: ContractSpec) -> jax.Array:
     for name in operands.keys() & {"x", "w"}:  # Drops the axes that only broadcast.
         operands[name] = operands[name].reshape(spec.type_of(name)[0])
-    return fused_contraction.bind(operands, spec)
+    aligned = primitive.aligned([*operands.values()], signature.of_contraction([*operands], spec))
+    return fused_contraction.bind(dict(zip(operands, aligned, strict=True)), spec)

@@ -13,6 +13,7 @@ from jaxconv.spec.norm import Norm
 from jaxconv.spec.numerics import Numerics
 
 type Padding = int | str | Sequence[int | str | Sequence[int]]
+type AxisNames = str | Sequence[str | Sequence[str] | None] | None
 
 
 def conv(
@@ -34,6 +35,7 @@ def conv(
     key: jax.Array | None = None,
     workspace_limit: int | None = None,
     implementation: str | None = None,
+    axis_names: AxisNames = None,
 ) -> Any:
     """Cross-correlates x with w on 1 to 3 spatial axes: activation(norm(x * w + bias + residual)).
 
@@ -65,6 +67,8 @@ def conv(
       workspace_limit: The most temporary memory that the call may use, in bytes.
       implementation: "reference", "im2col", "xla", "pallas", or None for the best one known to be
         right. A named one never falls back to another.
+      axis_names: Only inside `shard_map`: for each spatial axis, the mesh axis that splits it, or
+        None. Devices then exchange halos, and the padding is that of the whole array.
 
     Returns:
       (N, *out, Cout), or (N, Cout, *out) if channels-first, in `numerics.out_dtype`. With
@@ -92,5 +96,6 @@ def conv(
         return_prenorm=return_prenorm,
         numerics=numerics,
         workspace_limit=workspace_limit,
+        axis_names=axis_names,
     )
     return call.run(operands, spec, key, implementation)

@@ -7,7 +7,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxconv.ops import arrays, call
-from jaxconv.ops.conv import Padding
+from jaxconv.ops.conv import AxisNames, Padding
 from jaxconv.spec.conv_arguments import build_conv_transpose_spec
 from jaxconv.spec.norm import Norm
 from jaxconv.spec.numerics import Numerics
@@ -32,6 +32,7 @@ def conv_transpose(
     key: jax.Array | None = None,
     workspace_limit: int | None = None,
     implementation: str | None = None,
+    axis_names: AxisNames = None,
 ) -> Any:
     """PyTorch's transposed convolution, with `conv`'s numerics and epilogue.
 
@@ -67,5 +68,6 @@ def conv_transpose(
         return_prenorm=return_prenorm,
         numerics=numerics,
         workspace_limit=workspace_limit,
+        axis_names=axis_names,
     )
     return call.run(operands, spec, key, implementation)

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
-from jaxconv.numerics import arithmetic, epilogue
+from jaxconv.numerics import arithmetic, epilogue, placement
 from jaxconv.ops import implementations, primitive, tangents
 from jaxconv.ops.implementations import IMPLEMENTATIONS, Request
 from jaxconv.ops.rms_norm import norm_p
 from jaxconv.ops.round_to import store
+from jaxconv.sharding import explicit, shards, signature
+from jaxconv.sharding.lowering import Sharded
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.norm import RmsNormSpec
 
@@ -36,20 +38,25 @@ def _compute(
     return chosen.run(Operands(**_named(arrays, spec)), spec, target)
 
 
-conv_p = primitive.define("jaxconv_conv", _compute, multiple_results=True)
+def _sharded(spec: ConvSpec, request: Request) -> Sharded:
+    return Sharded(signature.of_conv(spec), functools.partial(shards.conv, spec=spec))
+
+
+conv_p = primitive.define("jaxconv_conv", _compute, _sharded, multiple_results=True)
 
 
 @conv_p.def_effectful_abstract_eval
-def _abstract_eval(x: Any, *_: Any, spec: ConvSpec, request: Request) -> Any:
-    result = primitive.result_type(x, spec.out_shape, spec.numerics.out_dtype)
-    return [result] * spec.results, request.effects
+def _abstract_eval(*types: Any, spec: ConvSpec, request: Request) -> Any:
+    results = [spec.type_of("y")] * spec.results
+    return explicit.result_types(signature.of_conv(spec), types, results), request.effects
 
 
 def _jvp(primals: Any, given: Any, *, spec: ConvSpec, request: Request) -> tuple[Any, Any]:
     arrays, ops = _named(primals, spec), arithmetic.for_numerics(spec.numerics)
     nonzero = {name: t for name, t in _named(given, spec).items() if not isinstance(t, ad.Zero)}
     dgamma = nonzero.pop("gamma", None)
-    dz = tangents.of_steps_one_to_five(arrays, nonzero, spec, request) if nonzero else None
+    (y, *_), _ = _abstract_eval(*map(jax.typeof, primals), spec=spec, request=request)
+    dz = tangents.of_steps_one_to_five(arrays, nonzero, y, spec, request) if nonzero else None
     if spec.activation is None and spec.norm is None:
         assert dz is not None
         results = conv_p.bind(*primals, spec=spec, request=request)
@@ -63,6 +70,7 @@ def _jvp(primals: Any, given: Any, *, spec: ConvSpec, request: Request) -> tuple
         numerics=spec.numerics.unrounded(spec.epilogue_dtype),
     )
     (z,) = conv_p.bind(*arrays.values(), spec=unfused, request=request)
+    z = placement.like(z, y)
     finish = functools.partial(_steps_six_to_eight, key=key, spec=spec, request=request)
     return primitive.jvp_of(finish, (z, gamma), (dz, dgamma))
 

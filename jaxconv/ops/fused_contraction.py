@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
-from jaxconv.numerics import arithmetic
+from jaxconv.numerics import arithmetic, placement
 from jaxconv.ops import bilinear, primitive
+from jaxconv.sharding import explicit, shards, signature
+from jaxconv.sharding.lowering import Sharded
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.sums import contract
 
@@ -22,16 +24,22 @@ def _compute(*arrays: jax.Array, names: tuple[str, ...], spec: ContractSpec, pla
     return contract.contract(spec, platform, **dict(zip(names, arrays, strict=True)))
 
 
-contract_p = primitive.define("jaxconv_contract", _compute)
+def _sharded(names: tuple[str, ...], spec: ContractSpec) -> Sharded:
+    on_shard = functools.partial(shards.contraction, names=names, spec=spec)
+    return Sharded(signature.of_contraction(names, spec), on_shard)
+
+
+contract_p = primitive.define("jaxconv_contract", _compute, _sharded)
 
 
 @contract_p.def_abstract_eval
-def _abstract_eval(first: Any, *_: Any, spec: ContractSpec, **__: Any) -> Any:
-    return primitive.result_type(first, spec.out_shape, spec.numerics.out_dtype)
+def _abstract_eval(*types: Any, names: tuple[str, ...], spec: ContractSpec) -> Any:
+    results = [(spec.out_shape, spec.numerics.out_dtype)]
+    return explicit.result_types(signature.of_contraction(names, spec), types, results)[0]
 
 
 def _tangent_terms(
-    primals: dict[str, jax.Array], tangents: dict[str, jax.Array], whole: ContractSpec
+    primals: dict[str, jax.Array], tangents: dict[str, jax.Array], y: Any, whole: ContractSpec
 ) -> list[jax.Array]:
     """What each tangent adds to step 5. `tangents` holds only those that are not zero."""
     ops, wide = arithmetic.for_numerics(whole.numerics), whole.epilogue_dtype
@@ -59,11 +67,11 @@ def _tangent_terms(
         elif name == "c":
             terms.append(scaled("beta", unless_zero("beta", ops.convert_tangent(tangent, wide))))
         elif name == "beta":
-            terms.append(bilinear.spread(tangent, (), ops.convert(primals["c"], wide), whole))
+            terms.append(bilinear.spread(tangent, (), ops.convert(primals["c"], wide), y, whole))
         elif "x" in primals:
             bare = whole.replace(numerics=whole.numerics.unrounded(wide))
             sums = bind({"x": primals["x"], "w": primals["w"]}, bare)
-            terms.append(bilinear.spread(tangent, (), sums, whole))
+            terms.append(bilinear.spread(tangent, (), sums, y, whole))
     return terms
 
 
@@ -73,7 +81,7 @@ def _jvp(primals: Any, tangents: Any, *, names: tuple[str, ...], spec: ContractS
         name: t for name, t in zip(names, tangents, strict=True) if not isinstance(t, ad.Zero)
     }
     y = bind(arrays, spec)
-    terms = _tangent_terms(arrays, nonzero, spec.replace(every=None))
+    terms = _tangent_terms(arrays, nonzero, jax.typeof(y), spec.replace(every=None))
     if not terms:
         return y, jnp.zeros_like(y)
     tangent = functools.reduce(ops.add, terms)
@@ -81,7 +89,7 @@ def _jvp(primals: Any, tangents: Any, *, names: tuple[str, ...], spec: ContractS
         tangent = jax.lax.slice(
             tangent.ravel(), (0,), (tangent.size,), (min(spec.every, max(tangent.size, 1)),)
         )
-    return y, ops.convert_tangent(tangent, spec.numerics.out_dtype)
+    return y, ops.convert_tangent(placement.like(tangent, jax.typeof(y)), spec.numerics.out_dtype)
 
 
 def _batch(arrays: Any, dims: Any, *, names: tuple[str, ...], spec: ContractSpec) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jaxconv.numerics import rounding
+from jaxconv.numerics import placement, rounding
 from jaxconv.ops import arrays
 from jaxconv.ops.conv import Padding
 from jaxconv.spec import checks, formats
@@ -86,4 +86,10 @@ def _(geometry: Geometry, layout: Layout, dtype: str, primals: Any, tangents: An
     return _im2col(*primals, geometry, layout, dtype), rounding.cast_tangent(tangent, dtype)
 
 
-_compiled = jax.jit(_im2col, static_argnums=(1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _compiled(x: jax.Array, geometry: Geometry, layout: Layout, dtype: str) -> jax.Array:
+    own = jax.typeof(x)
+    positions = [placement.entries(own)[axis] for axis in layout.data_axes(x.ndim)[:-1]]
+    return placement.left_to_xla(
+        lambda x: _im2col(x, geometry, layout, dtype), [*positions, None], x
+    )

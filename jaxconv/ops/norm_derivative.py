@@ -11,9 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
+from jaxconv.numerics import placement
 from jaxconv.numerics.arithmetic import NATIVE
 from jaxconv.ops import primitive
 from jaxconv.ops.implementations import NORM_IMPLEMENTATIONS, Request
+from jaxconv.sharding import explicit, shards, signature
+from jaxconv.sharding.lowering import Sharded
 from jaxconv.spec.norm import RmsNormSpec
 from jaxconv.xla import norm
 
@@ -28,8 +31,9 @@ def tangent(primals: Any, tangents: Any, spec: RmsNormSpec, request: Request) ->
         # Keeping x costs less than keeping several wide arrays made from it.
         value = jax.checkpoint(functools.partial(_straight_through, spec=spec))
         return primitive.jvp_of(value, primals, tangents)[1]
-    given = map(ad.instantiate_zeros, tangents)
-    return derivative_p.bind(*primals, *given, backward=False, spec=spec, request=request)[0]
+    axes = placement.varying(*map(jax.typeof, primals))
+    given = (placement.varied(a, axes) for a in (*primals, *map(ad.instantiate_zeros, tangents)))
+    return derivative_p.bind(*given, backward=False, spec=spec, request=request)[0]
 
 
 def _in_jax(*arrays: jax.Array, backward: bool, spec: RmsNormSpec) -> list[jax.Array]:
@@ -49,15 +53,26 @@ def _compute(
     return run(*arrays, spec, target) if spec.rows else list(map(jnp.zeros_like, arrays[:2]))
 
 
-derivative_p = primitive.define("jaxconv_rms_norm_derivative", _compute, multiple_results=True)
+def _signature(backward: bool, spec: RmsNormSpec) -> signature.Signature:
+    return signature.of_norm(spec, *(("xgx", "xg") if backward else ("xgxg", "x")))
+
+
+def _sharded(backward: bool, spec: RmsNormSpec, request: Request) -> Sharded:
+    on_shard = functools.partial(shards.norm, spec=spec, backward=backward)
+    return Sharded(_signature(backward, spec), on_shard)
+
+
+derivative_p = primitive.define(
+    "jaxconv_rms_norm_derivative", _compute, _sharded, multiple_results=True
+)
 
 
 @derivative_p.def_effectful_abstract_eval
-def _abstract_eval(x: Any, gamma: Any, *_: Any, backward: bool, spec: Any, request: Request) -> Any:
-    types = [(a.shape, a.dtype) for a in (x, gamma)] if backward else [(x.shape, spec.out_dtype)]
-    likes = zip((x, gamma), types, strict=False)
-    results = [primitive.result_type(like, *each) for like, each in likes]
-    return results, request.effects if backward else frozenset()
+def _abstract_eval(*types: Any, backward: bool, spec: RmsNormSpec, request: Request) -> Any:
+    cotangents = [(each.shape, each.dtype) for each in types[:2]]
+    results = cotangents if backward else [(spec.out_shape, spec.out_dtype)]
+    effects = request.effects if backward else frozenset()
+    return explicit.result_types(_signature(backward, spec), types, results), effects
 
 
 def _jvp(primals: Any, tangents: Any, *, request: Request, **params: Any) -> Any:

@@ -10,11 +10,23 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxconv.numerics import placement
+from jaxconv.sharding import explicit, lowering
+from jaxconv.sharding.lowering import Sharded
+from jaxconv.sharding.signature import Signature
 
-def define(name: str, compute: Callable[..., Any], *, multiple_results: bool = False) -> Primitive:
+
+def define(
+    name: str,
+    compute: Callable[..., Any],
+    sharded: Callable[..., Sharded],
+    *,
+    multiple_results: bool = False,
+) -> Primitive:
     """A primitive that becomes `compute(*arrays, platform=..., **params)` when it is lowered.
 
     Only then is the platform known, so one traced function can be lowered for any of them.
+    `sharded(**params)` says how it runs on several devices.
     """
     primitive = Primitive(name)
     primitive.multiple_results = multiple_results
@@ -22,11 +34,12 @@ def define(name: str, compute: Callable[..., Any], *, multiple_results: bool = F
     def opaque(*arrays: jax.Array, **params: Any) -> Any:
         # Without barriers XLA would skip a caller's rounding of an input, or ours of the output,
         # wherever the next operation widens the value again.
-        return lax.optimization_barrier(compute(*lax.optimization_barrier(arrays), **params))
+        results = compute(*lax.optimization_barrier(arrays), **params)
+        return lax.optimization_barrier(results if multiple_results else [results])
 
     for platform in ("cpu", "cuda", None):
-        rule = functools.partial(opaque, platform=platform or "another platform")
-        mlir.register_lowering(primitive, mlir.lower_fun(rule, multiple_results), platform)
+        on_platform = functools.partial(opaque, platform=platform or "another platform")
+        mlir.register_lowering(primitive, lowering.rule(on_platform, sharded), platform)
 
     @functools.lru_cache(maxsize=1024)
     def compiled(**params: Any) -> Callable[..., jax.Array]:
@@ -40,9 +53,10 @@ def define(name: str, compute: Callable[..., Any], *, multiple_results: bool = F
     return primitive
 
 
-def result_type(like: Any, shape: Sequence[int], dtype: str) -> Any:
-    """An abstract array of this shape and dtype, on the mesh that `like` is on."""
-    return like.update(shape=tuple(shape), dtype=jnp.dtype(dtype), weak_type=False)
+def aligned(arrays: Sequence[jax.Array], signature: Signature) -> list[jax.Array]:
+    """A call's operands, resharded before it is bound, so that its derivatives find them so."""
+    split = explicit.split_of(signature, list(map(jax.typeof, arrays)))
+    return explicit.aligned(signature, arrays, split)
 
 
 def jvp_of(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
@@ -69,7 +83,12 @@ def batch(
     """The vmap rule: one larger batch if only arrays that have a batch axis are mapped."""
     size = mapped_size(arrays, dims)
     mapped = [index for index, dim in enumerate(dims) if dim is not None]
-    if all(has_batch_axis[index] for index in mapped):
+    # Items that an explicit mesh axis splits cannot be interleaved with others.
+    items_are_split = any(
+        merges and placement.entries(jax.typeof(array))[dim == 0]
+        for array, dim, merges in zip(arrays, dims, has_batch_axis, strict=True)
+    )
+    if all(has_batch_axis[index] for index in mapped) and not items_are_split:
         merged = [
             lax.collapse(batching.bdim_at_front(array, dim, size), 0, 2) if merges else array
             for array, dim, merges in zip(arrays, dims, has_batch_axis, strict=True)
@@ -90,7 +109,14 @@ def batch_by_loop(
         return primitive.bind(*(slices.get(i, array) for i, array in enumerate(arrays)), **params)
 
     stacked = {i: jnp.moveaxis(arrays[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
-    return _mapped_first(lax.map(one, stacked))
+    types = list(map(jax.typeof, stacked.values()))
+    mesh, entry = placement.mesh_of(*types), placement.entries(types[0])[0]
+
+    def split_first(entry: Any, array: jax.Array) -> jax.Array:
+        return placement.resharded(array, [entry, *placement.entries(jax.typeof(array))[1:]], mesh)
+
+    results = lax.map(one, jax.tree.map(functools.partial(split_first, None), stacked))
+    return _mapped_first(jax.tree.map(functools.partial(split_first, entry), results))
 
 
 def _mapped_first(results: Any) -> tuple[Any, Any]:

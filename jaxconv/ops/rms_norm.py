@@ -11,6 +11,8 @@ from jax.typing import ArrayLike
 
 from jaxconv.ops import arrays, implementations, norm_derivative, primitive
 from jaxconv.ops.implementations import NORM_IMPLEMENTATIONS, Request
+from jaxconv.sharding import explicit, shards, signature
+from jaxconv.sharding.lowering import Sharded
 from jaxconv.spec.layout import Layout
 from jaxconv.spec.norm import RmsNormSpec, build_rms_norm_spec
 
@@ -54,8 +56,9 @@ def rms_norm(
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "request"))
-def _rms_norm(x: jax.Array, gamma: jax.Array, **params: Any) -> jax.Array:
-    return norm_p.bind(x, gamma, **params)
+def _rms_norm(x: jax.Array, gamma: jax.Array, spec: RmsNormSpec, request: Request) -> jax.Array:
+    operands = primitive.aligned([x, gamma], signature.of_norm(spec, "xg", "x"))
+    return norm_p.bind(*operands, spec=spec, request=request)
 
 
 def _compute(
@@ -72,12 +75,17 @@ def _compute(
     return chosen.run(x, gamma, spec, target) if x.size else jnp.zeros(x.shape, spec.out_dtype)
 
 
-norm_p = primitive.define("jaxconv_rms_norm", _compute)
+def _sharded(spec: RmsNormSpec, request: Request) -> Sharded:
+    return Sharded(signature.of_norm(spec, "xg", "x"), functools.partial(shards.norm, spec=spec))
+
+
+norm_p = primitive.define("jaxconv_rms_norm", _compute, _sharded)
 
 
 @norm_p.def_effectful_abstract_eval
-def _abstract_eval(x: Any, _: Any, *, spec: RmsNormSpec, request: Request) -> Any:
-    return primitive.result_type(x, spec.out_shape, spec.out_dtype), request.effects
+def _abstract_eval(*types: Any, spec: RmsNormSpec, request: Request) -> Any:
+    found, results = signature.of_norm(spec, "xg", "x"), [(spec.out_shape, spec.out_dtype)]
+    return explicit.result_types(found, types, results)[0], request.effects
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:

@@ -4,10 +4,9 @@ import functools
 from typing import Any
 
 import jax
-from jax import lax
 from jax.typing import ArrayLike
 
-from jaxconv.numerics import arithmetic, epilogue, noise
+from jaxconv.numerics import arithmetic, epilogue, noise, placement
 from jaxconv.ops import arrays
 from jaxconv.spec import formats
 from jaxconv.spec.numerics import Numerics
@@ -51,18 +50,13 @@ def round_to(
     return _round_to(x, arrays.key_words(key, rounding, x.shape), numerics)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def store(value: jax.Array, key: jax.Array | None, numerics: Numerics) -> jax.Array:
     """Steps 7 and 8 on float32 or wider."""
-    index = noise.flat_index(value.shape, (0,) * value.ndim, value.shape)
-    stored = epilogue.store(value, numerics, None if key is None else noise.at(key, index))
-    return lax.optimization_barrier(stored)
-
-
-@store.defjvp
-def _(numerics: Numerics, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    ops = arithmetic.for_numerics(numerics)
-    return store(*primals, numerics), ops.convert_tangent(tangents[0], numerics.out_dtype)
+    if key is None:
+        return epilogue.straight_through_store(value, None, numerics)
+    sharding = placement.explicit_sharding(jax.typeof(value))
+    index = noise.flat_index(value.shape, (0,) * value.ndim, value.shape, sharding)
+    return epilogue.straight_through_store(value, noise.at(key, index), numerics)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -72,7 +66,8 @@ def _straight_through(x: jax.Array, key: jax.Array | None, numerics: Numerics) -
 
 @_straight_through.defjvp
 def _(numerics: Numerics, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _straight_through(*primals, numerics), tangents[0]
+    rounded = _straight_through(*primals, numerics)
+    return rounded, placement.like(tangents[0], jax.typeof(rounded))
 
 
 _round_to = jax.jit(_straight_through, static_argnums=2)

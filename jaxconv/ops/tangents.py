@@ -1,15 +1,16 @@
 """The tangent of a convolution's steps 1 to 5, with their roundings left out."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxconv.numerics import arithmetic
+from jaxconv.numerics import arithmetic, placement
 from jaxconv.ops import bilinear, transposed
 from jaxconv.ops.implementations import Request
 from jaxconv.ops.round_to import round_to
+from jaxconv.sharding import signature
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Axis, Geometry
@@ -20,9 +21,9 @@ type Arrays = dict[str, jax.Array]
 
 
 def of_steps_one_to_five(
-    primals: Arrays, tangents: Arrays, spec: ConvSpec, request: Request
+    primals: Arrays, tangents: Arrays, y: Any, spec: ConvSpec, request: Request
 ) -> jax.Array:
-    """`tangents` holds only those that are not zero."""
+    """`tangents` holds only those that are not zero. `y` is the type of the call's result."""
     if spec.has_history:
         primals, tangents, spec = *_joined(primals, tangents, spec), spec.joined()
     wide, ops = spec.epilogue_dtype, arithmetic.for_numerics(spec.numerics)
@@ -36,8 +37,8 @@ def of_steps_one_to_five(
         else:
             # Widening first makes the transpose sum the bias's gradient in the wide type.
             term = ops.convert_tangent(tangent, wide)
-            terms.append(_spread_bias(term, spec) if operand == "bias" else term)
-    return functools.reduce(ops.add, terms)
+            terms.append(_spread_bias(term, y, spec) if operand == "bias" else term)
+    return functools.reduce(ops.add, (placement.like(term, y) for term in terms))
 
 
 def _joined(primals: Arrays, tangents: Arrays, spec: ConvSpec) -> tuple[Arrays, Arrays]:
@@ -67,15 +68,19 @@ def _transposed_sums(
     adjoint = spec.replace(numerics=numerics, x_dtype=x.dtype.name).adjoint()
     adjoint = adjoint.with_numerics(operands=(None, w_format if tangent == "x" else None))
     arrange = storage.rearranged_tangent if tangent == "w" else storage.rearranged
-    w = arrange(functools.partial(transposed.adjoint_weights, spec=spec), w)
-    return bilinear.bilinear_p.bind(x, w, produce="x", spec=adjoint, request=request, narrow=None)
+    own = signature.of_conv(spec).operands[1]
+    entries = dict(zip(own, placement.entries(jax.typeof(w)), strict=True))
+    wanted = [*[None] * spec.geometry.rank, entries.get("out"), entries.get("group")]
+    to_adjoint = functools.partial(transposed.adjoint_weights, spec=spec)
+    w = placement.left_to_xla(functools.partial(arrange, to_adjoint), wanted, w)
+    return bilinear.bind(x, w, produce="x", spec=adjoint, request=request)
 
 
-def _spread_bias(tangent: jax.Array, spec: ConvSpec) -> jax.Array:
+def _spread_bias(tangent: jax.Array, y: Any, spec: ConvSpec) -> jax.Array:
     if not spec.numerics.is_portable:
-        return lax.broadcast_in_dim(tangent, spec.out_shape, (spec.channel_axis,))
+        return placement.broadcast_like(tangent, y, (spec.channel_axis,))
     batch, *sizes, channels = spec.geometry.y_shape
     pointwise = Geometry(batch, tuple(map(Axis, sizes)), channels, channels)
     contraction = sums.as_contraction(spec.replace(geometry=pointwise))
     labels, one = sums.channel_labels(contraction.sum), jnp.ones((), tangent.dtype)
-    return bilinear.spread(tangent, labels, one, contraction)
+    return bilinear.spread(tangent, labels, one, y, contraction)

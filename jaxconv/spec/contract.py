@@ -12,7 +12,7 @@ from jaxconv.spec.conv import Shaped
 from jaxconv.spec.conv_arguments import addend_dtype
 from jaxconv.spec.geometry import INDEX_LIMIT
 from jaxconv.spec.numerics import Numerics, check_numerics
-from jaxconv.spec.summation import Sum
+from jaxconv.spec.summation import Across, Sum
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +34,7 @@ class ContractSpec:
     packed_int8: bool = False
     every: int | None = None
     workspace_limit: int | None = None
+    across: Across = Across()
 
     @property
     def operand_formats(self) -> tuple[str, str]:

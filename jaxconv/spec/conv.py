@@ -40,6 +40,7 @@ class ConvSpec:
       returns_prenorm: Whether a second result skips step 6.
       has_history: Whether an array stands in place of the first spatial axis's low padding.
       reserved_bytes: The part of the workspace that passes around this call have taken.
+      axis_names: If the arrays are shards, the manual mesh axes that split each spatial axis.
     """
 
     geometry: Geometry
@@ -56,6 +57,7 @@ class ConvSpec:
     returns_prenorm: bool = False
     has_history: bool = False
     reserved_bytes: int = 0
+    axis_names: tuple[tuple[str, ...], ...] = ()
 
     @property
     def operand_names(self) -> tuple[str, ...]:

@@ -16,6 +16,26 @@ OPERANDS = {"y": ("x", "w"), "x": ("y", "w"), "w": ("x", "y")}
 
 
 @dataclasses.dataclass(frozen=True)
+class Across:
+    """The devices that each hold some of a sum's terms. They all get the whole sum.
+
+    Attributes:
+      uneven: Each label whose last shards end in filler, with its mesh axes and its whole size.
+    """
+
+    mesh_axes: tuple[str, ...] = ()
+    devices: int = 1
+    uneven: tuple[tuple[str, tuple[str, ...], int], ...] = ()
+
+    def __add__(self, other: "Across") -> "Across":
+        return Across(
+            self.mesh_axes + other.mesh_axes,
+            self.devices * other.devices,
+            self.uneven + other.uneven,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
 class Rule:
     """Defines the label `name`, whose values lie in range(size), from the labels `inputs`."""
 

@@ -19,13 +19,18 @@ from jaxconv.xla.tiles import Box
 
 @dataclasses.dataclass(frozen=True)
 class Region:
-    """A range of each looped label. The starts may be traced."""
+    """A range of each looped label. The starts may be traced.
+
+    Attributes:
+      ends: For some labels, where this device's terms end.
+    """
 
     starts: dict[str, Any]
     sizes: dict[str, int]
+    ends: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __or__(self, other: "Region") -> "Region":
-        return Region(self.starts | other.starts, self.sizes | other.sizes)
+        return Region(self.starts | other.starts, self.sizes | other.sizes, self.ends | other.ends)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +90,8 @@ def read(array: jax.Array, axes: Sequence[str], problem: Sum, region: Region) ->
     index_sizes = access.index_sizes(region.sizes)
     if not index_sizes:
         box = Box(*(tuple(each[axis] for axis in axes) for each in (region.starts, region.sizes)))
-        return Block(box.of(array), jnp.ones(box.sizes, bool), tuple(axes), lambda each: each)
+        values, present = _up_to_ends(box.of(array), jnp.ones(box.sizes, bool), axes, region)
+        return Block(values, present, tuple(axes), lambda each: each)
 
     locator, is_sliced = _Locator(problem, region, access), [axis in access.sliced for axis in axes]
     sizes = [region.sizes[axis] if axis in access.sliced else 1 for axis in axes]
@@ -109,7 +115,20 @@ def read(array: jax.Array, axes: Sequence[str], problem: Sum, region: Region) ->
 
     index = jnp.stack([jnp.broadcast_to(start, index_shape) for start in starts], axis=-1)
     values, present = storage.read(gather, array, index), everywhere(locator.has_term)
-    return _with_unfolding(values, present, (*index_sizes, *access.sliced), access, problem, region)
+    names = (*index_sizes, *access.sliced)
+    values, present = _up_to_ends(values, present, names, region)
+    return _with_unfolding(values, present, names, access, problem, region)
+
+
+def _up_to_ends(
+    values: jax.Array, present: jax.Array, names: Sequence[str], region: Region
+) -> tuple[jax.Array, jax.Array]:
+    for axis, name in enumerate(names):
+        if name in region.ends:
+            place = region.starts[name] + lax.broadcasted_iota(np.int32, values.shape, axis)
+            present &= place < region.ends[name]
+            values = storage.read(lambda each, mask: jnp.where(mask, each, 0), values, present)
+    return values, present
 
 
 class _Locator:

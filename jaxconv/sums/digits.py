@@ -49,6 +49,12 @@ class Range:
             jnp.minimum(self.low, low), jnp.maximum(self.high, high), self.has_special | has_special
         )
 
+    def over(self, mesh_axes: tuple[str, ...]) -> "Range":
+        """That of all these devices' values."""
+        own = jnp.stack([-self.low, self.high, self.has_special])
+        low, high, special = lax.pmax(own, mesh_axes)
+        return Range(-low, high, special > 0)
+
     @property
     def digits(self) -> jax.Array:
         return jnp.maximum(_count(self.low, self.high), 0)

@@ -20,7 +20,8 @@ from jaxconv.sums.summer import Fold, Summer, dot, portable_operand
 
 def summer(spec: ContractSpec, platform: str) -> Summer:
     kind = planes.choose(spec, platform)
-    wide, spare = spec.epilogue_dtype, limbs.headroom(spec.sum.terms)
+    wide, mesh_axes = spec.epilogue_dtype, spec.across.mesh_axes
+    spare = limbs.headroom(spec.sum.terms * spec.across.devices)
     rounds_to = spec.numerics.round_sum or spec.numerics.accumulator
     group_digits = kind.group * kind.w_digits
     x_most, w_most = (max(digits.most_digits(name), group_digits) for name in spec.operand_formats)
@@ -52,6 +53,8 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
             on_values(lambda _, x, __, w, both: (both[0].including(x), both[1].including(w))),
             (Range.empty(), Range.empty()),
         )
+        if mesh_axes:  # With the same units everywhere, the devices' limbs can be added.
+            x_range, w_range = x_range.over(mesh_axes), w_range.over(mesh_axes)
 
         def add_chunk(x: Block, x_values: Any, w: Block, w_values: Any, state: Any) -> Any:
             def add_group(size: int, j: jax.Array, scratch: jax.Array) -> jax.Array:
@@ -86,6 +89,9 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
         count = limb_count(x_range.digits, w_range.digits)
         state = limbs.clear(scratch, count), jnp.zeros((2, *shape), bool)
         scratch, (up, down) = fold(on_values(add_chunk), state)
+        if mesh_axes:
+            scratch = limbs.add_over(scratch, count, mesh_axes)
+            up, down = lax.pmax(jnp.stack([up, down]).astype(np.int8), mesh_axes) > 0
         exponent, to_odd = x_range.low + w_range.low, not formats.fits(wide, rounds_to)
         finite = rounding.round_to(
             limbs.to_float(scratch, count, exponent, wide, to_odd=to_odd), rounds_to

@@ -31,7 +31,8 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
         return total + dot(*operand(x, 0), *operand(w, 1), spec.sum.y, accumulator, precision)
 
     def total(fold: Fold, shape: tuple[int, ...], scratch: Any) -> tuple[jax.Array, Any]:
-        return fold(add_chunk, jnp.zeros(shape, accumulator)), scratch
+        own = fold(add_chunk, jnp.zeros(shape, accumulator))
+        return lax.psum(own, spec.across.mesh_axes), scratch
 
     width = formats.itemsize(accumulator)
     return Summer("a dot", total, (4 * width, 4 * width), 3 * width)

@@ -50,6 +50,20 @@ def add(limbs: jax.Array, products: jax.Array, first: jax.Array, spare: int) -> 
     return lax.dynamic_update_slice_in_dim(limbs, window, first, 0)
 
 
+def add_over(limbs: jax.Array, count: jax.Array, mesh_axes: tuple[str, ...]) -> jax.Array:
+    """The sum of the devices' values. Each carries its limbs into bytes, which cannot overflow."""
+
+    def add_four(i: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        (limbs, carry), digits = state, []
+        for limb in lax.dynamic_slice_in_dim(limbs, 4 * i, 4):
+            digits.append((limb + carry) & 0xFF)
+            carry = (limb + carry) >> 8
+        total = lax.psum(jnp.stack(digits), mesh_axes)
+        return lax.dynamic_update_slice_in_dim(limbs, total, 4 * i, 0), carry
+
+    return lax.fori_loop(np.int32(0), count // 4, add_four, (limbs, jnp.zeros_like(limbs[0])))[0]
+
+
 def to_float(
     limbs: jax.Array, count: jax.Array, exponent: jax.Array, dtype: str, *, to_odd: bool
 ) -> jax.Array:

@@ -64,6 +64,10 @@ class Loop:
         """
         spec, problem = self.spec, self.spec.sum
         shape = tuple(self.tile[label] for label in problem.y)
+        ends = {
+            label: size - lax.axis_index(mesh_axes) * problem.sizes[label]
+            for label, mesh_axes, size in spec.across.uneven
+        }
 
         def no_terms(box: Box, scratch: Any) -> tuple[jax.Array, Any]:
             return jnp.zeros(shape, spec.epilogue_dtype), scratch
@@ -76,7 +80,8 @@ class Loop:
                     left = blocks.read(x, problem.x, problem, region)
                     return body(left, blocks.read(w, problem.w, problem, region), carry)
 
-                return self._for_each_chunk(problem.summed, _region(problem.y, box), chunk, carry)
+                region = _region(problem.y, box) | Region({}, {}, ends)
+                return self._for_each_chunk(problem.summed, region, chunk, carry)
 
             return self.summer.total(fold, shape, scratch)
 

@@ -39,7 +39,9 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
         return lax.scan(add_term, total, terms)[0]
 
     def total(fold: Fold, shape: tuple[int, ...], scratch: Any) -> tuple[jax.Array, Any]:
-        return fold(add_chunk, jnp.zeros(shape, spec.epilogue_dtype)), scratch
+        own = fold(add_chunk, jnp.zeros(shape, spec.epilogue_dtype))
+        # Only a caller's shard_map splits these terms. Its shards are sums of their own.
+        return lax.psum(own, spec.across.mesh_axes), scratch
 
     width = formats.itemsize(spec.epilogue_dtype)
     return Summer("a loop over the terms", total, (5 * width, 5 * width), 16 * width)

@@ -4,11 +4,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxconv.numerics import placement
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.plan import Plan
@@ -41,16 +43,23 @@ def join(operands: Operands, spec: ConvSpec) -> tuple[Operands, ConvSpec]:
     return operands._replace(x=x, history=None), _joined_spec(spec)
 
 
+def _along_time(move: Callable[..., jax.Array], spec: ConvSpec, x: jax.Array, *others: Any) -> Any:
+    """A history is placed on a mesh as x is, but whole along time."""
+    entries = placement.entries(jax.typeof(x))
+    entries[_time_axis(spec)] = None
+    return placement.left_to_xla(functools.partial(storage.rearranged, move), entries, x, *others)
+
+
 def first(x: jax.Array, spec: ConvSpec) -> jax.Array:
     """The history of a stream that starts with the chunk x."""
     time, axis = spec.geometry.axes[0], _time_axis(spec)
-    if time.mode == "zeros":
-        return jnp.zeros(spec.history_shape, x.dtype)
 
-    def replicate(x: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(lax.slice_in_dim(x, 0, 1, axis=axis), spec.history_shape)
+    def start(x: jax.Array) -> jax.Array:
+        frame = lax.slice_in_dim(x, 0, 1, axis=axis)
+        shape = (*x.shape[:axis], time.low, *x.shape[axis + 1 :])
+        return jnp.broadcast_to(jnp.zeros_like(frame) if time.mode == "zeros" else frame, shape)
 
-    return storage.rearranged(replicate, x)
+    return _along_time(start, spec, x)
 
 
 def after(history: jax.Array | None, x: jax.Array, spec: ConvSpec) -> jax.Array:
@@ -58,9 +67,10 @@ def after(history: jax.Array | None, x: jax.Array, spec: ConvSpec) -> jax.Array:
     time, axis = spec.geometry.axes[0], _time_axis(spec)
     tail = functools.partial(lax.slice_in_dim, limit_index=None, axis=axis)
     if time.size >= time.low:
-        return storage.rearranged(lambda x: tail(x, time.size - time.low), x)
-    return storage.rearranged(
-        lambda history, x: joiner(spec)(tail(history, time.size), x),
-        first(x, spec) if history is None else history,
+        return _along_time(lambda x: tail(x, time.size - time.low), spec, x)
+    return _along_time(
+        lambda x, history: joiner(spec)(tail(history, time.size), x),
+        spec,
         x,
+        first(x, spec) if history is None else history,
     )

@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxconv.spec.geometry import Axis
 
-_NUMPY_MODES = {"replicate": "edge", "reflect": "reflect", "circular": "wrap"}
+NUMPY_MODES = {"replicate": "edge", "reflect": "reflect", "circular": "wrap"}
 
 
 def pad(x: jax.Array, axes: Sequence[Axis]) -> jax.Array:
@@ -20,7 +20,7 @@ def pad(x: jax.Array, axes: Sequence[Axis]) -> jax.Array:
             continue
         widths = [(0, 0)] * x.ndim
         widths[dimension] = (max(axis.low, 0), max(axis.high, 0))
-        x = jnp.pad(x, widths, mode=_NUMPY_MODES[axis.mode])
+        x = jnp.pad(x, widths, mode=NUMPY_MODES[axis.mode])
         zeros[dimension] = (min(axis.low, 0), min(axis.high, 0), 0)  # Negative amounts crop.
     if any(low or high for low, high, _ in zeros):
         x = lax.pad(x, jnp.zeros((), x.dtype), zeros)

@@ -1,0 +1,1 @@
+"""Running one call on many devices: which axes may be split, and what each device then does."""

@@ -1,0 +1,75 @@
+"""The lowering rule of a primitive, for one device or for many."""
+
+import functools
+import importlib.metadata
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.interpreters import mlir
+
+from jaxconv.numerics import placement
+from jaxconv.sharding import automatic, explicit
+from jaxconv.sharding.signature import Signature
+from jaxconv.sharding.split import Split
+
+
+class Sharded(NamedTuple):
+    """How one call of a primitive is split.
+
+    Attributes:
+      on_shard: One of `shards`, with its keywords given. Its `run` gets those that it changes.
+      hint: As for `explicit.split_of`.
+    """
+
+    signature: Signature
+    on_shard: Callable[..., Sequence[jax.Array]]
+    hint: Sequence[tuple[str, Any]] = ()
+
+
+def rule(compute: Callable[..., Sequence[jax.Array]], sharded: Callable[..., Sharded]) -> Any:
+    """Both functions take the primitive's parameters. `compute` takes its arrays too."""
+
+    def lower(context: Any, *values: Any, **params: Any) -> Any:
+        signature, shard, hint = sharded(**params)
+        whole = functools.partial(compute, **params)
+
+        def on_shard(arrays: Sequence[jax.Array], split: Split) -> Sequence[jax.Array]:
+            return shard(whole, arrays, split) if split.axes else whole(*arrays)
+
+        def run(*arrays: jax.Array) -> Sequence[jax.Array]:
+            if devices > 1:
+                identity = f"{_release()} {context.primitive} {params}"
+                outputs = context.avals_out
+                return automatic.run(on_shard, signature, arrays, outputs, devices, identity)
+            if not any(mesh.shape[axis] > 1 for axis in mesh.explicit_axes):
+                return whole(*arrays)
+            return explicit.run(on_shard, signature, arrays, split)
+
+        mesh = placement.mesh_of(*context.avals_in)
+        split = explicit.split_of(signature, context.avals_in, hint)
+        if (devices := _automatic_devices(context, mesh)) > 1:
+            context = automatic.with_devices(context)
+        # Loops start from constants, which JAX would refuse to mix with values that vary.
+        invariant = jax.sharding.ManualAxisType()
+        types = [each.update(manual_axis_type=invariant) for each in context.avals_in]
+        return mlir.lower_fun(run, multiple_results=True)(context.replace(avals_in=types), *values)
+
+    return lower
+
+
+@functools.cache
+def _release() -> str:
+    return importlib.import_module("jaxconv").__version__
+
+
+def _automatic_devices(context: Any, mesh: Any) -> int:
+    """How many devices XLA's partitioner has, or 1 where it cannot call back or has no say."""
+    module = context.module_context
+    can_call_back = not (
+        module.lowering_parameters.for_export
+        or context.tokens_in.effects()  # An interpreted kernel.
+        or not getattr(jax.config, "jax_use_shardy_partitioner", True)
+    )
+    has_say = mesh.empty or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+    return getattr(module.axis_context, "num_devices", 1) if can_call_back and has_say else 1
