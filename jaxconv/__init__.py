@@ -35,6 +35,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "testing":  # Loaded on first use: models never need it.
-        return importlib.import_module("jaxconv.testing")
+    if name in ("nnx", "testing"):  # Loaded on first use: one needs Flax, and one is for tests.
+        return importlib.import_module(f"jaxconv.{name}")
     raise AttributeError(f"module 'jaxconv' has no attribute {name!r}")

@@ -1,0 +1,30 @@
+"""Flax's layers take any number of batch axes, and jaxconv's functions take one."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+
+from jaxconv.ops import arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    shape: tuple[int, ...]
+    item_ndim: int
+
+    def flatten(self, name: str, value: Any) -> Any:
+        """The array with one batch axis. None stays None."""
+        if value is None:
+            return None
+        array, count = arrays.as_array(name, value), len(self.shape)
+        if array.ndim != count + self.item_ndim or array.shape[:count] != self.shape:
+            raise ValueError(
+                f"{name} has shape {array.shape}; pass the batch axes of inputs, {self.shape}, "
+                f"then {self.item_ndim - 1} spatial axes and the features."
+            )
+        return array.reshape(math.prod(self.shape), *array.shape[count:])
+
+    def restore(self, results: Any) -> Any:
+        return jax.tree.map(lambda each: each.reshape(*self.shape, *each.shape[1:]), results)
