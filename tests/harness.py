@@ -25,6 +25,7 @@ from jaxconv.testing import ValidationReport, data, hopper, interpret_pallas
 # NVIDIA's plugin can compile with no GPU, but only registers itself if JAX is not looking for one.
 if not shutil.which("nvidia-smi") and importlib.util.find_spec("jax_cuda13_plugin"):
     jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
+jax.config.update("jax_num_cpu_devices", 8)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share a GPU.
 
 ALL = tuple(IMPLEMENTATIONS)

@@ -121,3 +121,24 @@ def random_norm_case(seed):
         patterns=[pick("dyadic", "normal", "heavy_tailed")],
         checks=["forward", "gradients", "fused"],
     )
+
+
+def random_sharded_case(seed):
+    """A case, a mesh's shape, and the mesh axes of its positions and its output channels."""
+    pick = picker([seed, 4])
+    accumulate = pick("fast", "fast", "exact", "sequential")
+    if pick(False, False, True):
+        problem = random_transposed_case(seed, accumulate)
+    else:
+        problem = harness.case(**_fields(seed, pick, accumulate, for_kernel=False))
+    shape = pick((8,), (3,), (2, 4), (3, 2), (2, 3), (2, 2, 2))
+    places = [()] * (len(problem.size) + 2)
+    for name in pick("abc", "cba"):
+        if "abc".index(name) < len(shape):
+            places[pick(*range(len(places)), 1)] += (name,)
+    *positions, channels = (names or None for names in places)
+    sizes = [
+        size + pick(0, 3, 16) * bool(name)
+        for size, name in zip(problem.size, positions[1:], strict=True)
+    ]
+    return dataclasses.replace(problem, size=sizes), shape, positions, channels

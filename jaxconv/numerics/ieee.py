@@ -52,8 +52,7 @@ def multiply(a: jax.Array, b: jax.Array, target: str | None = None) -> jax.Array
             add(multiply(a.real, b.imag), multiply(a.imag, b.real)),
         )
     (left, left_exponent), (right, right_exponent) = _normalised(a), _normalised(b)
-    left, right = jnp.broadcast_arrays(left, right)
-    word = lax.mulhi(left, right) | (left * right != 0).astype(left.dtype)
+    word = _high_word(left, right) | (left * right != 0).astype(left.dtype)
     exponent = left_exponent + right_exponent + 8 * a.dtype.itemsize
     product = bits.compose(word, exponent, to_odd=target not in (None, a.dtype.name))
     infinity, nan = bits.constant(np.inf, a.dtype), bits.constant(np.nan, a.dtype)
@@ -61,6 +60,14 @@ def multiply(a: jax.Array, b: jax.Array, target: str | None = None) -> jax.Array
     special = jnp.where((largest > infinity) | (word == 0), nan, infinity)
     product = jnp.where(largest < infinity, product, special)
     return rounding.round_to(bits.to_float(product | (bits.sign(a) ^ bits.sign(b))), target)
+
+
+def _high_word(left: jax.Array, right: jax.Array) -> jax.Array:
+    """`lax.mulhi`, which XLA cannot compile in a program for several devices."""
+    half = 4 * left.dtype.itemsize
+    (a, b), (c, d) = ((each >> half, each << half >> half) for each in (left, right))
+    middle = a * d + (b * d >> half)
+    return a * c + (middle >> half) + ((b * c + (middle << half >> half)) >> half)
 
 
 def _normalised(x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -36,7 +36,8 @@ def resharded(array: jax.Array, wanted: Sequence[Any], mesh: Any) -> jax.Array:
 
 def like(array: jax.Array, model: Any) -> jax.Array:
     """The array, placed as the type `model` is."""
-    return varied(resharded(array, entries(model), model.sharding.mesh), varying(model))
+    mesh = mesh_of(model, jax.typeof(array))
+    return varied(resharded(array, entries(model), mesh), varying(model))
 
 
 def together(*arrays: jax.Array) -> list[jax.Array]:
@@ -53,7 +54,8 @@ def explicit_sharding(model: Any) -> Any:
 
 def broadcast_like(array: jax.Array, model: Any, axes: Sequence[int]) -> jax.Array:
     """Transposed, each device sums its own part before anything is sent."""
-    array = resharded(array, [entries(model)[axis] for axis in axes], model.sharding.mesh)
+    mesh = mesh_of(model, jax.typeof(array))
+    array = resharded(array, [entries(model)[axis] for axis in axes], mesh)
     return lax.broadcast_in_dim(
         varied(array, varying(model)), model.shape, axes, out_sharding=explicit_sharding(model)
     )

@@ -29,9 +29,7 @@ def _compute(
     request: Request,
     platform: str,
 ) -> list[jax.Array]:
-    name, target = request.settle(spec, platform)
-    chosen = IMPLEMENTATIONS[name]
-    implementations.require_support(name, chosen.why_unsupported(spec, target))
+    chosen, target = implementations.supported(IMPLEMENTATIONS, spec, request, platform)
     chosen.plan(spec, target)
     if spec.geometry.batch == 0:
         return [jnp.zeros(spec.out_shape, spec.numerics.out_dtype)] * spec.results
@@ -42,7 +40,8 @@ def _sharded(spec: ConvSpec, request: Request) -> Sharded:
     return Sharded(signature.of_conv(spec), functools.partial(shards.conv, spec=spec))
 
 
-conv_p = primitive.define("jaxconv_conv", _compute, _sharded, multiple_results=True)
+_check = functools.partial(implementations.supported, IMPLEMENTATIONS)
+conv_p = primitive.define("jaxconv_conv", _compute, _sharded, check=_check, multiple_results=True)
 
 
 @conv_p.def_effectful_abstract_eval

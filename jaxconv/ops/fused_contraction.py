@@ -86,9 +86,9 @@ def _jvp(primals: Any, tangents: Any, *, names: tuple[str, ...], spec: ContractS
         return y, jnp.zeros_like(y)
     tangent = functools.reduce(ops.add, terms)
     if spec.every is not None:
-        tangent = jax.lax.slice(
-            tangent.ravel(), (0,), (tangent.size,), (min(spec.every, max(tangent.size, 1)),)
-        )
+        # Not a strided slice, whose transpose XLA's partitioner gets wrong.
+        places = jnp.arange(y.size) * min(spec.every, tangent.size)
+        tangent = tangent.ravel().at[places].get(mode="promise_in_bounds", unique_indices=True)
     return y, ops.convert_tangent(placement.like(tangent, jax.typeof(y)), spec.numerics.out_dtype)
 
 

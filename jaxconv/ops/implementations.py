@@ -168,6 +168,11 @@ def request(requested: Any, table: dict[str, Any] = IMPLEMENTATIONS) -> Request:
     return Request(name, current_interpreter.value if name == "pallas" else None)
 
 
-def require_support(name: str, reason: str | None) -> None:
-    if reason:
+def supported(
+    table: dict[str, Any], spec: Any, request: Request, platform: str
+) -> tuple[Any, Target]:
+    """The table's entry that is to run a call, and where."""
+    name, target = request.settle(spec, platform)
+    if reason := table[name].why_unsupported(spec, target):
         raise NotImplementedError(f"implementation={name!r} cannot run this call: {reason}.")
+    return table[name], target

@@ -21,12 +21,14 @@ def define(
     compute: Callable[..., Any],
     sharded: Callable[..., Sharded],
     *,
+    check: Callable[..., Any] = lambda **_: None,
     multiple_results: bool = False,
 ) -> Primitive:
     """A primitive that becomes `compute(*arrays, platform=..., **params)` when it is lowered.
 
     Only then is the platform known, so one traced function can be lowered for any of them.
-    `sharded(**params)` says how it runs on several devices.
+    `sharded(**params)` says how it runs on several devices, and `check(platform=..., **params)`
+    may refuse the call before it is split.
     """
     primitive = Primitive(name)
     primitive.multiple_results = multiple_results
@@ -38,8 +40,9 @@ def define(
         return lax.optimization_barrier(results if multiple_results else [results])
 
     for platform in ("cpu", "cuda", None):
-        on_platform = functools.partial(opaque, platform=platform or "another platform")
-        mlir.register_lowering(primitive, lowering.rule(on_platform, sharded), platform)
+        here = {"platform": platform or "another platform"}
+        run, refuse = functools.partial(opaque, **here), functools.partial(check, **here)
+        mlir.register_lowering(primitive, lowering.rule(run, sharded, refuse), platform)
 
     @functools.lru_cache(maxsize=1024)
     def compiled(**params: Any) -> Callable[..., jax.Array]:

@@ -69,9 +69,7 @@ def _compute(
     request: Request,
     platform: str,
 ) -> jax.Array:
-    name, target = request.settle(spec, platform)
-    chosen = NORM_IMPLEMENTATIONS[name]
-    implementations.require_support(name, chosen.why_unsupported(spec, target))
+    chosen, target = implementations.supported(NORM_IMPLEMENTATIONS, spec, request, platform)
     return chosen.run(x, gamma, spec, target) if x.size else jnp.zeros(x.shape, spec.out_dtype)
 
 
@@ -79,7 +77,8 @@ def _sharded(spec: RmsNormSpec, request: Request) -> Sharded:
     return Sharded(signature.of_norm(spec, "xg", "x"), functools.partial(shards.norm, spec=spec))
 
 
-norm_p = primitive.define("jaxconv_rms_norm", _compute, _sharded)
+_check = functools.partial(implementations.supported, NORM_IMPLEMENTATIONS)
+norm_p = primitive.define("jaxconv_rms_norm", _compute, _sharded, check=_check)
 
 
 @norm_p.def_effectful_abstract_eval

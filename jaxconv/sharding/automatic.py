@@ -15,6 +15,8 @@ from jaxconv.numerics import placement
 from jaxconv.sharding.signature import Signature
 from jaxconv.sharding.split import MeshAxes, Split, choose
 
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+
 
 def with_devices(context: Any) -> Any:
     """A lowering's context, with the devices that `custom_partitioning` asks for.
@@ -96,7 +98,8 @@ def run(
             return tuple(jax.NamedSharding(mesh, jax.P(*split.entries(each))) for each in arrays)
 
         def on_device(*shards: jax.Array) -> tuple[jax.Array, ...]:
-            with jax.enable_x64(x64):
+            # XLA calls this while it compiles, perhaps under the caller's `set_mesh`.
+            with jax.enable_x64(x64), jax.sharding.use_abstract_mesh(_NO_MESH):
                 return tuple(on_shard(shards[:-1], split))
 
         return mesh, on_device, shardings(signature.results), shardings([*signature.operands, ()])

@@ -27,10 +27,15 @@ class Sharded(NamedTuple):
     hint: Sequence[tuple[str, Any]] = ()
 
 
-def rule(compute: Callable[..., Sequence[jax.Array]], sharded: Callable[..., Sharded]) -> Any:
-    """Both functions take the primitive's parameters. `compute` takes its arrays too."""
+def rule(
+    compute: Callable[..., Sequence[jax.Array]],
+    sharded: Callable[..., Sharded],
+    check: Callable[..., Any],
+) -> Any:
+    """The functions take the primitive's parameters. `compute` takes its arrays too."""
 
     def lower(context: Any, *values: Any, **params: Any) -> Any:
+        check(**params)  # Now, because XLA would wrap what its callback raises.
         signature, shard, hint = sharded(**params)
         whole = functools.partial(compute, **params)
 
@@ -48,12 +53,16 @@ def rule(compute: Callable[..., Sequence[jax.Array]], sharded: Callable[..., Sha
 
         mesh = placement.mesh_of(*context.avals_in)
         split = explicit.split_of(signature, context.avals_in, hint)
-        if (devices := _automatic_devices(context, mesh)) > 1:
-            context = automatic.with_devices(context)
+        devices = _automatic_devices(context, mesh)
         # Loops start from constants, which JAX would refuse to mix with values that vary.
         invariant = jax.sharding.ManualAxisType()
         types = [each.update(manual_axis_type=invariant) for each in context.avals_in]
-        return mlir.lower_fun(run, multiple_results=True)(context.replace(avals_in=types), *values)
+        inner = (automatic.with_devices(context) if devices > 1 else context).replace(
+            avals_in=types
+        )
+        results = mlir.lower_fun(run, multiple_results=True)(inner, *values)
+        context.set_tokens_out(inner.tokens_out)
+        return results
 
     return lower
 

@@ -1,4 +1,4 @@
-"""Running the Hopper kernels on a CPU. All use of JAX's private API is in this file."""
+"""Running the Hopper kernels on a CPU. Every import from `jax._src` is in this file."""
 
 import contextlib
 import dataclasses
