@@ -15,9 +15,7 @@ from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.geometry import Axis
 from jaxconv.spec.layout import Layout, inverse
-from jaxconv.spec.plan import Plan
-
-_ALLOCATION_SLACK = 256  # XLA aligns each buffer, and keeps a few bytes of its own.
+from jaxconv.spec.plan import ALLOCATION_SLACK, Plan
 
 
 def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
@@ -103,13 +101,13 @@ def plan(spec: ConvSpec, target: Target) -> Plan:
     tiling = choice.choose(candidates(spec, target), spec, target)
     inner, config = tiling.spec, tiling.config
     before, after = spec.geometry, inner.geometry
-    passes, needed = [], spec.reserved_bytes + _ALLOCATION_SLACK
+    passes, needed = [], spec.reserved_bytes + ALLOCATION_SLACK
 
     def add_pass(name: str, shape: Sequence[int], dtype: str, work: dict[str, bool]) -> None:
         nonlocal needed
         if any(work.values()):
             passes.append(f"{name}: {', '.join(what for what, done in work.items() if done)}")
-            needed += math.prod(shape) * formats.itemsize(dtype) + _ALLOCATION_SLACK
+            needed += math.prod(shape) * formats.itemsize(dtype) + ALLOCATION_SLACK
 
     transposed = spec.layout is Layout.CHANNELS_FIRST
     uneven = after.out_channels != before.out_channels

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from jaxconv.spec import formats, stream
 from jaxconv.spec.activation import Activation
 from jaxconv.spec.geometry import Geometry
-from jaxconv.spec.layout import Layout, inverse
+from jaxconv.spec.layout import Layout
 from jaxconv.spec.norm import NormSpec
 from jaxconv.spec.numerics import Numerics
 from jaxconv.spec.transposed import TransposedGeometry
@@ -105,6 +105,11 @@ class ConvSpec:
         return self.layout.data_axes(self.geometry.rank + 2)[-1]
 
     @property
+    def time_axis(self) -> int:
+        """Where x has its first spatial axis, which a stream runs along."""
+        return self.layout.data_axes(self.geometry.rank + 2)[1]
+
+    @property
     def history_shape(self) -> tuple[int, ...]:
         axes = stream.of_history(self.geometry.axes)
         return self.layout.stored(self.geometry.replace(axes=axes).x_shape)
@@ -113,10 +118,9 @@ class ConvSpec:
         """The shape and dtype of "x", "w" or the result "y"."""
         is_swapped = self.is_transposed and self.weight_layout is Layout.CHANNELS_FIRST
         w_shape = (self.adjoint() if is_swapped else self).geometry.w_shape
-        w_axes = inverse(self.weight_layout.weight_axes(len(w_shape)))
         return {
             "x": (self.layout.stored(self.geometry.x_shape), self.x_dtype),
-            "w": (tuple(w_shape[axis] for axis in w_axes), self.w_dtype),
+            "w": (self.weight_layout.stored_weights(w_shape), self.w_dtype),
             "y": (self.out_shape, self.numerics.out_dtype),
         }[name]
 

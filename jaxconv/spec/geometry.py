@@ -127,23 +127,14 @@ def build_axes(
     Errors name `array`, and count its axes from `first_axis`, or else count spatial axes.
     """
     rank, axes = len(sizes), []
-    for index, (size, taps, step, spacing, entry, mode) in enumerate(
+    for index, (axis, entry, mode) in enumerate(
         zip(
-            sizes,
-            kernel,
-            checks.per_axis("stride", stride, rank),
-            checks.per_axis("dilation", dilation, rank),
+            unpadded_axes(sizes, kernel, stride, dilation),
             padding_entries(padding, rank),
             checks.per_axis("padding_mode", padding_mode, rank),
             strict=True,
         )
     ):
-        axis = Axis(
-            size,
-            taps,
-            checks.integer("stride", step, least=1),
-            checks.integer("dilation", spacing, least=1),
-        )
         low, high = padding_amounts(entry, axis)
         mode = checks.choice("padding_mode", mode, PADDING_MODES)
         axis = dataclasses.replace(
@@ -153,6 +144,16 @@ def build_axes(
         check_extent(axis, array, where)
         axes.append(axis)
     return tuple(axes)
+
+
+def unpadded_axes(
+    sizes: Sequence[int], kernel: Sequence[int], stride: Any, dilation: Any
+) -> tuple[Axis, ...]:
+    strides, dilations = (
+        [checks.integer(name, each, least=1) for each in checks.per_axis(name, value, len(sizes))]
+        for name, value in (("stride", stride), ("dilation", dilation))
+    )
+    return tuple(Axis(*fields) for fields in zip(sizes, kernel, strides, dilations, strict=True))
 
 
 def padding_entries(padding: Any, rank: int) -> tuple[Any, ...]:

@@ -23,6 +23,10 @@ class Layout(enum.Enum):
         """Reorders one value for each of (N, *S, C) into this layout's order."""
         return tuple(values[axis] for axis in inverse(self.data_axes(len(values))))
 
+    def stored_weights[T](self, values: Sequence[T]) -> tuple[T, ...]:
+        """As `stored`, for (*K, Cin/groups, Cout)."""
+        return tuple(values[axis] for axis in inverse(self.weight_axes(len(values))))
+
     @property
     def description(self) -> str:
         if self is Layout.CHANNELS_LAST:

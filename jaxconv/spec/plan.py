@@ -2,6 +2,8 @@
 
 import dataclasses
 
+ALLOCATION_SLACK = 256  # XLA aligns each buffer, and keeps a few bytes of its own.
+
 
 @dataclasses.dataclass(frozen=True)
 class Cost:

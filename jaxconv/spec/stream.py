@@ -22,15 +22,12 @@ def build_axes(
     has_history: bool,
 ) -> tuple[Axis, ...]:
     """Normalises `causal_conv`'s arguments. The first axis's `low` is the history's length."""
-    rank = len(sizes)
-    step = checks.integer("stride", checks.per_axis("stride", stride, rank)[0], least=1)
-    spacing = checks.integer("dilation", checks.per_axis("dilation", dilation, rank)[0], least=1)
-    if sizes[0] % step:
+    rank, time = len(sizes), geometry.unpadded_axes(sizes, kernel, stride, dilation)[0]
+    if time.size % time.stride:
         raise ValueError(
-            f"x is a chunk of length {sizes[0]}, which stride={step} does not divide, so the next "
-            f"chunk would start between outputs; pass a multiple of {step}."
+            f"x is a chunk of length {time.size}, which stride={time.stride} does not divide, so "
+            f"the next chunk would start between outputs; pass a multiple of {time.stride}."
         )
-    time = Axis(sizes[0], kernel[0], step, spacing)
     start, *modes = checks.per_axis("padding_mode", padding_mode, rank)
     checks.choice("padding_mode", start, PADDING_MODES)
     if not has_history and start not in _START_MODES:

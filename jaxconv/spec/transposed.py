@@ -48,28 +48,24 @@ def build_axes(
 ) -> tuple[Axis, ...]:
     """Normalises `conv_transpose`'s arguments. What it trims is what its adjoint pads."""
     rank, axes = len(sizes), []
-    for index, (size, taps, step, spacing, entry, extra) in enumerate(
+    for index, (axis, entry, extra) in enumerate(
         zip(
-            sizes,
-            kernel,
-            checks.per_axis("stride", stride, rank),
-            checks.per_axis("dilation", dilation, rank),
+            geometry.unpadded_axes(sizes, kernel, stride, dilation),
             geometry.padding_entries(padding, rank),
             checks.per_axis("output_padding", output_padding, rank),
             strict=True,
         )
     ):
-        step = checks.integer("stride", step, least=1)
-        spacing = checks.integer("dilation", spacing, least=1)
         where = f"spatial axis {index}"
-        if checks.integer("output_padding", extra, least=0) >= max(step, spacing):
+        if checks.integer("output_padding", extra, least=0) >= max(axis.stride, axis.dilation):
             raise ValueError(
-                f"output_padding={extra} on {where} is not below stride={step} or dilation="
-                f"{spacing}; pass a smaller one, or lengthen the output with a negative padding."
+                f"output_padding={extra} on {where} is not below stride={axis.stride} or "
+                f"dilation={axis.dilation}; pass a smaller one, or lengthen the output with a "
+                "negative padding."
             )
-        if size == 0:
+        if axis.size == 0:
             raise ValueError(f"x has size 0 on {where}; pass at least one position.")
-        whole = Axis(1, taps, step, spacing).window(size)
+        whole = axis.window(outputs=axis.size)
         low, high = _trimmed(entry, whole)
         length = whole.size - low - high + int(extra)
         if length < 1:

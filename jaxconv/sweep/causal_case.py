@@ -60,7 +60,7 @@ class CausalCase(ConvCase):
         if chunks is None:
             return jaxconv.causal_conv(**arguments)[0]
         spec, history, parts = self.spec(), None, []
-        axis, stride = spec.layout.data_axes(len(spec.out_shape))[1], spec.geometry.axes[0].stride
+        axis, stride = spec.time_axis, spec.geometry.axes[0].stride
 
         def cut(name: str, start: int, stop: int) -> jax.Array:
             step = stride if name == "residual" else 1

@@ -12,7 +12,7 @@ import jaxconv
 from jaxconv.ops.implementations import IMPLEMENTATIONS
 from jaxconv.spec import checks, conv_arguments
 from jaxconv.spec.conv import ConvSpec
-from jaxconv.spec.layout import inverse, parse_layout
+from jaxconv.spec.layout import parse_layout
 from jaxconv.sweep import user_function
 from jaxconv.sweep.case import Arrays, SumCase, shaped
 from jaxconv.verify import orders
@@ -99,8 +99,7 @@ class ConvCase(SumCase):
 
     def _weight_shape(self, kernel: list[int]) -> tuple[int, ...]:
         shape = (*kernel, self.in_channels // self.groups, self.out_channels)
-        order = inverse(parse_layout(self.layout).weight_axes(len(shape)))
-        return tuple(shape[axis] for axis in order)
+        return parse_layout(self.layout).stored_weights(shape)
 
     def shapes(self) -> dict[str, Any]:
         """x, w, and any bias, residual and gamma, in the case's layout."""

@@ -1,8 +1,8 @@
-"""Convolutions and contractions in NumPy, by the numerics contract, sharing no arithmetic with it.
+"""Convolutions, contractions and norms in NumPy, by the numerics contract.
 
-They share only the reading of arguments with `jaxconv`, and take the same ones. Exact sums are in
-Python's integers. Fast sums are in float64: exact for dyadic data, and far more accurate than
-float32 for any other.
+They take `jaxconv`'s arguments, and share only the reading of those with it: no arithmetic. Exact
+sums are in Python's integers. Fast sums are in float64: exact for dyadic data, and far more
+accurate than float32 for any other.
 """
 
 from typing import Any
@@ -75,7 +75,7 @@ def conv_gradients(
     problem = problem_of(x, w, bias, positions, op, **options)
     gradients = problem.gradients(problem.as_rows(cotangent))
     if options.get("history") is not None:
-        time = problem.spec.layout.data_axes(np.ndim(x))[1]
+        time = problem.spec.time_axis
         length = np.shape(options["history"])[time]
         gradients["history"], gradients["x"] = np.split(gradients["x"], [length], time)
     return gradients

@@ -4,14 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxconv.spec.layout import Layout, inverse
+from jaxconv.spec.layout import Layout
 
 
 def of_layout(layout: Layout, rank: int) -> dict[str, str]:
     """The orders of the arrays that `conv` takes and returns."""
     spatial = "dhw"[-rank:]
-    data, weights = "".join(layout.stored(f"n{spatial}c")), f"{spatial}io"
-    w = "".join(weights[axis] for axis in inverse(layout.weight_axes(len(weights))))
+    data, w = "".join(layout.stored(f"n{spatial}c")), "".join(layout.stored_weights(f"{spatial}io"))
     return {"x": data, "w": w, "residual": data, "y": data}
 
 

@@ -13,24 +13,18 @@ from jax import lax
 from jaxconv.numerics import placement
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec, Operands
-from jaxconv.spec.plan import Plan
+from jaxconv.spec.plan import ALLOCATION_SLACK, Plan
 from jaxconv.xla import storage
-
-_ALLOCATION_SLACK = 256
-
-
-def _time_axis(spec: ConvSpec) -> int:
-    return spec.layout.data_axes(spec.geometry.rank + 2)[1]
 
 
 def joiner(spec: ConvSpec) -> Callable[[jax.Array, jax.Array], jax.Array]:
-    return lambda history, x: jnp.concatenate([history, x], _time_axis(spec))
+    return lambda history, x: jnp.concatenate([history, x], spec.time_axis)
 
 
 def _joined_spec(spec: ConvSpec) -> ConvSpec:
     joined = spec.joined()
     size = math.prod(joined.geometry.x_shape) * formats.itemsize(spec.x_dtype)
-    return joined.replace(reserved_bytes=size + _ALLOCATION_SLACK)
+    return joined.replace(reserved_bytes=size + ALLOCATION_SLACK)
 
 
 def plan(spec: ConvSpec, forward: Callable[[ConvSpec], Plan]) -> Plan:
@@ -46,13 +40,13 @@ def join(operands: Operands, spec: ConvSpec) -> tuple[Operands, ConvSpec]:
 def _along_time(move: Callable[..., jax.Array], spec: ConvSpec, x: jax.Array, *others: Any) -> Any:
     """A history is placed on a mesh as x is, but whole along time."""
     entries = placement.entries(jax.typeof(x))
-    entries[_time_axis(spec)] = None
+    entries[spec.time_axis] = None
     return placement.left_to_xla(functools.partial(storage.rearranged, move), entries, x, *others)
 
 
 def first(x: jax.Array, spec: ConvSpec) -> jax.Array:
     """The history of a stream that starts with the chunk x."""
-    time, axis = spec.geometry.axes[0], _time_axis(spec)
+    time, axis = spec.geometry.axes[0], spec.time_axis
 
     def start(x: jax.Array) -> jax.Array:
         frame = lax.slice_in_dim(x, 0, 1, axis=axis)
@@ -64,7 +58,7 @@ def first(x: jax.Array, spec: ConvSpec) -> jax.Array:
 
 def after(history: jax.Array | None, x: jax.Array, spec: ConvSpec) -> jax.Array:
     """The history for the chunk that follows x."""
-    time, axis = spec.geometry.axes[0], _time_axis(spec)
+    time, axis = spec.geometry.axes[0], spec.time_axis
     tail = functools.partial(lax.slice_in_dim, limit_index=None, axis=axis)
     if time.size >= time.low:
         return _along_time(lambda x: tail(x, time.size - time.low), spec, x)
