@@ -12,12 +12,12 @@ from jaxconv.spec import formats
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.sums.blocks import Block
 from jaxconv.sums.summer import Fold, Summer, dot
-from jaxconv.xla import strategies
+from jaxconv.xla import hardware
 
 
 def summer(spec: ContractSpec, platform: str) -> Summer:
     accumulator = spec.numerics.accumulator
-    dtype, precision = strategies.dot_arithmetic(spec.operand_formats, accumulator, platform)
+    dtype, precision = hardware.dot_arithmetic(spec.operand_formats, accumulator, platform)
 
     def operand(block: Block, position: int) -> tuple[jax.Array, tuple[str, ...]]:
         if spec.packed_int8:

@@ -14,7 +14,7 @@ from jaxconv.spec.plan import Plan
 from jaxconv.sums import blocks, exact, fast, sequential, tiling
 from jaxconv.sums.blocks import Block, Region
 from jaxconv.sums.summer import Summer
-from jaxconv.xla import storage, strategies, tiles, workspace
+from jaxconv.xla import storage, tiles, workspace
 from jaxconv.xla.tiles import Box
 
 _SUMMERS = {"fast": fast.summer, "exact": exact.summer, "sequential": sequential.summer}
@@ -37,7 +37,7 @@ class Loop:
         mode = "fast" if spec.numerics.accumulator == "int32" else spec.numerics.accumulate
         summer = _SUMMERS[mode](spec, platform)
         reserved += storage.blank_bytes(*spec.type_of("y"))
-        limit: float = strategies.DEFAULT_WORKSPACE
+        limit: float = workspace.DEFAULT
         if spec.workspace_limit is not None:
             limit = min(spec.workspace_limit - reserved, workspace.LARGEST)
         elif mode == "fast" and not spec.sum.rules:

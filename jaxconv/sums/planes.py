@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.sums import digits
-from jaxconv.xla import strategies
+from jaxconv.xla import hardware
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +65,6 @@ FLOAT64 = Planes("exact float64 dots of digits", "float64", "float64", 3, 2, 2, 
 
 def choose(spec: ContractSpec, platform: str) -> Planes:
     """Without VNNI, an x86 CPU takes longer over six int8 dots than over one in float64."""
-    flags = strategies.cpu_flags()
+    flags = hardware.cpu_flags()
     is_slow = platform == "cpu" and "avx2" in flags and not flags & {"avx_vnni", "avx512_vnni"}
     return FLOAT64 if is_slow and spec.sum.terms >= 256 else INT8

@@ -1,19 +1,13 @@
 """The `reference`, `im2col` and `xla` implementations: which lowering each uses, and when."""
 
-import functools
-import pathlib
-from collections.abc import Sequence
 from types import ModuleType
-
-from jax import lax
 
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Geometry
-from jaxconv.xla import lowerings, patches, weight_lowerings, workspace
+from jaxconv.xla import hardware, lowerings, patches, weight_lowerings, workspace
 from jaxconv.xla.method import Lowering, Method, Strategy
 
-DEFAULT_WORKSPACE = 2**30
 _CACHE_BYTES = 6 * 2**20
 # Below this every lowering runs in microseconds, and one operation compiles fastest.
 _TINY_FLOPS = 2**17
@@ -26,10 +20,6 @@ def _plain(lowering: Lowering, spec: ConvSpec, tile_positions: int | None = None
     return Method(lowering, accumulator, accumulator, tile_positions=tile_positions)
 
 
-def _all_fit(names: Sequence[str], other: str) -> bool:
-    return all(formats.fits(name, other) for name in names)
-
-
 def _is_depthwise(geometry: Geometry) -> bool:
     return 1 < geometry.groups == geometry.in_channels and geometry.taps <= _MOST_UNROLLED_TAPS
 
@@ -39,23 +29,11 @@ def _has_narrow_image(geometry: Geometry) -> bool:
     return geometry.rank < 3 and geometry.in_channels <= 8 and geometry.taps > 1
 
 
-@functools.cache
-def cpu_flags() -> frozenset[str]:
-    """The instruction sets of this CPU, among other words. It is empty outside Linux."""
-    cpuinfo = pathlib.Path("/proc/cpuinfo")
-    return frozenset(cpuinfo.read_text().split() if cpuinfo.exists() else ())
-
-
-def _cpu_multiplies_bfloat16() -> bool:
-    """Whether this x86 CPU has bfloat16 dot products, which double a matmul's speed."""
-    return "avx512_bf16" in cpu_flags()
-
-
 def _cpu_operand_dtype(spec: ConvSpec) -> str:
     accumulator = spec.numerics.accumulator
     if spec.geometry.groups > 1:
         return accumulator
-    return dot_arithmetic(spec.operand_formats, accumulator, "cpu")[0]
+    return hardware.dot_arithmetic(spec.operand_formats, accumulator, "cpu")[0]
 
 
 def _matmul(family: ModuleType, geometry: Geometry, split: int | None = None) -> Lowering:
@@ -122,19 +100,6 @@ def _cpu_weight_gradient(spec: ConvSpec) -> Method:
     return _cpu_matmul(weight_lowerings, spec, _cpu_operand_dtype(spec))
 
 
-def dot_arithmetic(
-    operand_formats: Sequence[str], accumulator: str, platform: str
-) -> tuple[str, lax.Precision]:
-    """The narrowest type and precision in which a platform multiplies these operands exactly."""
-    if accumulator == "int32":
-        return operand_formats[0], lax.Precision.DEFAULT
-    halves = {"cuda": formats.HALF_DTYPES, "cpu": ("bfloat16",) * _cpu_multiplies_bfloat16()}
-    for name in (*halves.get(platform, ()), *["tf32"] * (platform == "cuda")):
-        if accumulator == "float32" and _all_fit(operand_formats, name):
-            return formats.FORMATS[name].dtype.name, lax.Precision.DEFAULT
-    return accumulator, lax.Precision.HIGHEST
-
-
 def _accelerator(family: ModuleType, spec: ConvSpec, platform: str) -> Method:
     geometry, accumulator = spec.geometry, spec.numerics.accumulator
     # cuDNN has no algorithm for some convolutions that are both strided and dilated.
@@ -142,7 +107,7 @@ def _accelerator(family: ModuleType, spec: ConvSpec, platform: str) -> Method:
     dilated = any(axis.dilation > 1 for axis in geometry.axes)
     use_matmul = (strided and dilated) or geometry.taps == geometry.groups == 1
     lowering = _matmul(family, geometry) if use_matmul else family.CONV
-    dtype, precision = dot_arithmetic(spec.operand_formats, accumulator, platform)
+    dtype, precision = hardware.dot_arithmetic(spec.operand_formats, accumulator, platform)
     # cuDNN cannot return float32 sums of half operands, but TF32 tensor cores hold them exactly.
     return Method(lowering, dtype if use_matmul else accumulator, accumulator, precision)
 
@@ -165,6 +130,6 @@ REFERENCE = Strategy(
 IM2COL = Strategy(
     lambda spec, _: _plain(_matmul(lowerings, spec.geometry), spec),
     lambda spec, _: _plain(_matmul(weight_lowerings, spec.geometry), spec),
-    DEFAULT_WORKSPACE,
+    workspace.DEFAULT,
 )
-TUNED = Strategy(_tuned_forward, _tuned_weight_gradient, DEFAULT_WORKSPACE)
+TUNED = Strategy(_tuned_forward, _tuned_weight_gradient, workspace.DEFAULT)

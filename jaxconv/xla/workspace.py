@@ -9,6 +9,7 @@ from jaxconv.spec.geometry import INDEX_LIMIT, Geometry
 from jaxconv.xla import tiles
 from jaxconv.xla.method import Method
 
+DEFAULT = 2**30
 # Within this, no temporary array has more elements than a 32-bit index can count.
 LARGEST = 4 * INDEX_LIMIT
 _LOOP_STATE_BYTES = 4096
