@@ -3,9 +3,9 @@
 import functools
 import math
 
-from jaxconv.pallas import hopper, tiling
-from jaxconv.pallas.hopper import MULTIPROCESSORS, count
-from jaxconv.pallas.tiling import Tiling
+from jaxconv.pallas import hopper
+from jaxconv.pallas.hopper import MULTIPROCESSORS, cdiv
+from jaxconv.pallas.tiling import Tiling, tilings
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.plan import Cost
@@ -38,33 +38,33 @@ def seconds(cycles: float) -> float:
     return cycles / _CYCLES_PER_SECOND
 
 
-def forward(plan: Tiling, useful_flops: int, multiprocessors: int) -> Cost:
-    spec, config, steps = plan.spec, plan.config, plan.steps
-    outputs, windows = config.pixels * config.out_channels, plan.windows
-    flops = 2 * outputs * steps * plan.in_channels
+def forward(tiling: Tiling, useful_flops: int, multiprocessors: int) -> Cost:
+    spec, config, steps = tiling.spec, tiling.config, tiling.steps
+    outputs, windows = config.pixels * config.out_channels, tiling.windows
+    flops = 2 * outputs * steps * tiling.in_channels
     residual = outputs * formats.itemsize(spec.residual_dtype) if spec.residual_dtype else 0
     own, weights = (
-        windows * plan.window_bytes + plan.epilogue_passes * residual,
-        steps * plan.weight_bytes,
+        windows * tiling.window_bytes + tiling.epilogue_passes * residual,
+        steps * tiling.weight_bytes,
     )
     fetched = own + weights // config.cluster
 
     main = main_loop_cycles(flops, config.wgmma_channels, fetched, own + weights)
     if not config.aliased:  # A consumer waits for each wgmma, and only another can fill the gap.
         main *= 1 + 0.6 / config.members
-    copies = steps + windows * plan.sources * math.prod(plan.copy_grid)
-    main = limited_by(main, copies * _COPY_ISSUE, steps * _FETCH_LATENCY / plan.lookahead)
+    copies = steps + windows * tiling.sources * math.prod(tiling.copy_grid)
+    main = limited_by(main, copies * _COPY_ISSUE, steps * _FETCH_LATENCY / tiling.lookahead)
     work = _STORE_WORK + _STEP_SIX_WORK * bool(spec.norm or spec.activation)
     epilogue = config.teams * outputs * work / _LANES + _FETCH_LATENCY
-    rounds = count(plan.tiles, multiprocessors)
+    rounds = cdiv(tiling.tiles, multiprocessors)
     period = max(main, (main + epilogue) / 2) if config.takes_turns else main + epilogue
     cycles = (rounds - 1) * period + main + epilogue + _CLUSTER_START * (config.cluster - 1)
     return Cost(
         str(config),
         useful_flops,
-        flops * plan.tiles,
-        fetched * plan.tiles,
-        plan.shared_bytes,
+        flops * tiling.tiles,
+        fetched * tiling.tiles,
+        tiling.shared_bytes,
         seconds(cycles),
     )
 
@@ -74,5 +74,5 @@ def ranked(
     spec: ConvSpec, time_axis: int | None, may_alias: bool, multiprocessors: int
 ) -> tuple[Tiling, ...]:
     """Every tiling, from the fastest by the model."""
-    allowed = (t for t in tiling.tilings(spec, time_axis) if may_alias or not t.config.aliased)
+    allowed = (t for t in tilings(spec, time_axis) if may_alias or not t.config.aliased)
     return tuple(sorted(allowed, key=lambda each: forward(each, 0, multiprocessors).seconds))

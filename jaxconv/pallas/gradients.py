@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxconv.numerics import rounding
 from jaxconv.pallas import conv, operands, weight_tiling
-from jaxconv.pallas.hopper import count, round_up
+from jaxconv.pallas.hopper import cdiv, round_up
 from jaxconv.pallas.target import Target
 from jaxconv.pallas.weight_tiling import TILE_CHANNELS, WeightTiling
 from jaxconv.spec import formats
@@ -78,7 +78,7 @@ def _images(volume: jax.Array, strides: Sequence[int]) -> jax.Array:
     items, frames, *plane, channels = volume.shape
     sizes = (*map(round_up, plane, strides), round_up(channels, TILE_CHANNELS))
     volume = operands.padded_to(volume, (items, frames, *sizes))
-    height, width = map(count, plane, strides)
+    height, width = map(cdiv, plane, strides)
     phased = volume.reshape(items * frames, height, strides[0], width, strides[1], -1)
     phased = phased.transpose(2, 4, 0, 1, 3, 5)
     return phased.reshape(-1, height, width, sizes[-1] // TILE_CHANNELS, TILE_CHANNELS)

@@ -14,10 +14,10 @@ CONSUMER_REGISTERS, PRODUCER_REGISTERS = 232, 40
 MOST_ACCUMULATOR_REGISTERS = 192
 
 
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
-def count(size: int, block: int) -> int:
-    """How many blocks cover a size."""
+def cdiv(size: int, block: int) -> int:
+    """How many blocks cover a size. It is `pl.cdiv`, without the slow import of Pallas."""
     return -(-size // block)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return cdiv(value, multiple) * multiple

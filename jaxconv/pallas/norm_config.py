@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jaxconv.pallas.hopper import count
+from jaxconv.pallas.hopper import cdiv
 
 # 64 rows of this many channels, twice over, fit in shared memory in any types.
 _WIDEST_NARROW_ROW = 384
@@ -21,8 +21,8 @@ class NormConfig:
 
 def choose_norm_config(channels: int) -> NormConfig:
     if channels > _WIDEST_NARROW_ROW:
-        return NormConfig(True, 8 if channels <= 2048 else 2, 256, count(channels, 256))
+        return NormConfig(True, 8 if channels <= 2048 else 2, 256, cdiv(channels, 256))
     # Mosaic turns a store that looks contiguous into a flat copy, which is not clipped at the end
     # of the array. A store of fewer channels than y has never looks contiguous.
     width = 16 if channels == 32 else 32
-    return NormConfig(False, 64, width, count(channels, width))
+    return NormConfig(False, 64, width, cdiv(channels, width))

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxconv.pallas import hopper
-from jaxconv.pallas.hopper import CONSUMERS, WGMMA_ROWS, count, round_up
+from jaxconv.pallas.hopper import CONSUMERS, WGMMA_ROWS, cdiv, round_up
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec
 
@@ -65,7 +65,7 @@ class TileConfig:
 
     @property
     def wgmma_channels(self) -> int:
-        return self.out_channels // count(self.out_channels, hopper.WGMMA_MOST_COLUMNS)
+        return self.out_channels // cdiv(self.out_channels, hopper.WGMMA_MOST_COLUMNS)
 
     @property
     def piece(self) -> tuple[int, int, int]:
@@ -157,7 +157,7 @@ class Tiling:
     def step_grid(self) -> tuple[int, int, int, int]:
         """The order of every sum, outermost first: D tap, W tap, block of channels, H tap."""
         depth, height, width, channels, _ = self.spec.geometry.w_shape
-        return depth, width, count(channels, self.in_channels), height
+        return depth, width, cdiv(channels, self.in_channels), height
 
     @property
     def steps(self) -> int:
@@ -171,11 +171,11 @@ class Tiling:
     def pixel_grid(self) -> tuple[int, int, int, int]:
         """Items, rows, columns and then frames, so that a frame is still in L2 for the next."""
         items, frames, height, width, _ = self.spec.geometry.y_shape
-        return items, count(height, self.config.rows), count(width, self.config.columns), frames
+        return items, cdiv(height, self.config.rows), cdiv(width, self.config.columns), frames
 
     @property
     def channel_tiles(self) -> int:
-        return count(self.spec.geometry.out_channels, self.config.out_channels)
+        return cdiv(self.spec.geometry.out_channels, self.config.out_channels)
 
     @property
     def tiles(self) -> int:
@@ -251,7 +251,7 @@ def tilings(spec: ConvSpec, time_axis: int | None) -> list[Tiling]:
     channels = round_up(spec.geometry.out_channels, PIECE_CHANNELS)
     widths = [width for width in (32, 64, 96, 128, 192, 256) if width <= channels]
     if spec.norm:  # Its tile has all the channels.
-        widths = [round_up(channels, PIECE_CHANNELS * count(channels, hopper.WGMMA_MOST_COLUMNS))]
+        widths = [round_up(channels, PIECE_CHANNELS * cdiv(channels, hopper.WGMMA_MOST_COLUMNS))]
     shapes = [
         (pixels // columns, columns)
         for pixels in (64, 128, 256, 512)

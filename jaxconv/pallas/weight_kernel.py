@@ -37,7 +37,7 @@ class _Block:
 
     @property
     def _longest_run(self) -> int:
-        return hopper.count(self.tiling.steps, self.tiling.splits)
+        return hopper.cdiv(self.tiling.steps, self.tiling.splits)
 
     @property
     def steps(self) -> jax.Array:

@@ -6,7 +6,7 @@ import itertools
 import math
 
 from jaxconv.pallas import cost, hopper
-from jaxconv.pallas.hopper import CONSUMERS, WGMMA_ROWS, count
+from jaxconv.pallas.hopper import CONSUMERS, WGMMA_ROWS, cdiv
 from jaxconv.spec.geometry import Geometry
 from jaxconv.spec.plan import Cost
 
@@ -61,13 +61,13 @@ class WeightTiling:
     @property
     def weight_grid(self) -> tuple[int, ...]:
         sizes = (1, self.shared_taps, 1, self.in_channels, self.out_channels)
-        return tuple(map(count, self.geometry.w_shape, sizes))
+        return tuple(map(cdiv, self.geometry.w_shape, sizes))
 
     @property
     def pixel_grid(self) -> tuple[int, int, int, int]:
         """As in the forward kernel, frames come last."""
         items, frames, height, width, _ = self.geometry.y_shape
-        return items, count(height, self.rows), count(width, self.strips * TILE_PIXELS), frames
+        return items, cdiv(height, self.rows), cdiv(width, self.strips * TILE_PIXELS), frames
 
     @property
     def steps(self) -> int:
@@ -81,8 +81,8 @@ class WeightTiling:
         return depth, height * self.shared_taps, width, *channels
 
     def _critical_steps(self, splits: int) -> int:
-        waves = count(splits * math.prod(self.weight_grid), self.multiprocessors)
-        return waves * (count(self.steps, splits) + _BLOCK_OVERHEAD_STEPS)
+        waves = cdiv(splits * math.prod(self.weight_grid), self.multiprocessors)
+        return waves * (cdiv(self.steps, splits) + _BLOCK_OVERHEAD_STEPS)
 
     @functools.cached_property
     def splits(self) -> int:

@@ -69,7 +69,7 @@ class Loop:
             for label, mesh_axes, size in spec.across.uneven
         }
 
-        def no_terms(box: Box, scratch: Any) -> tuple[jax.Array, Any]:
+        def no_terms(scratch: Any) -> tuple[jax.Array, Any]:
             return jnp.zeros(shape, spec.epilogue_dtype), scratch
 
         def all_terms(box: Box, scratch: Any) -> tuple[jax.Array, Any]:
@@ -88,13 +88,11 @@ class Loop:
         def one_tile(box: Box, state: tuple[list[jax.Array], Any]) -> tuple[list[jax.Array], Any]:
             ys, scratch = state
             if x is None or w is None or problem.terms == 0:
-                total, scratch = no_terms(box, scratch)
+                total, scratch = no_terms(scratch)
             elif skip is None:
                 total, scratch = all_terms(box, scratch)
             else:
-                total, scratch = lax.cond(
-                    skip, lambda s: no_terms(box, s), lambda s: all_terms(box, s), scratch
-                )
+                total, scratch = lax.cond(skip, no_terms, lambda s: all_terms(box, s), scratch)
             # The barrier keeps XLA from merging the epilogue into the sum, and moving a rounding.
             parts = finish(lax.optimization_barrier(total), box)
             pairs = zip(ys, parts, strict=True)

@@ -1,1 +1,1 @@
-"""`jaxconv sweep`: a config becomes cases, which are run and recorded."""
+"""The commands. A config becomes cases, which are checked, timed, tuned or written out."""

@@ -16,6 +16,8 @@ from jaxconv.sweep.case import Arrays, Case
 from jaxconv.sweep.causal_case import CausalCase
 from jaxconv.sweep.conv_case import ConvCase
 from jaxconv.sweep.norm_case import NormCase
+from jaxconv.sweep.transposed_case import TransposedCase
+from jaxconv.testing import interpret_pallas
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,9 +58,9 @@ def spec_of(case: Any) -> Any:
 
 
 def why_not_tuned(case: Case) -> str | None:
-    if not isinstance(case, ConvCase | NormCase) or getattr(case, "OP", "") == "conv_transpose":
+    if not isinstance(case, ConvCase | NormCase) or isinstance(case, TransposedCase):
         return "only convolutions, streams and norms are tuned"
-    with jaxconv.testing.interpret_pallas():  # Whether there is a GPU is asked elsewhere.
+    with interpret_pallas():  # Whether there is a GPU is asked elsewhere.
         return case.why_unsupported("pallas")
 
 

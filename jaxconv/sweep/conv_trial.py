@@ -56,50 +56,58 @@ class ConvTrial(Trial):
         tolerances = None if exact else bounds.gradient_bounds(problem, wide)
         return problem.scatter(rows), problem.gradients(wide), tolerances
 
-    def _check_fused(self, name: str, kind: str, y: np.ndarray, report: ValidationReport) -> None:
+    def _check_fused(
+        self, name: str, implementation: str, y: np.ndarray, report: ValidationReport
+    ) -> None:
         """The implementation's own bare sums, then steps 4, 5, 7 and 8 one by one in NumPy."""
         numerics = self.spec.numerics
         if self.spec.activation or self.spec.norm:
-            y = self._without_step_six(kind)
+            y = self._without_step_six(implementation)
         bare = numerics.unrounded(formats.widened(numerics.accumulator))
         if numerics.accumulate != "exact":  # There, step 4 is the sum's own rounding.
             bare = dataclasses.replace(bare, round_sum=None)
         operands = {key: self.arrays[key] for key in ("x", "w")}
-        sums = self._call(kind, operands, numerics=bare, activation=None)
+        sums = self._call(implementation, operands, numerics=bare, activation=None)
         problem = self.problem.without_step_six()
         expected = problem.result(rounding.round_to(problem.gather(sums), numerics.round_sum))
         report.check_bitwise(name, problem.gather(y), expected, allow_all_zero=True)
 
-    def _without_step_six(self, kind: str) -> np.ndarray:
+    def _without_step_six(self, implementation: str) -> np.ndarray:
         arrays = {key: array for key, array in self.arrays.items() if key != "gamma"}
-        return self._call(kind, arrays, activation=None)
+        return self._call(implementation, arrays, activation=None)
 
-    def _check_prenorm(self, name: str, kind: str, y: np.ndarray, report: ValidationReport) -> None:
-        result, prenorm = self._call(kind, self.arrays, return_prenorm=True)
+    def _check_prenorm(
+        self, name: str, implementation: str, y: np.ndarray, report: ValidationReport
+    ) -> None:
+        result, prenorm = self._call(implementation, self.arrays, return_prenorm=True)
         self._compare(f"{name}, result", self._compared(result), *self._expected, report)
         problem = self.problem.without_step_six()
         bound = bounds.forward_bound(problem)
         self._compare(name, problem.gather(prenorm), problem.result(), bound, report)
 
-    def _check_whole(self, name: str, kind: str, y: np.ndarray, report: ValidationReport) -> None:
+    def _check_whole(
+        self, name: str, implementation: str, y: np.ndarray, report: ValidationReport
+    ) -> None:
         """A stream's chunks against one call on all of it."""
-        whole = self._call(kind, self.arrays, chunks=None)
-        if self.spec.numerics.has_one_sum or kind == "pallas":
+        whole = self._call(implementation, self.arrays, chunks=None)
+        if self.spec.numerics.has_one_sum or implementation == "pallas":
             report.check_bitwise(name, y, whole, allow_all_zero=True)
         else:
             self._compare(name, self._compared(whole), *self._expected, report)
 
-    def _check_batch(self, name: str, kind: str, y: np.ndarray, report: ValidationReport) -> None:
+    def _check_batch(
+        self, name: str, implementation: str, y: np.ndarray, report: ValidationReport
+    ) -> None:
         numerics = self.spec.numerics
         if numerics.rounding == "stochastic":  # An item's random bits depend on its place.
             numerics = dataclasses.replace(numerics, rounding="nearest")
-            y = self._call(kind, self.arrays, numerics=numerics)
+            y = self._call(implementation, self.arrays, numerics=numerics)
         for item in range(self.case.batch):
             single = {
                 key: array[item : item + 1] if key in ("x", "residual") else array
                 for key, array in self.arrays.items()
             }
-            alone = self._call(kind, single, numerics=numerics)
+            alone = self._call(implementation, single, numerics=numerics)
             atol = None if self.spec.is_bitwise else self._batch_tolerance(rounding.widen(alone))
             self._compare(f"{name} item {item}", y[item : item + 1], alone, atol, report)
 

@@ -34,8 +34,10 @@ class NormTrial(Trial):
         tolerances = bounds.norm_gradient_bounds(self.problem, rows)
         return cotangent, self.problem.gradients(rows), tolerances
 
-    def _check_fused(self, name: str, kind: str, y: np.ndarray, report: ValidationReport) -> None:
+    def _check_fused(
+        self, name: str, implementation: str, y: np.ndarray, report: ValidationReport
+    ) -> None:
         """The implementation's own unrounded result, then the store in NumPy."""
-        wide = self._call(kind, self.arrays, out_dtype=self.spec.epilogue_dtype)
+        wide = self._call(implementation, self.arrays, out_dtype=self.spec.epilogue_dtype)
         expected = rounding.store(wide, self.spec.out_dtype)
         report.check_bitwise(name, y, expected, allow_all_zero=True)

@@ -130,13 +130,21 @@ class Trial(abc.ABC):
     def _check_forward(self, name: str, _: str, y: np.ndarray, report: ValidationReport) -> None:
         self._compare(name, self._compared(y), *self._expected, report)
 
-    def _check_gradients(self, name: str, kind: str, _: Any, report: ValidationReport) -> None:
+    def _check_gradients(
+        self, name: str, implementation: str, _: Any, report: ValidationReport
+    ) -> None:
         cotangent, expected, bounds = self._expected_gradients
-        for key, actual in self.case.gradient_function(kind)(self.arrays, cotangent).items():
+        for key, actual in self.case.gradient_function(implementation)(
+            self.arrays, cotangent
+        ).items():
             actual = np.asarray(actual)
             self.digests[f"gradient of {key}"] = digests.of(actual)
             self._compare(f"{name} of {key}", actual, expected[key], bounds and bounds[key], report)
 
-    def _check_repeat(self, name: str, kind: str, y: np.ndarray, report: ValidationReport) -> None:
+    def _check_repeat(
+        self, name: str, implementation: str, y: np.ndarray, report: ValidationReport
+    ) -> None:
         for _ in range(2):
-            report.check_bitwise(name, self._call(kind, self.arrays), y, allow_all_zero=True)
+            report.check_bitwise(
+                name, self._call(implementation, self.arrays), y, allow_all_zero=True
+            )

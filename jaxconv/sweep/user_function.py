@@ -37,6 +37,7 @@ def load(name: str) -> Callable[..., Any]:
 
 
 def check_loads(name: str) -> None:
+    """For a child process, which could not send the function back."""
     load(name)
 
 

@@ -46,9 +46,8 @@ def rms_norm_error_bound(x: Any, gamma: Any, **options: Any) -> np.ndarray:
 
 def _after_store(error: np.ndarray, value: np.ndarray, numerics: Numerics) -> np.ndarray:
     """Steps 7 and 8. It is zero where an operand is inf or NaN, as the result has no neighbours."""
-    if (
-        numerics.rounding == "stochastic"
-    ):  # A kernel with other random bits may round the other way.
+    # A kernel with other random bits may round the other way.
+    if numerics.rounding == "stochastic":
         error = after_rounding(error, value, numerics.round_result or numerics.out_dtype)
     error = after_rounding(error, value, numerics.round_result)
     error = after_rounding(error, value, numerics.out_dtype)

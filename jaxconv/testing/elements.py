@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from jax import lax
 
-type Verdict = tuple[Any, Any]  # Which elements are wrong, and a size by which to rank them.
+type Judgement = tuple[Any, Any]  # Which elements are wrong, and a size by which to rank them.
 
 
 def is_float(dtype: Any) -> bool:
@@ -76,7 +76,7 @@ def _unless_nonfinite(right: Any, actual: Any, expected: Any, allow_nonfinite: b
     return right | (same[0] & same[-1])
 
 
-def by_tolerance(actual: Any, expected: Any, rtol: Any, atol: Any, *, nonfinite: bool) -> Verdict:
+def by_tolerance(actual: Any, expected: Any, rtol: Any, atol: Any, *, nonfinite: bool) -> Judgement:
     xp, error = actual.__array_namespace__(), distance(actual, expected)
     allowed = widen(atol) + widen(rtol) * xp.abs(widen(expected))
     right = error <= allowed
@@ -85,12 +85,12 @@ def by_tolerance(actual: Any, expected: Any, rtol: Any, atol: Any, *, nonfinite:
     return ~_unless_nonfinite(right, actual, expected, nonfinite), error
 
 
-def by_ulps(actual: Any, expected: Any, most: Any, *, nonfinite: bool) -> Verdict:
+def by_ulps(actual: Any, expected: Any, most: Any, *, nonfinite: bool) -> Judgement:
     right = _unless_nonfinite(ulps(actual, expected) <= most, actual, expected, nonfinite)
     return ~right, distance(actual, expected)
 
 
-def by_bits(actual: Any, expected: Any) -> Verdict:
+def by_bits(actual: Any, expected: Any) -> Judgement:
     if isinstance(actual, np.ndarray):
         raw = f"V{actual.dtype.itemsize}"
         return actual.view(raw) != expected.view(raw), distance(actual, expected)

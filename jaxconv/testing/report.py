@@ -242,7 +242,7 @@ def _squares(actual: Any, expected: Any, scale: Any) -> tuple[Any, Any]:
 
 
 @functools.cache  # One function for each kind of check, so that JAX compiles it once.
-def _summariser(judge: Callable[..., elements.Verdict], **options: bool) -> Callable[..., Any]:
+def _summariser(judge: Callable[..., elements.Judgement], **options: bool) -> Callable[..., Any]:
     def summary(actual: Any, expected: Any, *limits: Any) -> Any:
         """The count of wrong elements, whether any is not zero, and the worst few."""
         xp = actual.__array_namespace__()

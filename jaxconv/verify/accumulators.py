@@ -49,7 +49,8 @@ def hypotheses(subject: Subject) -> Iterator[Hypothesis]:
         sums = rounding.round_to(sums, subject.numerics.round_sum) - start
         return subject.finished(sums, picks)
 
-    for run in dict.fromkeys(min(each, channels) for each in (1, channels, 32, 64)[: taps**2]):
+    runs = (1, channels, 32, 64) if taps > 1 else (1,)  # With one tap, all give the same order.
+    for run in dict.fromkeys(min(each, channels) for each in runs):
         blocks = dict.fromkeys((1, 4, 8, 16, 32, 64, taps if run == 1 else run))
         for block, dtype, fused, bias_first in itertools.product(
             (block for block in blocks if block < channels * taps),

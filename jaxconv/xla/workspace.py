@@ -23,14 +23,10 @@ def tile_bytes(geometry: Geometry, tile: Sequence[int], method: Method) -> int:
     It assumes the costliest layout and epilogue, so that neither changes the tiles, or the bits.
     """
     part = tiles.tile_geometry(geometry, tile[:-1]).replace(out_channels=tile[-1])
-    positions = (
-        part.batch
-        * math.prod(
-            max(
-                inner.padded, outer.size if outputs == outer.out else 0
-            )  # A crop reads it all first.
-            for inner, outer, outputs in zip(part.axes, geometry.axes, tile[1:-1], strict=True)
-        )
+    # An axis that is cropped, and not cut into tiles, is first read whole.
+    positions = part.batch * math.prod(
+        max(inner.padded, outer.size if outputs == outer.out else 0)
+        for inner, outer, outputs in zip(part.axes, geometry.axes, tile[1:-1], strict=True)
     )
     elements = (
         3 * positions * part.in_channels
