@@ -43,7 +43,7 @@ PASSED = {"status": "pass", "seconds": 1.0, "peer_seconds": {"xla": 3.0, "lax": 
 
 class TuneTest(commands.TestCase):
     def tune(self, text, *flags):
-        self.enter_context(mock.patch("jaxconv.sweep.sweep_command.torch_python", lambda _: None))
+        self.enter_context(mock.patch("jaxconv.sweep.timing_flags.torch_python", lambda _: None))
         return self.run_cli("tune", self.write(text), f"--out={self.out}", "--interpret", *flags)
 
     def plant(self, fault):

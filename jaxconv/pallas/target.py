@@ -79,3 +79,8 @@ def default_platform() -> str:
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
     return platform_of(device)
+
+
+def default_target() -> Target:
+    """That of a call made here and now."""
+    return target_for(default_platform(), current_interpreter.value)

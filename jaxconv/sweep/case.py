@@ -189,10 +189,14 @@ class Case(abc.ABC):
         del fields["implementations"]
         return fields
 
+    def _is_default(self, key: str) -> bool:
+        return getattr(self, key) == self.__dataclass_fields__[key].default
+
     def digest(self) -> str:
         """Leaves out defaults, so that adding a key to jaxconv does not orphan stored results."""
-        defaults = {field.name: field.default for field in dataclasses.fields(self)}
-        given = {key: value for key, value in self.definition().items() if value != defaults[key]}
+        given = {
+            key: value for key, value in self.definition().items() if not self._is_default(key)
+        }
         return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -94,9 +94,8 @@ class ContractionCase(SumCase):
         return ContractionSubject(arrays, self.options | {"subscripts": self.subscripts}, output)
 
     def essential_keywords(self) -> list[str]:
-        defaults = {field.name: field.default for field in dataclasses.fields(self)}
         keys = [key for key in (*_OPTIONS, "alpha", "beta") if key != "workspace_limit"]
-        return [*list(self.shapes())[2:], *(k for k in keys if getattr(self, k) != defaults[k])]
+        return [*list(self.shapes())[2:], *(k for k in keys if not self._is_default(k))]
 
     def function(self, implementation: str, **changes: Any) -> Callable[[Arrays], Any]:
         options = self.options | changes

@@ -81,8 +81,7 @@ class NormCase(Case):
         return arrays
 
     def essential_keywords(self) -> list[str]:
-        defaults = {field.name: field.default for field in dataclasses.fields(self)}
-        return [key for key in _OPTIONS if getattr(self, key) != defaults[key]]
+        return [key for key in _OPTIONS if not self._is_default(key)]
 
     def unchecked(self, implementation: str) -> dict[str, str]:
         reasons = super().unchecked(implementation)
@@ -101,5 +100,5 @@ class NormCase(Case):
     def why_unsupported(self, implementation: str) -> str | None:
         if user_function.is_named(implementation):
             return super().why_unsupported(implementation)
-        here = target.target_for(target.default_platform(), target.current_interpreter.value)
+        here = target.default_target()
         return NORM_IMPLEMENTATIONS[implementation].why_unsupported(self.spec(), here)

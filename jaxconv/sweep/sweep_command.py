@@ -1,7 +1,6 @@
 """`jaxconv sweep` and `jaxconv digests`."""
 
 import dataclasses
-import importlib.util
 import pathlib
 import sys
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from typing import Any
 
 from absl import flags
 
-from jaxconv.sweep import config, digests, results, runner, table, user_function
+from jaxconv.sweep import config, digests, results, runner, table, timing_flags, user_function
 from jaxconv.sweep.case import Case
 from jaxconv.sweep.config import ConfigError
 from jaxconv.sweep.worker import Worker, WorkerDied
@@ -21,7 +20,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("out", None, "Write a JSON Lines record here as each case ends.", **here)
     flags.DEFINE_bool("resume", False, "Skip the cases that --out already has.", **here)
     flags.DEFINE_bool("benchmark", False, "Also time each case, beside lax and PyTorch.", **here)
-    define_timing_flags(values)
+    timing_flags.define(values)
     flags.DEFINE_string("digests", None, "Require the digests in this file.", **here)
     flags.DEFINE_string("write_digests", None, "Write the outputs' digests here.", **here)
     flags.DEFINE_list(
@@ -29,24 +28,6 @@ def define_flags(values: flags.FlagValues) -> None:
     )
     flags.DEFINE_bool("skip_unsupported", False, "Go on past such imported problems.", **here)
     flags.DEFINE_string("plot", None, "Draw --benchmark's ratios in this image file.", **here)
-
-
-def define_timing_flags(values: flags.FlagValues) -> None:
-    here: Any = {"flag_values": values}
-    flags.DEFINE_integer("rounds", 7, "Timed turns for each contender.", lower_bound=1, **here)
-    flags.DEFINE_string(
-        "torch_python", None, "A Python that has PyTorch. By default this one, if it does.", **here
-    )
-
-
-def torch_python(options: flags.FlagValues) -> str | None:
-    python = options.torch_python or (sys.executable if importlib.util.find_spec("torch") else None)
-    if python is None:
-        print(
-            "PyTorch is not installed here; --torch_python names a Python that has it.",
-            file=sys.stderr,
-        )
-    return python
 
 
 def _cases(name: str, options: flags.FlagValues) -> list[Case]:
@@ -71,7 +52,7 @@ def _settings(options: flags.FlagValues) -> runner.Settings:
     if options.plot:
         with config.located(f"--plot={options.plot}"):
             plots.check(pathlib.Path(options.plot))
-    return runner.Settings(options.rounds, torch_python(options))
+    return runner.Settings(options.rounds, timing_flags.torch_python(options))
 
 
 def write_oracle_digests(name: str, options: flags.FlagValues) -> int:
@@ -138,9 +119,7 @@ def _records(
     try:
         environment = worker.call(runner.environment, settings)
     except OSError as error:
-        raise ConfigError(
-            f"--torch_python={settings.torch_python} cannot run PyTorch: {error}"
-        ) from None
+        raise timing_flags.torch_failed(settings.torch_python, error) from None
     named = {name for case in cases for name in case.implementations}
     for name in sorted(filter(user_function.is_named, named)):
         try:

@@ -12,8 +12,6 @@ and 2 if the config or the command line is wrong, or there is no Hopper GPU.
 
 import math
 import os
-import pathlib
-import re
 import sys
 import time
 from collections.abc import Iterator
@@ -25,9 +23,10 @@ from absl import flags
 from jaxconv.pallas import records
 from jaxconv.pallas.records import Record
 from jaxconv.pallas.target import Target
-from jaxconv.sweep import candidates, config, sweep_command, tune_table, tuner
+from jaxconv.sweep import candidates, config, timing_flags, tune_table, tuner
 from jaxconv.sweep.candidates import Candidate
 from jaxconv.sweep.config import ConfigError
+from jaxconv.sweep.tune_file import RecordFile
 from jaxconv.sweep.worker import Worker, WorkerDied, WorkerHung
 
 _FOR_TIMING = ("out", "budget", "rounds", "torch_python", "interpret")
@@ -39,7 +38,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("budget", 300, "Start nothing after these seconds.", lower_bound=1, **here)
     flags.DEFINE_integer("timeout", 120, "Seconds for one candidate.", lower_bound=1, **here)
     flags.DEFINE_integer("candidates", 6, "Most configs for one case.", lower_bound=1, **here)
-    sweep_command.define_timing_flags(values)
+    timing_flags.define(values)
     flags.DEFINE_bool("compile_only", False, "Compile for an H100, and run nothing.", **here)
     flags.DEFINE_alias("compile-only", "compile_only", **here)
     flags.DEFINE_bool("interpret", False, "Rehearse on a CPU. No call uses the records.", **here)
@@ -90,38 +89,6 @@ def _compile(cases: list[tuple[Any, float]], options: flags.FlagValues, worker: 
     return int(failures > 0 or not cases)
 
 
-class _RecordFile:
-    def __init__(self, given: str | None, device: str) -> None:
-        slug = re.sub(r"\W+", "_", f"{device} jax {jax.__version__}")
-        name = f"{slug}_kernel_{records.KERNEL_VERSION}.jsonl"
-        self.path = pathlib.Path(given) if given else records.user_folder() / name
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open("ab+") as file:
-                found, faults = records.read(self.path)
-                file.seek(0)
-                content = file.read()
-                if (
-                    faults
-                    and not found
-                    and f'{{"format": "{records.FORMAT}"'.encode() not in content
-                ):
-                    raise ConfigError(f"{self.path} is not a tuning record; name another file.")
-                file.write(b"\n" * (content[-1:] not in (b"", b"\n")))
-        except OSError as error:
-            raise ConfigError(f"{self.path} cannot be used ({error}); pass --out.") from None
-        for fault in faults:
-            print(f"Ignoring part of {self.path}: {fault}.", file=sys.stderr)
-        current = (each for each in found if each.device == device and each.is_current)
-        self.latest = {(each.problem, each.config): each for each in current}
-
-    def append(self, record: Record) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(record.line())
-            file.flush()
-            os.fsync(file.fileno())
-
-
 def _attempt(candidate: Candidate, settings: Any, timeout: int, worker: Worker) -> dict[str, Any]:
     try:
         fields = worker.call(tuner.attempt, candidate, settings, timeout=timeout)
@@ -152,7 +119,7 @@ def _within_budget(
 
 
 def _tune(cases: list[tuple[Any, float]], options: flags.FlagValues, worker: Worker) -> int:
-    python = sweep_command.torch_python(options)
+    python = timing_flags.torch_python(options)
     settings = tuner.Settings(options.rounds, python, interprets=options.interpret)
     try:
         here = worker.call(tuner.find_target, settings)
@@ -161,9 +128,9 @@ def _tune(cases: list[tuple[Any, float]], options: flags.FlagValues, worker: Wor
             f"`tune` needs a Hopper GPU, and JAX's device is {error}; pass --compile_only."
         ) from None
     except OSError as error:
-        raise ConfigError(f"--torch_python={python} cannot run PyTorch: {error}") from None
+        raise timing_flags.torch_failed(python, error) from None
     device = str(here.device_kind)
-    file, results = _RecordFile(options.out, device), []
+    file, results = RecordFile(options.out, device), []
     print(f"Tuning on {device}, into {file.path}", file=sys.stderr)
     for candidate in _within_budget(cases, here, options):
         print(f"{candidate.case.name}, {candidate.label}: ", end="", file=sys.stderr, flush=True)

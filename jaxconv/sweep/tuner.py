@@ -31,7 +31,7 @@ def find_target(settings: Settings) -> target.Target:
     """Raises ValueError if the kernels cannot run here."""
     runner.torch_of(settings)
     with _simulator(settings):
-        here = target.target_for(target.default_platform(), target.current_interpreter.value)
+        here = target.default_target()
     if settings.interprets:
         return dataclasses.replace(here, interpreter=None, device_kind=INTERPRETER)
     if here.why_not_hopper():
