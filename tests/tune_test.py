@@ -98,8 +98,21 @@ class TuneTest(commands.TestCase):
             status, printed = self.tune(CASE, "--candidates=4")
         found, faults = records.read(self.out)
         self.assertEqual([each.status for each in found], ["error", "timeout", "pass", "pass"])
-        self.assertEqual((status, faults), (1, ["line 4 is damaged"]))
+        self.assertEqual((status, len(faults)), (1, 1))
+        self.assertStartsWith(faults[0], "line 4 is not JSON (Unterminated string")
         self.assertIn("2.00x lax", printed)
+
+    @parameterized.parameters(
+        ({"status": "fail", "message": "ruled out"}, 1, "FAIL ruled out"),
+        ({"peer_seconds": {}}, 0, "line 1 has peer_seconds={}"),
+    )
+    def test_a_second_run_reads_an_edited_record(self, changes, expected, message):
+        with mock.patch.object(tuner, "attempt", return_value=PASSED):
+            self.tune(CASE, "--candidates=1")
+            self.out.write_text(json.dumps(self.records()[0] | changes))
+            status, printed = self.tune(CASE, "--candidates=1")
+        self.assertEqual(status, expected)
+        self.assertIn(message, printed)
 
     def test_the_budget_goes_to_the_largest_share_first(self):
         text = (
@@ -220,9 +233,15 @@ class DispatchTest(commands.TestCase):
     @parameterized.parameters(
         ({"jax": "0.1"}, "for JAX 0.1"),
         ({"kernel_version": 0}, "kernel version 0"),
-        ({"version": 2}, "not version 1"),
+        ({"version": 2}, "line 1 has version=2, not 1"),
+        ({"version": "1"}, "line 1 has version='1', not 1"),
+        ({"kernel_version": "1"}, "kernel_version='1', not an integer"),
+        ({"status": "Pass"}, "status='Pass', not one of pass,"),
+        ({"seconds": float("nan")}, "seconds=nan, not a positive number"),
+        ({"peer_seconds": {"xla": 1}}, "not each peer's seconds"),
+        ({"beats_XLA": True}, "unknown key 'beats_XLA'"),
         *(
-            ({key: value}, "line 1 is damaged")
+            ({key: value}, f"line 1 has {key}=")
             for key in ("seconds", "config", "peer_seconds", "problem", "status")
             for value in ([], {"a": []})
         ),
@@ -230,6 +249,30 @@ class DispatchTest(commands.TestCase):
     def test_stale_and_damaged_records_are_ignored_with_a_warning(self, changes, message):
         self.save(changes)
         with self.assertWarnsRegex(records.TuningWarning, message):
+            self.assertEqual(self.chosen(), "xla")
+
+    @parameterized.parameters(
+        (json.dumps(STORED).encode("utf-16"), "line 1 is not UTF-8"),
+        (json.dumps([STORED]).encode(), "line 1 is not a JSON object but [{"),
+        (b"// exported", "line 1 is not JSON (Expecting value: column 1, '// exported')"),
+        (json.dumps(STORED).replace('"name": "small",', "").encode(), "lacks the key 'name'"),
+    )
+    def test_a_line_that_is_no_record_says_why(self, content, message):
+        self.out.write_bytes(content)
+        found, (fault,) = records.read(self.out)
+        self.assertEmpty(found)
+        self.assertIn(message, fault)
+
+    def test_a_file_that_another_program_saved_is_read_alike(self):
+        with_points = {key: float(value) for key, value in STORED["config"].items()}
+        self.save({"config": with_points})
+        self.out.write_bytes(b"\xef\xbb\xbf" + self.out.read_bytes().replace(b"\n", b"\r\n\r\n"))
+        self.assertEqual(self.chosen(), "pallas")
+
+    def test_a_file_in_place_of_the_folder_gets_a_warning(self):
+        self.save({})
+        os.environ["JAXCONV_TUNING_DIR"] = str(self.out)
+        with self.assertWarnsRegex(records.TuningWarning, "JAXCONV_TUNING_DIR=.* is not a folder"):
             self.assertEqual(self.chosen(), "xla")
 
     def test_version_one_opens_whole(self):

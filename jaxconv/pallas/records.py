@@ -1,5 +1,6 @@
 """Tuning records: what `jaxconv tune` found on a GPU, and what a call takes from them."""
 
+import codecs
 import dataclasses
 import functools
 import json
@@ -20,6 +21,7 @@ FORMAT, FORMAT_VERSION = "jaxconv-tuning", 1
 KERNEL_VERSION = 1
 STATUSES = ("pass", "fail", "error", "timeout")
 SHIPPED = pathlib.Path(__file__).with_name("tuning")
+_FOLDER_VARIABLE = "JAXCONV_TUNING_DIR"
 
 
 class TuningWarning(UserWarning):
@@ -83,49 +85,84 @@ def _activation(spec: ConvSpec | RmsNormSpec) -> str | None:
 
 
 def user_folder() -> pathlib.Path:
-    if folder := os.environ.get("JAXCONV_TUNING_DIR"):
+    if folder := os.environ.get(_FOLDER_VARIABLE):
         return pathlib.Path(folder)
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return pathlib.Path(cache, "jaxconv", "tuning")
 
 
+def _is_whole_number(value: Any) -> bool:
+    return isinstance(value, int | float) and value.is_integer()
+
+
+def _is_seconds(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < math.inf
+
+
+def _is_config(value: Any) -> bool:
+    has_keys = isinstance(value, dict) and value.keys() == TileConfig.__dataclass_fields__.keys()
+    return has_keys and all(map(_is_whole_number, value.values()))
+
+
+def _check_values(fields: dict[str, Any]) -> None:
+    def require(key: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise ValueError(f"has {key}={fields[key]!r:.200}, not {wanted}")
+
+    for key in ("device", "jax", "name", "problem"):
+        require(key, isinstance(fields[key], str), "text")
+    require("kernel_version", _is_whole_number(fields["kernel_version"]), "an integer")
+    require("status", fields["status"] in STATUSES, f"one of {', '.join(STATUSES)}")
+    require("beats_xla", isinstance(fields["beats_xla"], bool), "true or false")
+    config, peers = fields["config"], fields["peer_seconds"]
+    keys = ", ".join(TileConfig.__dataclass_fields__)
+    require("config", config is None or _is_config(config), f"null or an object of {keys}")
+    if fields["status"] == "pass":
+        require("seconds", _is_seconds(fields["seconds"]), "a positive number")
+        are_times = isinstance(peers, dict) and all(map(_is_seconds, peers.values()))
+        require("peer_seconds", are_times and not peers.keys() <= {"xla"}, "each peer's seconds")
+
+
 def _parse(line: bytes) -> Record:
-    """Raises ValueError, with the reason, for anything but a whole record."""
+    """For anything but a whole record, raises ValueError with what to say of the line."""
     try:
-        fields: Any = json.loads(line)
-        if (fields.pop("format"), version := fields.pop("version")) != (FORMAT, FORMAT_VERSION):
-            raise NotImplementedError(version)
-        config = None if fields["config"] is None else TileConfig(**fields["config"])
-        record = Record(**fields | {"config": config})
-        times: list[Any] = [
-            *record.peer_seconds.values(),
-            *[record.seconds] * (record.status == "pass"),
-        ]
-        is_whole = (
-            record.status in STATUSES
-            and all(isinstance(s, str) for s in (record.device, record.name, record.problem))
-            and all(0 < each < math.inf for each in times)
-            and all(isinstance(each, int) for each in (fields["config"] or {}).values())
-            and isinstance(record.beats_xla, bool)
-        )
-    except NotImplementedError as error:
-        raise ValueError(f"not version {FORMAT_VERSION} of {FORMAT} but {error}") from None
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
-        is_whole = False
-    if not is_whole:
-        raise ValueError("damaged")
-    return record
+        fields = json.loads(line.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ValueError("is not UTF-8 text") from None
+    except (RecursionError, ValueError) as error:
+        reason = str(error)
+        if isinstance(error, json.JSONDecodeError):  # Its own text would say line 1.
+            reason = f"{error.msg}: column {error.colno}, {error.doc[error.pos :][:20]!r}"
+        raise ValueError(f"is not JSON ({reason})") from None
+    if not isinstance(fields, dict):
+        raise ValueError(f"is not a JSON object but {fields!r:.20}")
+    for key, wanted in (("format", FORMAT), ("version", FORMAT_VERSION)):
+        if (value := fields.pop(key, None)) != wanted:
+            raise ValueError(f"has {key}={value!r:.60}, not {wanted!r}")
+    if unknown := fields.keys() - Record.__dataclass_fields__:
+        raise ValueError(f"has the unknown key {min(unknown)!r}")
+    for field in dataclasses.fields(Record):
+        is_required = field.default is field.default_factory is dataclasses.MISSING
+        if is_required and field.name not in fields:
+            raise ValueError(f"lacks the key {field.name!r}")
+    record = Record(**fields)
+    _check_values(vars(record))
+    if fields["config"] is None:
+        return record
+    # Some programs save 8 as 8.0.
+    config: Any = {k: int(v) if isinstance(v, float) else v for k, v in fields["config"].items()}
+    return dataclasses.replace(record, config=TileConfig(**config))
 
 
 def read(path: pathlib.Path) -> tuple[list[Record], list[str]]:
     """The whole records in a file, and what is wrong with its other lines."""
     records, faults = [], []
-    lines = path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines()
+    lines = path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
     for number, line in enumerate(lines, start=1):
         try:
             records += [_parse(line)] if line.strip() else []
         except ValueError as error:
-            faults.append(f"line {number} is {error}")
+            faults.append(f"line {number} {error}")
     return records, faults
 
 
@@ -141,9 +178,10 @@ def _usable(path: pathlib.Path, device: str) -> list[Record]:
             f"{stale[0].kernel_version}, not {jax.__version__} and {KERNEL_VERSION}"
         )
     if faults:
+        shown = "; ".join(faults[:3] + faults[3:][-1:])
         warnings.warn(
-            f"Ignoring tuning records in {path}: {'; '.join(faults[:3] + faults[3:][-1:])}. Remove "
-            "them, and run `jaxconv tune` again.",
+            f"Ignoring tuning records in {path}: {shown}. Correct them, or remove them and run "
+            "`jaxconv tune` again.",
             TuningWarning,
             stacklevel=2,
         )
@@ -153,6 +191,13 @@ def _usable(path: pathlib.Path, device: str) -> list[Record]:
 @functools.cache
 def passed(device: str) -> dict[str, list[Record]]:
     """By problem, fastest first. A user's record of a candidate replaces a shipped one."""
+    if (given := os.environ.get(_FOLDER_VARIABLE)) and not os.path.isdir(given):
+        warnings.warn(
+            f"{_FOLDER_VARIABLE}={given!r} is not a folder, so none of your tuning records are "
+            "used; name the folder that holds them.",
+            TuningWarning,
+            stacklevel=2,
+        )
     latest = {
         (record.problem, record.config): record
         for folder in (SHIPPED, user_folder())

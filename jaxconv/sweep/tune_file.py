@@ -30,12 +30,14 @@ class RecordFile:
                     and not found
                     and f'{{"format": "{records.FORMAT}"'.encode() not in content
                 ):
-                    raise ConfigError(f"{self.path} is not a tuning record; name another file.")
+                    raise ConfigError(
+                        f"{self.path} is not a tuning record ({faults[0]}); name another file."
+                    )
                 file.write(b"\n" * (content[-1:] not in (b"", b"\n")))
         except OSError as error:
             raise ConfigError(f"{self.path} cannot be used ({error}); pass --out.") from None
         for fault in faults:
-            print(f"Ignoring part of {self.path}: {fault}.", file=sys.stderr)
+            print(f"Ignoring part of {self.path}: {fault}. Correct or remove it.", file=sys.stderr)
         current = (each for each in found if each.device == device and each.is_current)
         self.latest = {(each.problem, each.config): each for each in current}
 

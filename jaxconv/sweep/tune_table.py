@@ -21,7 +21,7 @@ def compiled(candidate: Candidate, registers: int, spilled: int, serialised: boo
 
 
 def outcome(record: Record) -> str:
-    if record.seconds is None:
+    if record.status != "pass" or record.seconds is None:
         return f"{record.status.upper()} {record.message}"
     return f"pass, {record.seconds * 1e3:.3f} ms{f' ({record.message})' * bool(record.message)}"
 
