@@ -71,7 +71,9 @@ class ConfigTest(commands.TestCase):
         (CASE + "implementations = ['cudnn']", "implementations='cudnn'"),
         (CASE + "checks = []", "checks="),
         (CASE + "groups = 3", "groups=3 does not divide in_channels=2"),
-        (CASE + "stride = ", "line 9|end of document"),
+        (CASE + "stride = ", "not TOML.*end of document.*finish the last value"),
+        (CASE + "stride =\u00a02\n", r"not TOML.*line 9.*correct the line 'stride =\\xa02'"),
+        ("```toml" + CASE, "not TOML.*correct the line '```toml'"),
         (CASE.replace("dyadic", "subnormal"), "'subnormal'.*numerics.accumulate"),
         (CASE + "dtype = 'int8'\nchecks = ['gradients']", "'gradients', which is not for integers"),
         (CONTRACTION + "kernel = 3", "case 'product': unknown key 'kernel'"),
@@ -119,6 +121,13 @@ class ConfigTest(commands.TestCase):
     def test_a_bom_and_crlf_make_no_difference(self):
         plain = config.load(self.write(CASE))
         self.assertEqual(config.load(self.write("\ufeff" + CASE.replace("\n", "\r\n"))), plain)
+
+    @parameterized.parameters("shapes", "--batch=shapes")
+    def test_a_file_of_problems_in_another_encoding_is_named(self, problem):
+        (self.folder / "shapes").write_text("ic4oc5_iw17kw3", "utf-16")
+        status, printed = self.sweep(f"[[case]]\nproblem = '{problem}'")
+        self.assertEqual(status, 2)
+        self.assertIn("shapes is not UTF-8 text; save it", printed)
 
     def test_grids_and_defaults(self):
         text = "[defaults]\ngrid.dtype = ['float16', 'float32']\ngrid.stride = [1, 2]"
@@ -306,6 +315,10 @@ class DigestTest(commands.TestCase):
         status, printed = self.sweep(self.TEXT, f"--digests={self.digests}")
         self.assertEqual(status, 2)
         self.assertIn(message, printed)
+
+    def test_a_norm_is_named_as_a_reason_for_having_no_digests(self):
+        _, printed = self.from_the_oracle(CASE + "numerics.accumulate = 'exact'\nnorm = true")
+        self.assertIn("no norm", printed)
 
     def test_what_cannot_be_shared_is_not_written(self):
         status, printed = self.from_the_oracle(CONTRACTION)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from jaxconv.sweep import descriptor
+from jaxconv.sweep import descriptor, text_files
 from jaxconv.sweep.imported import Imported, Unsupported, attempt
 
 _DTYPES = {
@@ -69,7 +69,7 @@ def _with_batches(
             if depth == _MOST_DEPTH or not path.is_file():
                 fault = "includes itself" if path.is_file() else "is not a file"
                 raise ValueError(f"{where}: {path} {fault}; check {word}.")
-            inner = path.read_text("utf-8-sig")
+            inner = text_files.read(path)
             yield from _with_batches(inner, path.parent, f"{path.name}, ", depth + 1)
 
 

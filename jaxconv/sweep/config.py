@@ -8,12 +8,11 @@ import math
 import os
 import pathlib
 import re
-import tomllib
 from collections.abc import Iterator
 from typing import Any
 
 from jaxconv.spec import checks
-from jaxconv.sweep import problems
+from jaxconv.sweep import problems, text_files
 from jaxconv.sweep.case import Case
 from jaxconv.sweep.causal_case import CausalCase
 from jaxconv.sweep.contraction_case import ContractionCase
@@ -68,14 +67,11 @@ def load(name: str, on_unsupported: problems.OnUnsupported = None) -> list[Case]
             return _cases({"case": [{"problem": name}]}, pathlib.Path(), on_unsupported)
     path = find(name)
     with located(str(path)):
-        try:
-            text = path.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError:
-            raise ValueError("this is not UTF-8 text; save it as UTF-8.") from None
+        text = text_files.read(path)
         is_toml = (
             path.suffix == ".toml" or _TOML_START.search(text) or not problems.recognises(text)
         )
-        document = tomllib.loads(text) if is_toml else {"case": [{"problem": text}]}
+        document = text_files.parse_toml(text) if is_toml else {"case": [{"problem": text}]}
         return _cases(document, path.parent, on_unsupported)
 
 

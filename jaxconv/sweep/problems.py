@@ -8,7 +8,7 @@ import pathlib
 from collections.abc import Callable
 from typing import Any
 
-from jaxconv.sweep import benchdnn, miopen
+from jaxconv.sweep import benchdnn, miopen, text_files
 
 # Real layers are large, so beyond this many products the oracle checks a sample.
 _MOST_PRODUCTS, _SAMPLES = 2**32, 256
@@ -30,7 +30,7 @@ def tables(
     if not isinstance(source, str):
         raise TypeError(f"problem={source!r}; pass a command line, a descriptor or a file's name.")
     if os.path.isfile(path := folder / source):
-        source, folder = path.read_text("utf-8-sig"), path.parent
+        source, folder = text_files.read(path), path.parent
     if not recognises(source):
         raise ValueError(
             f"{source[:60]!r} is not a file, a MIOpenDriver command or a benchdnn descriptor; "

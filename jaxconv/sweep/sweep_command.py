@@ -66,7 +66,7 @@ def write_oracle_digests(name: str, options: flags.FlagValues) -> int:
         if not case.spec().is_bitwise:
             raise ConfigError(
                 f"case {case.name!r} has no bits that every backend shares; give it "
-                "numerics.accumulate = 'exact' or 'sequential', and no silu or gelu."
+                "numerics.accumulate = 'exact' or 'sequential', and no norm, silu or gelu."
             )
     digests.write(path, {case.name: runner.oracle_digests(case) for case in cases})
     return 0
