@@ -10,6 +10,11 @@ import safetensors
 
 PUBLISHED = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 _WEIGHTS = "diffusion_pytorch_model.safetensors"
+_PARTS = {
+    "resnets": ("norm1", "conv1", "norm2", "conv2"),
+    "attentions": ("norm", "to_qkv", "proj"),
+    "upsamplers": ("resample.1",),
+}
 
 
 def _folder(model):
@@ -31,14 +36,31 @@ def _folder(model):
 
 
 def _check_config(path):
+    """The layers and their sizes are read from the weights, so it need only name the model."""
     try:
         config = dict(json.loads(path.read_bytes()))
-    except (TypeError, ValueError) as error:
+    except (RecursionError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a JSON object ({error}); download it again.") from None
-    is_wan_2_2 = config.get("is_residual") or config.get("patch_size")
-    if config.get("_class_name") != "AutoencoderKLWan" or is_wan_2_2:
-        what = "Wan 2.2's VAE" if is_wan_2_2 else config.get("_class_name")
-        raise ValueError(f"{path} describes {what}; pass Wan 2.1's AutoencoderKLWan.")
+    if (name := config.get("_class_name")) != "AutoencoderKLWan":
+        found = "no _class_name" if name is None else f"_class_name={name!r}"
+        raise ValueError(f"{path} has {found}; pass the folder of Wan 2.1's AutoencoderKLWan.")
+    for key in ("is_residual", "patch_size"):
+        if config.get(key):
+            raise ValueError(
+                f"{path} has {key}={config[key]!r}, which only Wan 2.2 sets; pass Wan 2.1's VAE."
+            )
+
+
+def _check_weights(weights, path):
+    """The decoder would take a missing norm for a layer that has none."""
+    layers = ["conv_in", "post_quant_conv", "norm_out", "conv_out"]
+    layers += [
+        f"{name}.{part}" for name in modules(weights) for part in _PARTS[name.split(".")[-2]]
+    ]
+    for layer in layers:
+        for kind in ["gamma"] if "norm" in layer else ["weight", "bias"]:
+            if f"{layer}.{kind}" not in weights:
+                raise ValueError(f"{path} lacks the decoder's {layer}.{kind}; pass the whole VAE.")
 
 
 def load(model, dtype="float32"):
@@ -53,8 +75,7 @@ def load(model, dtype="float32"):
                     weights[name.removeprefix("decoder.")] = arranged(name, file.get_tensor(name))
     except safetensors.SafetensorError as error:
         raise ValueError(f"{folder / _WEIGHTS} is damaged ({error}); download it again.") from None
-    if "conv_in.weight" not in weights:
-        raise ValueError(f"{folder / _WEIGHTS} has no decoder.conv_in; pass the whole VAE.")
+    _check_weights(weights, folder / _WEIGHTS)
     return {name: jnp.asarray(each, dtype) for name, each in weights.items()}
 
 

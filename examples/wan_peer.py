@@ -52,4 +52,10 @@ def serve(folder):
 
 
 if __name__ == "__main__":
-    {"record": record, "serve": serve}[sys.argv[1]](pathlib.Path(sys.argv[2]))
+    match sys.argv[1:]:
+        case ["record", folder]:
+            record(pathlib.Path(folder))
+        case ["serve", folder]:
+            serve(pathlib.Path(folder))
+        case _:
+            sys.exit(__doc__)

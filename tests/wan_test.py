@@ -10,6 +10,7 @@ import tempfile
 import harness
 import jax
 import numpy as np
+import safetensors.numpy
 from absl.testing import absltest, parameterized
 
 from examples import wan_checkpoint, wan_decoder
@@ -94,8 +95,10 @@ class BadInputTest(TestCase):
         self.assertFalse(self.target.exists())
 
     @parameterized.parameters(
-        ({"_class_name": "AutoencoderKL"}, "describes AutoencoderKL;"),
-        ({"is_residual": True}, "Wan 2.2"),
+        ({"_class_name": "AutoencoderKL"}, "has _class_name='AutoencoderKL';"),
+        ({"_class_name": "AutoencoderKLWan "}, "has _class_name='AutoencoderKLWan ';"),
+        ({"_class_name": None}, "has no _class_name"),
+        ({"is_residual": True}, "is_residual=True, which only Wan 2.2"),
     )
     def test_another_model(self, changes, message):
         config = self.model / "config.json"
@@ -108,6 +111,13 @@ class BadInputTest(TestCase):
         self.assert_refused(message)
         (self.model / name).unlink()
         self.assert_refused("pass a VAE's folder")
+
+    @parameterized.parameters("decoder.mid_block.resnets.0.norm2.gamma", "post_quant_conv.bias")
+    def test_a_missing_tensor(self, name):
+        tensors = safetensors.numpy.load_file(MODEL / WEIGHTS)
+        del tensors[name]
+        safetensors.numpy.save_file(tensors, self.model / WEIGHTS)
+        self.assert_refused(f"lacks the decoder's {name.removeprefix('decoder.')}")
 
     def test_an_existing_file_is_never_overwritten(self):
         self.target.write_text("keep")
