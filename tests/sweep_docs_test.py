@@ -1,0 +1,109 @@
+"""The manual's tables list every config key, flag and stored field, and none that is gone."""
+
+import dataclasses
+import pathlib
+import re
+
+from absl import flags
+from absl.testing import absltest, parameterized
+
+from jaxconv.pallas import records
+from jaxconv.spec.numerics import Numerics
+from jaxconv.sweep import (
+    config,
+    generate_command,
+    problem_flags,
+    results,
+    sweep_command,
+    tune_command,
+    verify_command,
+)
+from jaxconv.testing import data
+from jaxconv.verify.dumps import Dump
+
+DOCS = pathlib.Path(__file__).parents[1] / "docs"
+
+
+def section(page, heading):
+    """Up to the next heading."""
+    text = (DOCS / f"{page}.md").read_text("utf-8")
+    return re.split(r"(?m)^#+ ", re.split(rf"(?m)^#+ {re.escape(heading)}\n", text)[1])[0]
+
+
+def rows(text, title):
+    """The cells of the table whose first column has this title."""
+    table = re.search(rf"(?m)^\| {title} \|.*\n.*\n((?:\|.*\n)+)", text)[1]
+    return [line.strip("| ").split(" | ") for line in table.splitlines()]
+
+
+def names(text):
+    """The word that each code span starts with."""
+    spans = re.findall("`([^`]+)`", text)
+    return {word[1] for span in spans if (word := re.match(r"(?:--|\[\[)?([\w-]+)", span))}
+
+
+def listed(text, title):
+    return names(" ".join(row[0] for row in rows(text, title)))
+
+
+def fields(kind):
+    return {field.name for field in dataclasses.fields(kind)}
+
+
+def keys(heading):
+    kind = config.KINDS[heading]
+    return fields(kind) - {*kind.UNUSED_KEYS} | ({"problem"} if heading == "case" else set())
+
+
+class ManualTest(parameterized.TestCase):
+    @parameterized.parameters(*config.KINDS)
+    def test_keys(self, heading):
+        own_sections = {"case": "Configs", "rms_norm": "Norms", "contraction": "Contractions"}
+        documented = listed(section("sweeps", own_sections.get(heading, "Configs")), "Key")
+        if heading not in own_sections:
+            table = rows(section("sweeps", "Streams and transposed layers"), "Table")
+            ((_, adds, lacks),) = (row for row in table if names(row[0]) == {heading})
+            documented = documented - names(lacks) | names(adds)
+        self.assertEqual(documented, keys(heading))
+
+    @parameterized.parameters(("rms_norm", "Norms"), ("contraction", "Contractions"))
+    def test_the_values_that_a_kind_of_case_takes(self, heading, title):
+        kind, values = config.KINDS[heading], dict(rows(section("sweeps", title), "Key"))
+        self.assertEqual(names(values["`checks`"]), {*kind.CHECKS})
+        self.assertEqual(names(values["`implementations`"]), {*kind.IMPLEMENTATIONS})
+
+    def test_checks_and_patterns(self):
+        checks = {check for kind in config.KINDS.values() for check in kind.CHECKS}
+        self.assertEqual(listed(section("sweeps", "Configs"), "Check"), checks)
+        self.assertEqual(listed(section("sweeps", "Data"), "Pattern"), {*data.PATTERNS})
+
+    @parameterized.parameters(
+        (sweep_command, "sweeps", "Sweeps"), (tune_command, "tuning", "Tuning")
+    )
+    def test_flags(self, command, page, heading):
+        command.define_flags(options := flags.FlagValues())
+        self.assertEqual(listed(section(page, heading), "Flag"), {*options})
+
+    @parameterized.parameters((verify_command, "`verify`"), (generate_command, "`generate`"))
+    def test_the_flags_of_a_command_that_takes_a_problem(self, command, heading):
+        command.define_flags(options := flags.FlagValues())
+        from_keys = {*problem_flags.define(options)}
+        own = listed(section("validation", heading), "Flag")
+        self.assertEqual(own, {*options} - from_keys)
+        left_out = re.search(r"have no such flag:([^.]+)", section("validation", "`verify`"))[1]
+        every_key = keys("case") | keys("contraction") | fields(Numerics)
+        self.assertEqual(from_keys, every_key - names(left_out) - own)
+
+    def test_the_options_of_a_file(self):
+        options = listed(section("validation", "Files"), "Option")
+        self.assertEqual(options, fields(Dump) - {"path", "role"})
+
+    def test_stored_fields(self):
+        record = results.record(config.load("quick")[0], "xla", results.Outcome("pass"), {})
+        self.assertEqual(listed(section("sweeps", "Results"), "Field"), {*record})
+        tuning = {"format", "version", *fields(records.Record)}
+        self.assertEqual(listed(section("tuning", "Records"), "Field"), tuning)
+
+
+if __name__ == "__main__":
+    absltest.main()
