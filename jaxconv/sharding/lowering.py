@@ -47,7 +47,7 @@ def rule(
                 identity = f"{_release()} {context.primitive} {params}"
                 outputs = context.avals_out
                 return automatic.run(on_shard, signature, arrays, outputs, devices, identity)
-            if not any(mesh.shape[axis] > 1 for axis in mesh.explicit_axes):
+            if not mesh.explicit_axes:
                 return whole(*arrays)
             return explicit.run(on_shard, signature, arrays, split)
 

@@ -53,6 +53,7 @@ class Assembly:
     serialised: bool
     opcodes: frozenset[str]
     temporary_bytes: int
+    hlo: str = dataclasses.field(repr=False)
 
 
 def toolkit() -> pathlib.Path | None:
@@ -65,16 +66,27 @@ def toolkit() -> pathlib.Path | None:
     return next((root for root in roots if all((root / "bin" / t).exists() for t in tools)), None)
 
 
-def compile_for_hopper(function: Callable[..., Any], *arguments: Any) -> Assembly:
-    """Compiles a function of arrays, or of their shapes, that launches Mosaic GPU kernels."""
-    root = toolkit()
-    if root is None:
+def devices(count: int = 1) -> list[Any]:
+    """H100s that can be compiled for, but not run on."""
+    if toolkit() is None:
         raise RuntimeError("Compiling for Hopper needs the CUDA packages of jaxconv's test extra.")
-    device = topologies.get_topology_desc(platform="cuda", target_config=_H100, topology="1x1x1")
-    sharding = jax.NamedSharding(jax.sharding.Mesh(device.devices, ("gpu",)), jax.P())
-    shapes = jax.tree.map(
-        lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding), arguments
-    )
+    described = {"platform": "cuda", "target_config": _H100, "topology": f"1x1x{count}"}
+    return topologies.get_topology_desc("", **described).devices
+
+
+def compile_for_hopper(
+    function: Callable[..., Any], *arguments: Any, are_placed: bool = False
+) -> Assembly:
+    """Compiles a function of arrays, or of their shapes, that launches Mosaic GPU kernels.
+
+    It is for one GPU, unless the arguments `are_placed` by shardings on a mesh of `devices`.
+    """
+    root, shapes = toolkit(), arguments
+    if not are_placed:
+        whole = jax.NamedSharding(jax.sharding.Mesh(devices(), ("gpu",)), jax.P())
+        shapes = jax.tree.map(
+            lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=whole), arguments
+        )
     with tempfile.TemporaryDirectory() as folder:
         with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder, MOSAIC_GPU_CUDA_ROOT=str(root)):
             compiled = jax.jit(function).lower(*shapes).compile()
@@ -96,4 +108,5 @@ def compile_for_hopper(function: Callable[..., Any], *arguments: Any) -> Assembl
         "serialized" in log,
         frozenset(re.findall(r"\*/\s+(?:@!?\w+\s+)?([A-Z][A-Z0-9]+)", sass)),
         memory.temp_size_in_bytes,
+        compiled.as_text() or "",
     )

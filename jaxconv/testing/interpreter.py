@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,6 +39,7 @@ def _interpreter() -> Interpreter:
 
     _fill_below_zero()
     _step_warpgroups()
+    _take_turns()
     kernel_effects = frozenset(params.get_interpret_effects())
     for effect in kernel_effects:  # Or `jax.checkpoint` would refuse an interpreted kernel.
         effects.remat_allowed_effects.add_type(type(effect))
@@ -76,6 +78,38 @@ def _step_warpgroups() -> None:
             stepping.evaluate(jaxpr, *arguments, consts=consts)
 
     thread_map._run_jaxpr = run  # type: ignore[assignment]
+
+
+def _take_turns() -> None:
+    """Lets one device at a time run its kernel.
+
+    The interpreter resets the state of every device whenever one starts a block.
+    """
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+    from jax._src.pallas.mosaic_gpu.interpret.shared_memory import GPUSharedMemory
+
+    start, fail = gpu_callbacks._initialize_shared_memory, GPUSharedMemory.set_failed
+    finish = GPUSharedMemory.assert_no_barriers_allocated
+
+    def turn(memory: Any) -> threading.Semaphore:
+        return vars(memory).setdefault("turn", threading.Semaphore())
+
+    def start_and_wait(**arguments: Any) -> Any:
+        token = start(**arguments)
+        turn(gpu_callbacks._get_shared_memory()).acquire()
+        return token
+
+    def finish_and_pass(memory: Any) -> None:
+        finish(memory)
+        turn(memory).release()
+
+    def wake_and_fail(memory: Any, *args: Any, **kwargs: Any) -> None:
+        turn(memory).release(memory.num_devices)
+        fail(memory, *args, **kwargs)
+
+    gpu_callbacks._initialize_shared_memory = start_and_wait
+    GPUSharedMemory.assert_no_barriers_allocated = finish_and_pass  # type: ignore[method-assign, assignment]
+    GPUSharedMemory.set_failed = wake_and_fail  # type: ignore[method-assign, assignment]
 
 
 def _fill_below_zero() -> None:
