@@ -1,0 +1,273 @@
+"""ONNX's own node tests, made by the onnx package and run through the public functions."""
+
+import functools
+import importlib
+import math
+import pathlib
+import re
+import warnings
+from unittest import mock
+
+import harness
+import numpy as np
+import onnx
+from absl.testing import absltest, parameterized
+from onnx.backend.test.case import node as node_cases
+
+import jaxconv
+
+PAGE = pathlib.Path(__file__).parents[1] / "docs/conformance.md"
+MODULES = """
+    cast castlike causal_conv_with_state conv convinteger convtranspose qlinearconv rmsnormalization
+"""
+CONVOLUTIONS = ("Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "CausalConvWithState")
+EXACT = {"numerics": jaxconv.Numerics(accumulate="exact")}
+
+
+def window(attributes):
+    return {
+        "stride": attributes.get("strides", 1),
+        "dilation": attributes.get("dilations", 1),
+        "groups": attributes.get("group", 1),
+        "layout": "channels_first",
+    }
+
+
+def spans(w, attributes):
+    return (np.array(w.shape[2:]) - 1) * attributes.get("dilations", 1) + 1
+
+
+def split(totals, attributes):
+    """Halves each axis's padding. The odd element goes first, except under SAME_UPPER."""
+    halves = [(total // 2, total - total // 2) for total in totals.tolist()]
+    return halves if attributes.get("auto_pad") == "SAME_UPPER" else [pair[::-1] for pair in halves]
+
+
+def stated_padding(attributes):
+    if attributes.get("auto_pad") == "SAME_UPPER":
+        return "same"
+    pads = attributes.get("pads", [])
+    return list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True)) or "valid"
+
+
+def conv(attributes, x, w, bias=None, **options):
+    padding = stated_padding(attributes)
+    if attributes.get("auto_pad") == "SAME_LOWER":
+        last_step = (np.array(x.shape[2:]) - 1) % attributes.get("strides", 1) + 1
+        padding = split(np.maximum(spans(w, attributes) - last_step, 0), attributes)
+    return [jaxconv.conv(x, w, bias, padding=padding, **window(attributes), **options)]
+
+
+def conv_transpose(attributes, x, w, bias=None, **options):
+    padding, extra = stated_padding(attributes), attributes.get("output_padding", 0)
+    sizes, stride = np.array(x.shape[2:]), attributes.get("strides", 1)
+    same_differs = padding == "same" and (np.any(extra) or np.any(spans(w, attributes) < stride))
+    if same_differs or "output_shape" in attributes or attributes.get("auto_pad") == "SAME_LOWER":
+        whole = (sizes - 1) * stride + spans(w, attributes) + extra
+        padding = split(whole - attributes.get("output_shape", sizes * stride), attributes)
+    options |= window(attributes)
+    return [jaxconv.conv_transpose(x, w, bias, padding=padding, output_padding=extra, **options)]
+
+
+def centred(values, zero_point, dtype=np.int8):
+    """The zero point, which is one number or one for each output channel, subtracted."""
+    point = np.reshape(0 if zero_point is None else zero_point, (-1,) + (1,) * (values.ndim - 1))
+    difference = values.astype(np.int64) - point
+    if (difference != difference.astype(dtype)).any():
+        raise ValueError(f"Less their zero point, the values do not fit in {dtype.__name__}.")
+    return difference.astype(dtype)
+
+
+def conv_integer(attributes, x, w, x_zero_point=None, w_zero_point=None, **options):
+    return conv(attributes, centred(x, x_zero_point), centred(w, w_zero_point), **options)
+
+
+def qlinear_conv(attributes, x, x_scale, x_point, w, w_scale, w_point, y_scale, y_point, **options):
+    """Only the sums are jaxconv's. They are in float32, as centred values can outgrow int8."""
+    x, w = centred(x, x_point, np.float32), centred(w, w_point, np.float32)
+    (sums,) = conv(attributes, x, w, **options)
+    scale = np.reshape(x_scale * w_scale / y_scale, (-1,) + (1,) * (x.ndim - 2))
+    y, limits = np.rint(np.asarray(sums) * scale) + y_point, np.iinfo(y_point.dtype)
+    return [y.clip(limits.min, limits.max).astype(y_point.dtype)]
+
+
+def causal_conv(attributes, x, w, bias=None, state=None, **options):
+    name = attributes.get("activation", "none")
+    return jaxconv.causal_conv(
+        x,
+        w,
+        bias,
+        history=state,
+        dilation=attributes.get("dilation", 1),
+        groups=x.shape[1],
+        layout="channels_first",
+        activation={"none": None, "swish": "silu"}.get(name, name),
+        **options,
+    )
+
+
+def rms_norm(attributes, x, scale, **options):
+    normalised = x.shape[attributes.get("axis", -1) :]
+    rows, gamma = x.reshape(-1, math.prod(normalised)), np.broadcast_to(scale, normalised).ravel()
+    y = jaxconv.rms_norm(rows, gamma, eps=attributes.get("epsilon", 1e-5), **options)
+    return [np.reshape(y, x.shape)]
+
+
+def cast(attributes, x):
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(attributes["to"])
+    column = x.reshape(1, -1, 1)
+    if is_fp8(attributes["to"]):
+        saturate = bool(attributes.get("saturate", 1))
+        if saturate and dtype.name.endswith("fnuz"):  # ONNX clamps inf, so make it finite first.
+            column = jaxconv.round_to(column, x.dtype, saturate=True)
+        column = jaxconv.round_to(column, dtype, saturate=saturate)
+    return [np.reshape(jaxconv.im2col(column, 1, out_dtype=dtype), x.shape)]
+
+
+TRANSLATIONS = {
+    "Conv": conv,
+    "ConvTranspose": conv_transpose,
+    "ConvInteger": conv_integer,
+    "QLinearConv": qlinear_conv,
+    "CausalConvWithState": causal_conv,
+    "RMSNormalization": rms_norm,
+    "Cast": cast,
+}
+
+
+def is_fp8(element_type):
+    return onnx.TensorProto.DataType.Name(element_type).startswith("FLOAT8")
+
+
+def op_of(case):
+    """The operator, if the case is one node that has a translation."""
+    graph = case.model.graph
+    if len(graph.node) != 1 or (op := graph.node[0].op_type) not in TRANSLATIONS:
+        return None
+    types = [each.type.tensor_type.elem_type for each in (graph.input[0], graph.output[0])]
+    return op if op != "Cast" or any(map(is_fp8, types)) else None
+
+
+def collect():
+    with warnings.catch_warnings(action="ignore"):  # NumPy warns of the overflows that they test.
+        return {case.name: case for case in node_cases.collect_testcases() if op_of(case)}
+
+
+@functools.cache
+def cases():
+    """Importing a module makes its cases. All of them take seconds, so only ours are imported."""
+
+    def import_ours(package):
+        for module in MODULES.split():
+            importlib.import_module(f"{package.__name__}.{module}")
+
+    with mock.patch.object(node_cases, "import_recursive", import_ours):
+        return collect()
+
+
+def as_array(value):
+    is_proto = isinstance(value, onnx.TensorProto)
+    return onnx.numpy_helper.to_array(value) if is_proto else np.asarray(value)
+
+
+def run(case, inputs, options):
+    (node,) = case.model.graph.node
+    names = [each.name for each in case.model.graph.input]
+    arrays = dict(zip(names, map(as_array, inputs), strict=True))
+    attributes = {
+        each.name: each.s.decode() or onnx.helper.get_attribute_value(each)
+        for each in node.attribute
+    }
+    return TRANSLATIONS[node.op_type](attributes, *map(arrays.get, node.input), **options)
+
+
+def bits(array):
+    return np.where(np.isnan(array), -1, array.view(f"u{array.itemsize}").astype(np.int64))
+
+
+def compare(case, actual, expected):
+    np.testing.assert_equal(actual.dtype, expected.dtype, case.name)
+    if op_of(case) == "Cast":
+        np.testing.assert_array_equal(bits(actual), bits(expected), case.name, strict=True)
+    elif np.issubdtype(expected.dtype, np.integer):
+        np.testing.assert_array_equal(actual, expected, case.name, strict=True)
+    else:
+        np.testing.assert_allclose(
+            actual, expected, case.rtol, case.atol, err_msg=case.name, strict=True
+        )
+
+
+def check(case, **options):
+    for inputs, outputs in case.data_sets:
+        for actual, expected in zip(run(case, inputs, options), outputs, strict=True):
+            compare(case, np.asarray(actual), as_array(expected))
+
+
+def out_of_scope():
+    return set(re.findall(r"`(test_\w+)`", PAGE.read_text("utf-8")))
+
+
+def without_negative_zero(x, to):
+    return np.where(abs(x) < 1e-6, abs(x), x), to
+
+
+class OnnxTest(harness.TestCase):
+    def check_op(self, op, every=1, **options):
+        """A case is left out only if it is refused. A wrong result always fails."""
+        names = set(sorted(name for name, case in cases().items() if op_of(case) == op)[::every])
+        for backend in harness.backends("xla"):
+            refused = {}
+            with backend:
+                for name in sorted(names):
+                    try:
+                        check(cases()[name], **options)
+                    except (TypeError, ValueError) as error:
+                        refused[name] = error
+            self.assertEqual(set(refused), out_of_scope() & names, refused)
+            self.assertNotEmpty(names - set(refused))
+
+    @parameterized.parameters(*TRANSLATIONS)
+    def test_default_implementation(self, op):
+        self.check_op(op)
+
+    @parameterized.parameters(
+        *[(op, name) for op in CONVOLUTIONS for name in harness.PURE_JAX if name != "xla"],
+        ("RMSNormalization", "reference"),
+    )
+    @harness.exhaustive
+    def test_other_implementations(self, op, implementation):
+        self.check_op(op, implementation=implementation)
+
+    @parameterized.parameters(*CONVOLUTIONS)
+    @harness.exhaustive
+    def test_exact_mode(self, op):
+        self.check_op(op, every=6, **EXACT)  # Each takes a second to compile.
+
+    def test_the_manual_names_only_real_cases(self):
+        self.assertContainsSubset(out_of_scope(), cases())
+
+    @harness.exhaustive
+    def test_no_other_module_has_a_case(self):
+        self.assertCountEqual(cases(), collect())
+
+    @parameterized.parameters(
+        ("test_convtranspose_dilations", "conv_transpose", lambda x, w, *_: (x, np.flip(w)), {}),
+        ("test_causal_conv_with_state_decode_step", "causal_conv", None, {"history": None}),
+        ("test_convinteger_with_padding", "conv", None, {"padding_mode": "replicate"}),
+        ("test_rms_normalization_3d_axis2_epsilon", "rms_norm", None, {"eps": 1e-8}),
+        ("test_cast_FLOAT_to_FLOAT8E4M3FN", "round_to", None, {"saturate": False}),
+        ("test_cast_FLOAT_to_FLOAT8E5M2", "round_to", without_negative_zero, {}),
+    )
+    def test_a_planted_fault_fails(self, name, function, change, wrong_options):
+        right = getattr(jaxconv, function)
+
+        def faulty(*arguments, **options):
+            return right(*(change(*arguments) if change else arguments), **options | wrong_options)
+
+        check(cases()[name])
+        with mock.patch.object(jaxconv, function, faulty), self.assertRaises(AssertionError):
+            check(cases()[name])
+
+
+if __name__ == "__main__":
+    absltest.main()
