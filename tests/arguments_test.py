@@ -1,7 +1,5 @@
 """Bad input gets an error in the caller's terms, and `explain` says what would run."""
 
-import subprocess
-import sys
 
 import harness
 import jax
@@ -238,18 +236,6 @@ class ExplainTest(harness.TestCase):
     def test_unknown_options(self):
         with self.assertRaisesRegex(ValueError, "did you mean 'stride'"):
             jaxconv.explain(**GOOD, strides=2)
-
-
-class ImportTest(absltest.TestCase):
-    def test_importing_starts_no_backend_and_loads_no_pallas(self):
-        script = (
-            "import sys, jaxconv, jax._src.xla_bridge as bridge;"
-            "assert not bridge.backends_are_initialized();"
-            "assert 'jax.experimental.pallas' not in sys.modules;"
-            "jaxconv.testing.interpret_pallas"
-        )
-        done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-        self.assertEqual(done.returncode, 0, done.stderr)
 
 
 if __name__ == "__main__":

@@ -43,8 +43,8 @@ def work(address, index, mode):
 
 
 class DistributedTest(parameterized.TestCase):
-    @harness.sampled(3)
     @parameterized.parameters(*meshes.MODES)
+    @harness.sampled(3)
     def test_every_padding_mode(self, mode):
         with socket.create_server(("127.0.0.1", 0)) as unused:
             address = f"127.0.0.1:{unused.getsockname()[1]}"

@@ -11,15 +11,31 @@ from absl.testing import absltest, parameterized
 from jaxconv.sweep import config
 
 ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(language):
     return [
         (f"{page.stem} {number}", code)
-        for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+        for page in PAGES
         for number, code in enumerate(
             re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
         )
+    ]
+
+
+def prose(page):
+    return re.sub("```.*?```", "", page.read_text("utf-8"), flags=re.S)
+
+
+def imported_packages(node, order):
+    """`import jaxconv` alone gives the public functions, which are in `ops`."""
+    if not isinstance(node, ast.Import | ast.ImportFrom):
+        return []
+    prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+    names = [f"{prefix}{each.name}.".split(".") for each in node.names]
+    return [
+        second if second in order else "ops" for first, second, *_ in names if first == "jaxconv"
     ]
 
 
@@ -40,10 +56,18 @@ class DocsTest(harness.TestCase):
         )
         for path in ROOT.glob("jaxconv/*/*.py"):
             for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-                if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxconv."):
-                    self.assertIn(
-                        node.module.split(".")[1], order[order.index(path.parent.name) :], path
-                    )
+                for package in imported_packages(node, order):
+                    self.assertIn(package, order[order.index(path.parent.name) :], path)
+
+    def test_links_lead_somewhere(self):
+        for page in PAGES:
+            for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+                target = page.parent / file if file else page
+                self.assertTrue(target.exists(), (page, file))
+                if anchor:
+                    headings = re.findall(r"^#+ (.*)", prose(target).lower(), re.M)
+                    slugs = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+                    self.assertIn(anchor, slugs, (page, file))
 
 
 if __name__ == "__main__":

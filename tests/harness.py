@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
+import inspect
 import itertools
 import os
 import pathlib
@@ -32,7 +34,20 @@ ALL = tuple(IMPLEMENTATIONS)
 PURE_JAX = tuple(name for name in ALL if name != "pallas")
 each_implementation = parameterized.parameters(*ALL)
 jitted_and_not = chex.variants(with_jit=True, without_jit=True)
-exhaustive, sampled = pytest.mark.exhaustive, pytest.mark.sampled
+
+
+def _marked(mark, test):
+    if not (inspect.isfunction(test) or inspect.isclass(test)):
+        raise TypeError(f"pytest would not see {mark.name!r} here; put it just above the def.")
+    return mark(test)
+
+
+def exhaustive(test):
+    return _marked(pytest.mark.exhaustive, test)
+
+
+def sampled(one_in):
+    return functools.partial(_marked, pytest.mark.sampled(one_in))
 
 
 def cross(cases, **lists):

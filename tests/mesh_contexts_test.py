@@ -70,8 +70,8 @@ class ContextsTest(harness.TestCase):
         for ours, unsplit in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
             self.assert_values(ours, unsplit)
 
-    @harness.sampled(4)
     @parameterized.product(name=list(FUNCTIONS), mode=JIT_MODES)
+    @harness.sampled(4)
     def test_transformations(self, name, mode):
         mesh, function = meshes.mesh(mode), jax.jit(FUNCTIONS[name])
         with jax.set_mesh(mesh):
@@ -85,13 +85,13 @@ class ContextsTest(harness.TestCase):
         self.assertTrue(y.sharding.is_equivalent_to(x.sharding, 3), y.sharding)
         self.assert_values(y, conv(X, W))
 
-    @harness.sampled(2)
     @parameterized.parameters(
         ((2, 4), (AxisType.Auto, AxisType.Explicit)),
         ((2, 4), (AxisType.Explicit, AxisType.Auto)),
         ((1, 4), (AxisType.Auto, AxisType.Explicit)),
         ((1, 1), (AxisType.Explicit, AxisType.Explicit)),
     )
+    @harness.sampled(2)
     def test_mixed_and_trivial_axes(self, shape, types):
         mesh = jax.make_mesh(shape, ("a", "b"), types, devices=jax.devices("cpu"))
         with jax.set_mesh(mesh):
@@ -101,8 +101,8 @@ class ContextsTest(harness.TestCase):
         self.assert_same(actual, gradients(conv)(X, W))
         self.assertNotIn("all-gather", compiled.as_text())
 
-    @harness.sampled(2)
     @parameterized.parameters(True, False)
+    @harness.sampled(2)
     def test_shard_map_over_some_axes(self, check_vma):
         mesh = meshes.mesh("explicit")
         specs = {"in_specs": (P(None, "b"), P()), "out_specs": P(None, "b")}
@@ -112,16 +112,16 @@ class ContextsTest(harness.TestCase):
             actual = jax.jit(gradients(function))(put(X, mesh, "a", "b"), put(W, mesh))
         self.assert_same(actual, gradients(conv)(X, W))
 
-    @harness.sampled(2)
     @parameterized.parameters(*JIT_MODES)
+    @harness.sampled(2)
     def test_export(self, mode):
         mesh = meshes.mesh(mode)
         arguments = put(X, mesh, "a", "b"), put(W, mesh)
         exported = jax.export.export(jax.jit(conv))(*arguments)
         self.assert_values(exported.call(*arguments), conv(X, W))
 
-    @harness.sampled(2)
     @parameterized.parameters(*JIT_MODES)
+    @harness.sampled(2)
     def test_a_flax_layer(self, mode):
         layer, mesh = Conv(4, 4, 3, kernel_init=lambda *_: W, rngs=nnx.Rngs(0)), meshes.mesh(mode)
         step = jax.jit(jax.grad(lambda layer, x: (layer(x) * x).sum()))

@@ -44,23 +44,23 @@ class HalosTest(meshes.TestCase):
         self.assertNotEmpty(sent)
         self.assertLessEqual(max(sent), rows * row)
 
-    @harness.sampled(6)
     @parameterized.product(padding_mode=PADDING_MODES, mode=MODES, numerics=[{}, EXACT])
+    @harness.sampled(6)
     def test_every_padding_mode(self, padding_mode, mode, numerics):
         fields = {"padding": [[3, 1], 1], "kernel": [5, 3], "numerics": numerics, "residual": True}
         problem = checked(layer(padding_mode=padding_mode, **fields), mode)
         found = self.check_sharded(problem, conv_specs(problem, ["a", "b"]), mode)
         self.assert_sends_only_halos(found, problem, rows=3)
 
-    @harness.sampled(4)
     @parameterized.parameters(*PADDING_MODES)
+    @harness.sampled(4)
     def test_exact_results_under_shard_map_on_any_data(self, padding_mode):
         fields = {"numerics": EXACT, "checks": ["forward"], "patterns": ["special"]}
         problem = layer(padding_mode=padding_mode, stride=[2, 1], **fields)
         self.check_sharded(problem, conv_specs(problem, [None, "b", "a"]), "shard_map")
 
-    @harness.sampled(6)
     @parameterized.product(implementation=harness.PURE_JAX, mode=MODES, is_tiled=[False, True])
+    @harness.sampled(6)
     def test_implementations_and_tiles(self, implementation, mode, is_tiled):
         problem = layer(size=[32, 6, 5], batch=1, dtype="bfloat16", activation="silu")
         if is_tiled:
@@ -71,7 +71,6 @@ class HalosTest(meshes.TestCase):
         found = self.check_sharded(problem, specs, mode, (8,), implementation)
         self.assert_sends_only_halos(found, problem, rows=1)
 
-    @harness.sampled(6)
     @harness.cross(
         [
             {"stride": [2, 1], "kernel": [4, 3], "padding_mode": "reflect"},
@@ -87,13 +86,14 @@ class HalosTest(meshes.TestCase):
         ],
         mode=MODES,
     )
+    @harness.sampled(6)
     def test_geometries(self, mode, **fields):
         problem = layer(**fields)
         found = self.check_sharded(problem, conv_specs(problem, [None, "b"]), mode)
         self.assertEmpty([each for each in found if each[0] in GATHERS])
 
-    @harness.sampled(4)
     @parameterized.parameters(*PADDING_MODES)
+    @harness.sampled(4)
     def test_automatic_axes_need_not_divide(self, padding_mode):
         problem = layer(size=[13, 5], batch=3, padding=2, padding_mode=padding_mode, numerics=EXACT)
         self.check_sharded(problem, conv_specs(problem, ["a", "b"]), "automatic")
@@ -116,7 +116,6 @@ class HalosTest(meshes.TestCase):
 
 
 class BatchAndChannelsTest(meshes.TestCase):
-    @harness.sampled(6)
     @harness.cross(
         [
             {"implementation": "reference", "layout": "channels_first"},
@@ -128,13 +127,13 @@ class BatchAndChannelsTest(meshes.TestCase):
         ],
         mode=MODES,
     )
+    @harness.sampled(6)
     def test_nothing_is_gathered(self, mode, implementation, **fields):
         problem = layer(size=[5, 4], **fields)
         specs = conv_specs(problem, ["a"], channels="b")
         found = self.check_sharded(problem, specs, mode, implementation=implementation)
         self.assertContainsSubset([kind for kind, _ in found], ["all-reduce"])
 
-    @harness.sampled(4)
     @harness.cross(
         [
             {"numerics": {"accumulate": "sequential"}},
@@ -143,12 +142,13 @@ class BatchAndChannelsTest(meshes.TestCase):
         ],
         mode=MODES[:2],
     )
+    @harness.sampled(4)
     def test_what_needs_whole_axes_or_indices(self, mode, **fields):
         problem = layer(size=[8, 3], **fields)
         self.check_sharded(problem, conv_specs(problem, [None, "b"], channels="a"), mode)
 
-    @harness.sampled(2)
     @parameterized.parameters(*MODES[:2])
+    @harness.sampled(2)
     def test_input_channels_are_gathered(self, mode):
         problem = layer(size=[5], numerics=EXACT, activation="relu")
         specs = conv_specs(problem, ["a"]) | {"x": P("a", None, "b"), "w": P(None, "b")}
@@ -156,22 +156,21 @@ class BatchAndChannelsTest(meshes.TestCase):
 
 
 class OtherOpsTest(meshes.TestCase):
-    @harness.sampled(3)
     @parameterized.parameters(*MODES)
+    @harness.sampled(3)
     def test_streams(self, mode):
         problem = layer(CausalCase, size=[4, 16], chunks=[1, 3], padding_mode="replicate")
         found = self.check_sharded(problem, conv_specs(problem, ["a", None, "b"]), mode)
         self.assertEmpty([each for each in found if each[0] in GATHERS])
 
-    @harness.sampled(3)
     @parameterized.product(mode=MODES, implementation=["reference", "xla"])
+    @harness.sampled(3)
     def test_rms_norm(self, mode, implementation):
         problem = NormCase(name="test", batch=2, size=[8], channels=24, **BOTH_WAYS)
         specs = {"x": P("a", "b"), "gamma": P(), "y": P("a", "b")}
         found = self.check_sharded(problem, specs, mode, implementation=implementation)
         self.assertContainsSubset([kind for kind, _ in found], ["all-reduce"])
 
-    @harness.sampled(4)
     @harness.cross(
         [
             {"a": P("a"), "b": P(None, "b"), "y": P("a", "b")},
@@ -180,6 +179,7 @@ class OtherOpsTest(meshes.TestCase):
         mode=MODES[:2],
         numerics=[{}, EXACT],
     )
+    @harness.sampled(4)
     def test_contract(self, mode, numerics, **specs):
         problem = harness.contraction("ik,kj->ij", [6, 16], [16, 8], numerics=numerics, **BOTH_WAYS)
         found = self.check_sharded(problem, specs, mode)
@@ -192,20 +192,20 @@ class OtherOpsTest(meshes.TestCase):
 
 
 class KernelTest(meshes.TestCase):
-    @harness.sampled(3)
     @parameterized.parameters(*MODES)
+    @harness.sampled(3)
     def test_interpreted_convolution(self, mode):
         problem = layer(size=[4, 5], batch=1, in_channels=8, dtype="bfloat16", patterns=["dyadic"])
         self.check_sharded(problem, conv_specs(problem, [None, "a"]), mode, (2,), "pallas")
 
-    @harness.sampled(3)
     @parameterized.parameters(*MODES)
+    @harness.sampled(3)
     def test_interpreted_norm(self, mode):
         problem = NormCase(name="test", batch=2, size=[3], channels=24, **BOTH_WAYS)
         self.check_sharded(problem, {"x": P("a"), "gamma": P(), "y": P("a")}, mode, (2,), "pallas")
 
-    @harness.sampled(3)
     @parameterized.parameters(*MODES)
+    @harness.sampled(3)
     def test_it_compiles_for_four_gpus_with_no_gather(self, mode):
         harness.require_compiler(self)
         # A kernel is assembled once in a process, so each mode has a size of its own.
@@ -228,8 +228,8 @@ class KernelTest(meshes.TestCase):
 
 
 class RandomTest(meshes.TestCase):
-    @harness.sampled(8)
     @parameterized.parameters(*range(8))
+    @harness.sampled(8)
     def test_random_splits(self, seed):
         problem, shape, positions, channels = random_cases.random_sharded_case(seed)
         self.check_sharded(problem, conv_specs(problem, positions, channels), "automatic", shape)

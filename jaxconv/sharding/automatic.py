@@ -60,7 +60,8 @@ def _mesh_for(coordinates: np.ndarray) -> tuple[dict[str, int], list[MeshAxes]]:
 
 
 def _rule(signature: Signature) -> SdyShardingRule:
-    names, fresh = {}, (f"f{number}" for number in itertools.count())
+    names: dict[str, str] = {}
+    fresh = (f"f{number}" for number in itertools.count())
 
     def mappings(arrays: Any) -> tuple[ArrayMapping, ...]:
         return tuple(

@@ -148,7 +148,8 @@ def bilinear(
     across: Across,
 ) -> Arrays:
     found = signature.of_bilinear(produce, spec)
-    named, sizes = {}, {}
+    named: dict[str, jax.Array] = {}
+    sizes: dict[str | None, int] = {}
     for name, array, labels in zip(OPERANDS[produce], arrays, found.operands, strict=True):
         whole = spec.type_of(name)[0]
         named[name] = split.without_filler(array, labels, whole)

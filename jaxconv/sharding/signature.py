@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.conv import ConvSpec
-from jaxconv.spec.layout import Layout, inverse
+from jaxconv.spec.layout import Layout
 from jaxconv.spec.norm import RmsNormSpec
 from jaxconv.spec.summation import OPERANDS
 
@@ -51,7 +51,7 @@ def _conv_labels(spec: ConvSpec) -> dict[str, Labels]:
     x, y = (spec.layout.stored((*positions, each)) for each in (inputs, outputs))
     return {
         "x": x,
-        "w": tuple(w[axis] for axis in inverse(spec.weight_layout.weight_axes(len(w)))),
+        "w": spec.weight_layout.stored_weights(w),
         "y": y,
         "bias": (outputs,),
         "residual": y,
@@ -108,4 +108,4 @@ def of_norm(spec: RmsNormSpec, operands: str, results: str) -> Signature:
     axes = range(len(spec.out_shape))
     rows = tuple(None if axis == spec.channel_axis else f"row {axis}" for axis in axes)
     labels: dict[str, Labels] = {"x": rows, "g": (None,)}
-    return Signature(*(tuple(labels[name] for name in each) for each in (operands, results)))
+    return Signature(tuple(labels[a] for a in operands), tuple(labels[a] for a in results))
