@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,6 +41,7 @@ def _interpreter() -> Interpreter:
     _fill_below_zero()
     _step_warpgroups()
     _take_turns()
+    _multiply_in_order()
     kernel_effects = frozenset(params.get_interpret_effects())
     for effect in kernel_effects:  # Or `jax.checkpoint` would refuse an interpreted kernel.
         effects.remat_allowed_effects.add_type(type(effect))
@@ -110,6 +112,23 @@ def _take_turns() -> None:
     gpu_callbacks._initialize_shared_memory = start_and_wait
     GPUSharedMemory.assert_no_barriers_allocated = finish_and_pass  # type: ignore[method-assign, assignment]
     GPUSharedMemory.set_failed = wake_and_fail  # type: ignore[method-assign, assignment]
+
+
+def _multiply_in_order() -> None:
+    """Gives each element of a wgmma the same order of terms, as hardware does.
+
+    The interpreter calls BLAS, whose order on some CPUs depends on where the element lies.
+    """
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+    def matmul(a: np.ndarray, b: np.ndarray, dtype: Any) -> np.ndarray:
+        total = np.zeros((len(a), b.shape[1]), dtype)
+        with np.errstate(all="ignore"):
+            for column, row in zip(a.T.astype(dtype), b.astype(dtype), strict=True):
+                total += column[:, None] * row
+        return total
+
+    vars(gpu_callbacks)["np"] = types.SimpleNamespace(**vars(np) | {"matmul": matmul})
 
 
 def _fill_below_zero() -> None:
