@@ -1,6 +1,5 @@
 """Bad input gets an error in the caller's terms, and `explain` says what would run."""
 
-
 import harness
 import jax
 import jax.numpy as jnp
