@@ -35,8 +35,7 @@ def _folder(model):
     raise ValueError(f"model={model!r} has no config.json and {_WEIGHTS}; pass a VAE's folder.")
 
 
-def _check_config(path):
-    """The layers and their sizes are read from the weights, so it need only name the model."""
+def _read_config(path):
     try:
         config = dict(json.loads(path.read_bytes()))
     except (RecursionError, TypeError, ValueError) as error:
@@ -49,11 +48,30 @@ def _check_config(path):
             raise ValueError(
                 f"{path} has {key}={config[key]!r}, which only Wan 2.2 sets; pass Wan 2.1's VAE."
             )
+    return config
 
 
-def _check_weights(weights, path):
-    """The decoder would take a missing norm for a layer that has none."""
-    layers = ["conv_in", "post_quant_conv", "norm_out", "conv_out"]
+def _promised_layers(path):
+    """One of each module that the config asks for. Sizes are read from the weights."""
+    config = _read_config(path)
+    blocks = config.get("num_res_blocks", 2)
+    in_time = config.get("temperal_downsample", [False, True, True])  # Spelled so in diffusers.
+    if blocks not in range(100) or not isinstance(in_time, list):
+        raise ValueError(
+            f"{path} has num_res_blocks={blocks!r} and temperal_downsample={in_time!r}; pass a "
+            "config with a count and a list."
+        )
+    stages = [f"up_blocks.{stage}" for stage in range(len(in_time) + 1)]
+    layers = [f"{stage}.resnets.{i}.conv1" for stage in stages for i in range(int(blocks) + 1)]
+    for stage, doubles_time in zip(stages, in_time[::-1], strict=False):
+        parts = ["resample.1", "time_conv"] if doubles_time else ["resample.1"]
+        layers += [f"{stage}.upsamplers.0.{part}" for part in parts]
+    return layers
+
+
+def _check_weights(weights, promised, path):
+    """The decoder would take a missing norm or module for one that the model does not have."""
+    layers = ["conv_in", "post_quant_conv", "norm_out", "conv_out", *promised]
     layers += [
         f"{name}.{part}" for name in modules(weights) for part in _PARTS[name.split(".")[-2]]
     ]
@@ -66,7 +84,7 @@ def _check_weights(weights, path):
 def load(model, dtype="float32"):
     """By diffusers' names, less "decoder.". Kernels are (T, H, W, Cin, Cout), and the rest flat."""
     folder, weights = _folder(model), {}
-    _check_config(folder / "config.json")
+    promised = _promised_layers(folder / "config.json")
     try:
         with safetensors.safe_open(folder / _WEIGHTS, "numpy") as file:
             names = file.keys()
@@ -75,7 +93,7 @@ def load(model, dtype="float32"):
                     weights[name.removeprefix("decoder.")] = arranged(name, file.get_tensor(name))
     except safetensors.SafetensorError as error:
         raise ValueError(f"{folder / _WEIGHTS} is damaged ({error}); download it again.") from None
-    _check_weights(weights, folder / _WEIGHTS)
+    _check_weights(weights, promised, folder / _WEIGHTS)
     return {name: jnp.asarray(each, dtype) for name, each in weights.items()}
 
 

@@ -99,6 +99,7 @@ class BadInputTest(TestCase):
         ({"_class_name": "AutoencoderKLWan "}, "has _class_name='AutoencoderKLWan ';"),
         ({"_class_name": None}, "has no _class_name"),
         ({"is_residual": True}, "is_residual=True, which only Wan 2.2"),
+        ({"num_res_blocks": "2"}, "has num_res_blocks='2'"),
     )
     def test_another_model(self, changes, message):
         config = self.model / "config.json"
@@ -112,10 +113,15 @@ class BadInputTest(TestCase):
         (self.model / name).unlink()
         self.assert_refused("pass a VAE's folder")
 
-    @parameterized.parameters("decoder.mid_block.resnets.0.norm2.gamma", "post_quant_conv.bias")
-    def test_a_missing_tensor(self, name):
+    @parameterized.parameters(
+        "decoder.mid_block.resnets.0.norm2.gamma",
+        "post_quant_conv.bias",
+        "decoder.up_blocks.3.resnets.2",
+        "decoder.up_blocks.1.upsamplers.0.time_conv",
+    )
+    def test_a_missing_tensor_or_module(self, name):
         tensors = safetensors.numpy.load_file(MODEL / WEIGHTS)
-        del tensors[name]
+        tensors = {key: each for key, each in tensors.items() if not key.startswith(name)}
         safetensors.numpy.save_file(tensors, self.model / WEIGHTS)
         self.assert_refused(f"lacks the decoder's {name.removeprefix('decoder.')}")
 
