@@ -53,7 +53,7 @@ class TuneTest(commands.TestCase):
             io_callback(lambda: None, None, ordered=True)  # The effect that a kernel declares.
             return [fault(IMPLEMENTATIONS["xla"].forward(operands, spec, at)[0], operands)]
 
-        self.enter_context(mock.patch.dict(tuner._sessions, clear=True))
+        self.enter_context(mock.patch.dict(tuner._trials, clear=True))
         self.enter_context(
             mock.patch.dict(IMPLEMENTATIONS, pallas=dataclasses.replace(honest, forward=forward))
         )

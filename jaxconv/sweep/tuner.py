@@ -39,7 +39,7 @@ def find_target(settings: Settings) -> target.Target:
     return here
 
 
-class _Session:
+class _Trials:
     """A case's arrays and compiled peers, kept from one candidate to the next."""
 
     def __init__(self, case: Any, settings: Settings) -> None:
@@ -88,19 +88,19 @@ class _Session:
         return fields | {"status": "pass", "beats_xla": gain > forward["xla"] - forward["pallas"]}
 
 
-_sessions: dict[str, _Session] = {}
+_trials: dict[str, _Trials] = {}
 
 
 def attempt(candidate: Candidate, settings: Settings) -> dict[str, Any]:
     """The fields of its record."""
-    if (digest := candidate.case.digest()) not in _sessions:
-        _sessions.clear()
+    if (digest := candidate.case.digest()) not in _trials:
+        _trials.clear()
         jax.clear_caches()
-        _sessions[digest] = _Session(candidate.case, settings)
-    session = _sessions[digest]
+        _trials[digest] = _Trials(candidate.case, settings)
+    trials = _trials[digest]
     try:
         with _simulator(settings):
-            return session.backward() if candidate.backward else session.forward(candidate)
+            return trials.backward() if candidate.backward else trials.forward(candidate)
     except Exception as error:
         return {"status": "error", "message": f"{type(error).__name__}: {error}"[:2000]}
 
