@@ -15,6 +15,7 @@ import harness
 import numpy as np
 from absl.testing import absltest, parameterized
 
+import jaxconv
 from jaxconv.ops.implementations import IMPLEMENTATIONS
 from jaxconv.sweep import benchmark, config, peers, runner, table
 from jaxconv.sweep.worker import Worker, WorkerDied
@@ -231,6 +232,14 @@ class RunTest(commands.TestCase):
         self.assertRegex(printed, r"FAIL small, im2col: dyadic forward: 1 of 21 .* at \(0, 2, 1\)")
         self.assertIn("2 pass, 1 fail", printed)
         self.assertEqual(self.sweep(CASE, "--resume")[0], 1)  # A recorded failure still counts.
+
+    def test_wrong_patches_fail_every_implementation_from_one_comparison(self):
+        honest = jaxconv.im2col
+        with mock.patch("jaxconv.im2col", side_effect=lambda *a, **k: -honest(*a, **k)) as faulty:
+            status, printed = self.sweep(CASE + "checks = ['im2col']")
+        self.assertEqual((status, faulty.call_count), (1, 2))  # To float32 and to float16.
+        self.assertIn("FAIL small, xla: dyadic im2col to float32", printed)
+        self.assertIn("0 pass, 3 fail", printed)
 
     def test_a_sweep_that_ran_nothing_is_no_pass(self):
         status, printed = self.sweep(CASE + "implementations = ['pallas']")

@@ -122,9 +122,17 @@ class ConvTrial(Trial):
             atol = max(atol, ulp * float(np.abs(alone).max()))
         return atol
 
-    def _check_im2col(self, name: str, _: str, __: Any, report: ValidationReport) -> None:
-        kernel, x = self.spec.geometry.w_shape[:-2], self.arrays["x"]
+    def _check_im2col(self, _: str, __: str, ___: Any, report: ValidationReport) -> None:
+        report.errors += self._im2col_report.errors
+        report.checks += self._im2col_report.checks
+
+    @functools.cached_property
+    def _im2col_report(self) -> ValidationReport:
+        """Patch matrices are large, and the same for every implementation."""
+        kernel, x, report = self.spec.geometry.w_shape[:-2], self.arrays["x"], ValidationReport()
         for dtype in dict.fromkeys((x.dtype.name, "float16", "float32")):
             options: Any = self.case.geometry_options | {"out_dtype": dtype}
             actual, expected = (op(x, kernel, **options) for op in (jaxconv.im2col, oracle.im2col))
-            report.check_bitwise(f"{name} to {dtype}", actual, expected, allow_all_zero=True)
+            name = f"{self.pattern} im2col to {dtype}"
+            report.check_bitwise(name, actual, expected, allow_all_zero=True)
+        return report
