@@ -159,3 +159,6 @@ class TestCase(harness.TestCase):
         report = sharded.check()
         self.assertTrue(report.ok, f"{sharded}\n{report}")
         return collectives(sharded.compiled.as_text())
+
+    def assert_no_gather(self, found):
+        self.assertEmpty([each for each in found if each[0] in ("all-gather", "all-to-all")])

@@ -2,9 +2,6 @@
 
 import dataclasses
 import inspect
-import pathlib
-import subprocess
-import sys
 
 import harness
 import jax
@@ -330,15 +327,6 @@ class RefusalsTest(parameterized.TestCase):
     def test_calls(self, options, shape, call, message):
         with self.assertRaisesRegex(ValueError, message):
             make(Conv, 4, 2, 3, **options)(data(*shape), **call)
-
-    def test_flax_is_optional(self):
-        script = (
-            "import sys, jaxconv; assert 'flax' not in sys.modules; "
-            "sys.modules['flax'] = None; jaxconv.nnx"
-        )
-        root = pathlib.Path(__file__).parents[1]
-        run = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True)
-        self.assertRegex(run.stderr.decode(), r"ModuleNotFoundError: .*install 'jaxconv\[flax\]'")
 
 
 class Block(nnx.Module):

@@ -75,6 +75,13 @@ class PackageTest(parameterized.TestCase):
         done = after("import jaxconv; jaxconv.testing.interpret_pallas")
         self.assertEqual(done.returncode, 0, done.stderr)
 
+    def test_flax_is_optional(self):
+        done = after(
+            "import jaxconv; assert 'flax' not in sys.modules; "
+            "sys.modules['flax'] = None; jaxconv.nnx"
+        )
+        self.assertRegex(done.stderr, r"ModuleNotFoundError: .*install 'jaxconv\[flax\]'")
+
     @parameterized.parameters(
         ("jax.numpy.ones(1)", "a backend started"),
         ("jax.config.update('jax_enable_x64', True)", "a setting changed"),

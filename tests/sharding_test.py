@@ -17,7 +17,6 @@ from jaxconv.sweep.transposed_case import TransposedCase
 from jaxconv.testing import hopper
 
 P = jax.P
-GATHERS = ("all-gather", "all-to-all")
 EXACT = {"accumulate": "exact"}
 BOTH_WAYS = {"checks": ["forward", "gradients"], "patterns": ["normal"]}
 
@@ -39,7 +38,7 @@ class HalosTest(meshes.TestCase):
         """At most `rows` of the first spatial axis of x or y at a time. Sums may be reduced."""
         geometry = problem.spec().geometry
         row = max(math.prod(shape) // shape[1] for shape in (geometry.x_shape, geometry.y_shape))
-        self.assertEmpty([each for each in found if each[0] in GATHERS])
+        self.assert_no_gather(found)
         sent = [size for kind, size in found if kind == "collective-permute"]
         self.assertNotEmpty(sent)
         self.assertLessEqual(max(sent), rows * row)
@@ -90,7 +89,7 @@ class HalosTest(meshes.TestCase):
     def test_geometries(self, mode, **fields):
         problem = layer(**fields)
         found = self.check_sharded(problem, conv_specs(problem, [None, "b"]), mode)
-        self.assertEmpty([each for each in found if each[0] in GATHERS])
+        self.assert_no_gather(found)
 
     @parameterized.parameters(*PADDING_MODES)
     @harness.sampled(4)
@@ -161,7 +160,7 @@ class OtherOpsTest(meshes.TestCase):
     def test_streams(self, mode):
         problem = layer(CausalCase, size=[4, 16], chunks=[1, 3], padding_mode="replicate")
         found = self.check_sharded(problem, conv_specs(problem, ["a", None, "b"]), mode)
-        self.assertEmpty([each for each in found if each[0] in GATHERS])
+        self.assert_no_gather(found)
 
     @parameterized.product(mode=MODES, implementation=["reference", "xla"])
     @harness.sampled(3)
@@ -183,7 +182,7 @@ class OtherOpsTest(meshes.TestCase):
     def test_contract(self, mode, numerics, **specs):
         problem = harness.contraction("ik,kj->ij", [6, 16], [16, 8], numerics=numerics, **BOTH_WAYS)
         found = self.check_sharded(problem, specs, mode)
-        self.assertEmpty([each for each in found if each[0] in GATHERS])
+        self.assert_no_gather(found)
 
     @harness.exhaustive
     def test_a_sampled_contraction(self):
