@@ -12,8 +12,8 @@ import subprocess
 import sys
 import time
 
-from jaxconv.pallas import records
-from jaxconv.pallas.target import Target
+from jaxconv.dispatch import records
+from jaxconv.spec.target import Target
 from jaxconv.sweep import candidates, config, tune_table
 
 ROOT = pathlib.Path(__file__).parents[1]

@@ -9,8 +9,8 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxconv
-from jaxconv.ops import implementations
-from jaxconv.ops.implementations import IMPLEMENTATIONS
+from jaxconv.dispatch import implementations
+from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.sweep.causal_case import CausalCase
 from jaxconv.sweep.contraction_trial import ContractionTrial
 from jaxconv.sweep.norm_case import NormCase

@@ -17,8 +17,8 @@ import numpy as np
 import pytest
 from absl.testing import parameterized
 
-from jaxconv.ops.implementations import IMPLEMENTATIONS
-from jaxconv.pallas import target
+from jaxconv.dispatch import target
+from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.sweep.contraction_case import ContractionCase
 from jaxconv.sweep.conv_case import ConvCase
 from jaxconv.sweep.runner import trial_of

@@ -14,8 +14,8 @@ from absl.testing import absltest, parameterized
 
 import jaxconv
 from jaxconv.pallas import gradients
-from jaxconv.pallas.target import Target
 from jaxconv.pallas.weight_tiling import WeightTiling
+from jaxconv.spec.target import Target
 from jaxconv.sweep import config
 from jaxconv.sweep.causal_case import CausalCase
 from jaxconv.sweep.norm_case import NormCase

@@ -12,11 +12,11 @@ from absl.testing import absltest, parameterized
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jaxconv
-from jaxconv.ops.implementations import IMPLEMENTATIONS
+from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.pallas import choice, cost, tiling
 from jaxconv.pallas import hopper as limits
 from jaxconv.pallas.norm_config import WIDEST_NORM_ROW
-from jaxconv.pallas.target import Target
+from jaxconv.spec.target import Target
 from jaxconv.sweep import config
 from jaxconv.sweep.causal_case import CausalCase
 from jaxconv.sweep.norm_case import NormCase

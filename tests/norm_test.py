@@ -13,7 +13,7 @@ from jax.test_util import check_grads
 
 import jaxconv
 from jaxconv import Norm, Numerics
-from jaxconv.ops.implementations import NORM_IMPLEMENTATIONS
+from jaxconv.dispatch.implementations import NORM_IMPLEMENTATIONS
 from jaxconv.sweep import config
 from jaxconv.testing import oracle, rms_norm_error_bound
 

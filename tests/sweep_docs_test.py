@@ -7,7 +7,7 @@ import re
 from absl import flags
 from absl.testing import absltest, parameterized
 
-from jaxconv.pallas import records
+from jaxconv.dispatch import records
 from jaxconv.spec.numerics import Numerics
 from jaxconv.sweep import (
     config,

@@ -16,7 +16,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxconv
-from jaxconv.ops.implementations import IMPLEMENTATIONS
+from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.sweep import benchmark, config, peers, runner, table
 from jaxconv.sweep.worker import Worker, WorkerDied
 

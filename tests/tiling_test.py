@@ -13,8 +13,8 @@ from absl.testing import absltest, parameterized
 
 import jaxconv
 from jaxconv.pallas import choice, conv, fragments, hopper
-from jaxconv.pallas.target import Target
 from jaxconv.pallas.tiling import TileConfig
+from jaxconv.spec.target import Target
 from jaxconv.sweep import candidates, config
 from jaxconv.testing import interpret_pallas
 from jaxconv.xla import input_gradient

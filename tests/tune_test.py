@@ -18,8 +18,9 @@ from absl.testing import absltest, parameterized
 from jax.experimental import io_callback
 
 import jaxconv
-from jaxconv.ops.implementations import IMPLEMENTATIONS
-from jaxconv.pallas import choice, records, target
+from jaxconv.dispatch import records, target
+from jaxconv.dispatch.implementations import IMPLEMENTATIONS
+from jaxconv.pallas import choice
 from jaxconv.pallas.tiling import TileConfig
 from jaxconv.sweep import config, tuner
 from jaxconv.sweep.norm_case import NormCase

@@ -14,18 +14,18 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
+from jaxconv.dispatch import passes
+from jaxconv.dispatch.implementations import IMPLEMENTATIONS
+from jaxconv.dispatch.request import Request
 from jaxconv.numerics import placement, rounding
 from jaxconv.ops import primitive
-from jaxconv.ops.implementations import IMPLEMENTATIONS, Request
 from jaxconv.sharding import explicit, shards, signature
 from jaxconv.sharding.lowering import Sharded
 from jaxconv.spec.contract import ContractSpec
-from jaxconv.spec.conv import ConvSpec, Operands
-from jaxconv.spec.layout import Layout
+from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.numerics import Numerics
 from jaxconv.spec.summation import OPERANDS, Across, Sum
 from jaxconv.sums import contract, conv
-from jaxconv.xla.input_gradient import input_gradient
 
 type Spec = ConvSpec | ContractSpec
 
@@ -58,9 +58,6 @@ def tangent_sums(
     spec = _unrounded(spec.replace(numerics=spec.numerics.for_tangents()), tangent)
     if isinstance(spec, ConvSpec):
         spec = spec.without_epilogue()
-        if not conv.is_needed(spec):  # XLA's gradients read channels-last weights.
-            w = w.transpose(spec.weight_layout.weight_axes(w.ndim))
-            spec = spec.replace(weight_layout=Layout.CHANNELS_LAST)
     return bind(x, w, produce="y", spec=spec, request=request, narrow=narrow, hint=hint)
 
 
@@ -112,14 +109,7 @@ def _compute(
         spec = spec.replace(**{f"{produce}_dtype": spec.numerics.accumulator})
     elif across.mesh_axes:
         spec = spec.with_numerics(out_dtype=spec.numerics.accumulator)
-
-    def run(operands: Operands, inner: ConvSpec) -> list[jax.Array]:
-        return IMPLEMENTATIONS[name].sums(operands, inner, target)
-
-    if produce == "w":
-        own = IMPLEMENTATIONS[name].weight_gradient(a, b, spec, target)
-    else:
-        own = run(Operands(a, b), spec)[0] if produce == "y" else input_gradient(a, b, spec, run)
+    own = passes.bilinear(IMPLEMENTATIONS[name], produce, a, b, spec, target)
     return rounding.cast(jax.lax.psum(own, across.mesh_axes), dtype)
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
-from jaxconv.ops import arrays, implementations, primitive
+from jaxconv.dispatch.request import Request, request
+from jaxconv.ops import arrays, primitive
 from jaxconv.ops.fused import conv_p
-from jaxconv.ops.implementations import Request
 from jaxconv.ops.packing import PackedWeights
 from jaxconv.sharding import manual, shards, signature
 from jaxconv.spec import checks
@@ -70,7 +70,7 @@ def run(operands: Operands, spec: ConvSpec, key: Any, implementation: Any) -> An
     results = _conv(
         *(getattr(operands, each) for each in spec.operand_names),
         spec=spec,
-        request=implementations.request(implementation),
+        request=request(implementation),
     )
     return tuple(results) if spec.returns_prenorm else results[0]
 

@@ -5,12 +5,14 @@ from typing import Any
 
 import jax
 
-from jaxconv.ops import arrays, call, implementations
+from jaxconv.dispatch import passes
+from jaxconv.dispatch import target as targets
+from jaxconv.dispatch.implementations import IMPLEMENTATIONS
+from jaxconv.dispatch.request import request
+from jaxconv.ops import arrays, call
 from jaxconv.ops.causal_conv import causal_conv
 from jaxconv.ops.conv import conv
 from jaxconv.ops.conv_transpose import conv_transpose
-from jaxconv.ops.implementations import IMPLEMENTATIONS
-from jaxconv.pallas import target as targets
 from jaxconv.spec import checks, conv_arguments
 from jaxconv.spec.plan import Plan
 
@@ -70,7 +72,7 @@ def explain(
     """
     call.check_keywords(_OPS[checks.choice("op", op, _OPS)], options)
     options.pop("key", None)
-    requested = implementations.checked_name(options.pop("implementation", None))
+    requested = request(options.pop("implementation", None))
     _, spec = call.check(conv_arguments.BUILDERS[op], _shaped, x, w, bias, **options)
     if platform is not None:
         checks.choice("platform", platform, _PLATFORMS)
@@ -78,14 +80,18 @@ def explain(
         platform = targets.platform_of(next(iter(x.devices())))
     else:
         platform = targets.default_platform()
-    target = targets.target_for(platform, targets.current_interpreter.value)
-    chosen = requested or implementations.default_for(spec, target)
+    chosen, target = requested.settle(spec, platform)
+    if interpreter := targets.current_interpreter.value:
+        target = dataclasses.replace(target, interpreter=interpreter)
 
     why_not = {}
     for name, implementation in IMPLEMENTATIONS.items():
         reason = implementation.why_unsupported(spec, target)
-        if reason is None and name != chosen:
-            reason = f"{chosen!r} was asked for" if requested else implementation.why_not_default
+        if reason is None and name != chosen and requested.name:
+            reason = f"{chosen!r} was asked for"
+        elif reason is None and name != chosen:
+            reason = implementation.why_not_default(spec, target, False)
+            reason = reason or IMPLEMENTATIONS[chosen].why_default
         if reason is not None:
             why_not[name] = reason
     runs = chosen not in why_not
@@ -95,7 +101,7 @@ def explain(
         spec.out_shape,
         spec.numerics.out_dtype,
         spec.geometry.flops,
-        IMPLEMENTATIONS[chosen].plan(spec, target) if runs else None,
+        passes.plan(IMPLEMENTATIONS[chosen], spec, target) if runs else None,
         why_not,
     )
 

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
+from jaxconv.dispatch import passes
+from jaxconv.dispatch.request import Request, supported
 from jaxconv.numerics import arithmetic, epilogue, placement
-from jaxconv.ops import implementations, primitive, tangents
-from jaxconv.ops.implementations import IMPLEMENTATIONS, Request
+from jaxconv.ops import primitive, tangents
 from jaxconv.ops.rms_norm import norm_p
 from jaxconv.ops.round_to import store
 from jaxconv.sharding import explicit, shards, signature
@@ -29,19 +30,20 @@ def _compute(
     request: Request,
     platform: str,
 ) -> list[jax.Array]:
-    chosen, target = implementations.supported(IMPLEMENTATIONS, spec, request, platform)
-    chosen.plan(spec, target)
+    chosen, target = supported(spec, request, platform)
+    passes.plan(chosen, spec, target)
     if spec.geometry.batch == 0:
         return [jnp.zeros(spec.out_shape, spec.numerics.out_dtype)] * spec.results
-    return chosen.run(Operands(**_named(arrays, spec)), spec, target)
+    return passes.forward(chosen, Operands(**_named(arrays, spec)), spec, target)
 
 
 def _sharded(spec: ConvSpec, request: Request) -> Sharded:
     return Sharded(signature.of_conv(spec), functools.partial(shards.conv, spec=spec))
 
 
-_check = functools.partial(implementations.supported, IMPLEMENTATIONS)
-conv_p = primitive.define("jaxconv_conv", _compute, _sharded, check=_check, multiple_results=True)
+conv_p = primitive.define(
+    "jaxconv_conv", _compute, _sharded, check=supported, multiple_results=True
+)
 
 
 @conv_p.def_effectful_abstract_eval

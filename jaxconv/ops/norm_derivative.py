@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
+from jaxconv.dispatch.implementations import NORM_IMPLEMENTATIONS
+from jaxconv.dispatch.request import Request
 from jaxconv.numerics import placement
 from jaxconv.numerics.arithmetic import NATIVE
 from jaxconv.ops import primitive
-from jaxconv.ops.implementations import NORM_IMPLEMENTATIONS, Request
 from jaxconv.sharding import explicit, shards, signature
 from jaxconv.sharding.lowering import Sharded
 from jaxconv.spec.norm import RmsNormSpec

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching
 from jax.typing import ArrayLike
 
-from jaxconv.ops import arrays, implementations, norm_derivative, primitive
-from jaxconv.ops.implementations import NORM_IMPLEMENTATIONS, Request
+from jaxconv.dispatch.implementations import NORM_IMPLEMENTATIONS
+from jaxconv.dispatch.request import Request, request, supported
+from jaxconv.ops import arrays, norm_derivative, primitive
 from jaxconv.sharding import explicit, shards, signature
 from jaxconv.sharding.lowering import Sharded
 from jaxconv.spec.layout import Layout
@@ -51,8 +52,7 @@ def rms_norm(
         x, gamma, eps=eps, clamp=clamp, activation=activation, layout=layout, out_dtype=out_dtype
     )
     arrays.require_x64_for(out_dtype=spec.out_dtype)
-    request = implementations.request(implementation, NORM_IMPLEMENTATIONS)
-    return _rms_norm(x, gamma, spec=spec, request=request)
+    return _rms_norm(x, gamma, spec=spec, request=request(implementation, NORM_IMPLEMENTATIONS))
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "request"))
@@ -69,7 +69,7 @@ def _compute(
     request: Request,
     platform: str,
 ) -> jax.Array:
-    chosen, target = implementations.supported(NORM_IMPLEMENTATIONS, spec, request, platform)
+    chosen, target = supported(spec, request, platform)
     return chosen.run(x, gamma, spec, target) if x.size else jnp.zeros(x.shape, spec.out_dtype)
 
 
@@ -77,8 +77,7 @@ def _sharded(spec: RmsNormSpec, request: Request) -> Sharded:
     return Sharded(signature.of_norm(spec, "xg", "x"), functools.partial(shards.norm, spec=spec))
 
 
-_check = functools.partial(implementations.supported, NORM_IMPLEMENTATIONS)
-norm_p = primitive.define("jaxconv_rms_norm", _compute, _sharded, check=_check)
+norm_p = primitive.define("jaxconv_rms_norm", _compute, _sharded, check=supported)
 
 
 @norm_p.def_effectful_abstract_eval

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxconv.dispatch import transposed
+from jaxconv.dispatch.request import Request
 from jaxconv.numerics import arithmetic, placement
-from jaxconv.ops import bilinear, transposed
-from jaxconv.ops.implementations import Request
+from jaxconv.ops import bilinear
 from jaxconv.ops.round_to import round_to
 from jaxconv.sharding import signature
 from jaxconv.spec import formats

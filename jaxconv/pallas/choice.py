@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import jax
 
-from jaxconv.pallas import records
-from jaxconv.pallas.records import Record
-from jaxconv.pallas.target import Target
 from jaxconv.pallas.tiling import Tiling
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.norm import RmsNormSpec
+from jaxconv.spec.target import Measurement, Target
+
+IS_RECORDED = "a tuning record shows the kernel right and faster"
+NOT_RECORDED = "no tuning record from this hardware shows it right and faster"
 
 # A `TileConfig` for the tuner to try. It is part of jit's cache key.
 forced_config = jax.make_user_context(None)
@@ -20,12 +21,18 @@ def may_alias() -> bool:
     return os.environ.get("JAXCONV_NO_ALIASING", "") in ("", "0")
 
 
-def recorded(spec: ConvSpec | RmsNormSpec, target: Target, backward: bool = False) -> list[Record]:
+def recorded(
+    spec: ConvSpec | RmsNormSpec, target: Target, backward: bool = False
+) -> list[Measurement]:
     """The candidates that passed on this GPU, fastest first."""
-    if target.device_kind is None:
-        return []
-    found = records.passed(target.device_kind).get(records.problem_of(spec, backward), [])
+    found = target.measurements(spec, backward)
     return [each for each in found if may_alias() or not (each.config and each.config.aliased)]
+
+
+def why_not_recorded(spec: ConvSpec | RmsNormSpec, target: Target, backward: bool) -> str | None:
+    """Returns None if the kernel has been checked on this problem, and was faster than "xla"."""
+    found = recorded(spec, target, backward)
+    return None if found and found[0].beats_xla else NOT_RECORDED
 
 
 def choose(ranked: Sequence[Tiling], spec: ConvSpec, target: Target) -> Tiling:

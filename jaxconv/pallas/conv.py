@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import jax
 
 from jaxconv.numerics import rounding
-from jaxconv.pallas import choice, cost, operands
+from jaxconv.pallas import choice, cost, hopper, operands
 from jaxconv.pallas.hopper import round_up
 from jaxconv.pallas.operands import addressable, padded_to, volume_axes
-from jaxconv.pallas.target import Target
 from jaxconv.pallas.tiling import WIDEST_NORM, Tiling
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.geometry import Axis
 from jaxconv.spec.layout import Layout, inverse
 from jaxconv.spec.plan import ALLOCATION_SLACK, Plan
+from jaxconv.spec.target import Target
 
 
 def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
@@ -42,7 +42,24 @@ def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
             f"a norm over {spec.geometry.out_channels} channels does not fit in the kernel's "
             f"registers, which hold {WIDEST_NORM}; leave it out, and pass the result to rms_norm"
         )
-    return target.why_not_hopper()
+    return hopper.why_not(target)
+
+
+def why_not_default(spec: ConvSpec, target: Target, backward: bool) -> str | None:
+    """Returns None if a tuning record covers the kernel just as this call would run it."""
+    if choice.why_not_recorded(spec, target, backward):
+        return choice.NOT_RECORDED
+    if spec.is_transposed or spec.numerics.has_one_sum:
+        return choice.NOT_RECORDED
+    if backward:
+        can_run = spec.numerics.accumulator == "float32" and choice.may_alias()
+        return None if can_run else choice.NOT_RECORDED
+    if reason := why_unsupported(spec, target):
+        return reason
+    found, best = plan(spec, target), choice.recorded(spec, target)[0]
+    is_checked = found.cost is not None and found.cost.config == str(best.config)
+    fits = spec.workspace_limit is None or found.workspace_bytes <= spec.workspace_limit
+    return None if is_checked and fits else choice.NOT_RECORDED
 
 
 def _is_written_out(axis: Axis, dimension: int) -> bool:

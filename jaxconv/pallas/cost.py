@@ -4,16 +4,17 @@ import functools
 import math
 
 from jaxconv.pallas import hopper
-from jaxconv.pallas.hopper import MULTIPROCESSORS, cdiv
+from jaxconv.pallas.hopper import cdiv
 from jaxconv.pallas.tiling import Tiling, tilings
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.plan import Cost
+from jaxconv.spec.target import H100_MULTIPROCESSORS
 
 # For one multiprocessor and one cycle, at the clock that gives the whole GPU 800 TFLOP/s.
 _FLOPS = 4096
-_CYCLES_PER_SECOND = 800e12 / MULTIPROCESSORS / _FLOPS
-_L2_BYTES = 5.5e12 / MULTIPROCESSORS / _CYCLES_PER_SECOND
+_CYCLES_PER_SECOND = 800e12 / H100_MULTIPROCESSORS / _FLOPS
+_L2_BYTES = 5.5e12 / H100_MULTIPROCESSORS / _CYCLES_PER_SECOND
 _SHARED_BYTES = _LANES = 128
 # In cycles.
 _FETCH_LATENCY = 1000

@@ -15,8 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxconv.pallas.hopper import CONSUMERS
-from jaxconv.pallas.target import Interpreter
 from jaxconv.spec.geometry import Axis
+from jaxconv.spec.target import Interpreter
 
 Ref = Any
 CLUSTER = "cluster"

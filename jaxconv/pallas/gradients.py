@@ -16,12 +16,12 @@ from jax import lax
 from jaxconv.numerics import rounding
 from jaxconv.pallas import conv, operands, weight_tiling
 from jaxconv.pallas.hopper import cdiv, round_up
-from jaxconv.pallas.target import Target
 from jaxconv.pallas.weight_tiling import TILE_CHANNELS, WeightTiling
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.geometry import Axis
 from jaxconv.spec.numerics import Numerics
+from jaxconv.spec.target import Target
 
 
 def _bfloat16_terms(array: jax.Array, name: str) -> list[jax.Array]:

@@ -1,6 +1,7 @@
 """What a Hopper GPU has, and what its copy engine (TMA) can address."""
 
-MULTIPROCESSORS = 132  # Of an H100 SXM or an H200.
+from jaxconv.spec.target import Target
+
 SHARED_MEMORY_BYTES = 232_448 - 4096  # Less barriers, alignment and Mosaic's own.
 TMA_STRIDE_BYTES = 16  # Strides in global memory are multiples of this,
 TMA_TARGET_BYTES = 128  # destinations in shared memory are aligned to this,
@@ -21,3 +22,18 @@ def cdiv(size: int, block: int) -> int:
 
 def round_up(value: int, multiple: int) -> int:
     return cdiv(value, multiple) * multiple
+
+
+def why_not(target: Target) -> str | None:
+    """Returns why the target cannot run a Hopper kernel, or None if it can."""
+    if target.interpreter is None and target.platform != "cuda":
+        return (
+            f"the kernel needs a Hopper GPU, and this call is for {target.platform}; to simulate "
+            "one, make the call inside `with jaxconv.testing.interpret_pallas():`"
+        )
+    if target.interpreter is None and target.compute_capability not in (None, "9.0"):
+        return (
+            "the kernel needs a Hopper GPU (compute capability 9.0), and this one has "
+            f"{target.compute_capability}"
+        )
+    return None

@@ -10,9 +10,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxconv.pallas import finishing, fragments, hopper, pipeline, products
 from jaxconv.pallas.fragments import Ref, unravel
 from jaxconv.pallas.products import Tile
-from jaxconv.pallas.target import Target
 from jaxconv.pallas.tiling import Tiling
 from jaxconv.spec.conv import Operands
+from jaxconv.spec.target import Target
 
 
 def conv(operands: Operands, tiling: Tiling, target: Target) -> list[jax.Array]:

@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from jaxconv.pallas import operands
+from jaxconv.pallas import hopper, operands
 from jaxconv.pallas.norm_config import WIDEST_NORM_ROW, choose_norm_config
-from jaxconv.pallas.target import Target
 from jaxconv.spec.geometry import INDEX_LIMIT
 from jaxconv.spec.norm import RmsNormSpec
+from jaxconv.spec.target import Target
 
 
 def why_unsupported(spec: RmsNormSpec, target: Target) -> str | None:
@@ -19,7 +19,7 @@ def why_unsupported(spec: RmsNormSpec, target: Target) -> str | None:
     if spec.rows > INDEX_LIMIT // 2:
         return f"x has {spec.rows} rows, too many for 32-bit indices; split it"
     dtypes = (spec.x_dtype, spec.norm.gamma_dtype, spec.out_dtype)
-    return operands.why_not_types(*dtypes) or target.why_not_hopper()
+    return operands.why_not_types(*dtypes) or hopper.why_not(target)
 
 
 def _addressable(spec: RmsNormSpec) -> int:

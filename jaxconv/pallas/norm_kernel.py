@@ -22,9 +22,9 @@ from jaxconv.numerics import epilogue, norm
 from jaxconv.pallas import fragments
 from jaxconv.pallas.fragments import Ref
 from jaxconv.pallas.norm_config import NormConfig
-from jaxconv.pallas.target import Interpreter
 from jaxconv.spec.activation import Activation
 from jaxconv.spec.norm import RmsNormSpec
+from jaxconv.spec.target import Interpreter
 
 
 @dataclasses.dataclass(frozen=True)

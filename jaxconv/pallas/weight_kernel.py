@@ -17,9 +17,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxconv.pallas import fragments, hopper, pipeline
 from jaxconv.pallas.fragments import Ref, unravel
 from jaxconv.pallas.pipeline import Ring
-from jaxconv.pallas.target import Interpreter
 from jaxconv.pallas.weight_tiling import TILE_CHANNELS, TILE_PIXELS, WeightTiling
 from jaxconv.spec.geometry import Axis
+from jaxconv.spec.target import Interpreter
 
 
 @dataclasses.dataclass(frozen=True)

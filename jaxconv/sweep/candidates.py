@@ -7,11 +7,12 @@ from typing import Any
 import jax
 
 import jaxconv
-from jaxconv.pallas import conv, cost, gradients, records
-from jaxconv.pallas.target import Target
+from jaxconv.dispatch import records
+from jaxconv.pallas import conv, cost, gradients
 from jaxconv.pallas.tiling import TileConfig, Tiling
 from jaxconv.spec import conv_arguments
 from jaxconv.spec.plan import Cost
+from jaxconv.spec.target import Target
 from jaxconv.sweep.case import Arrays, Case
 from jaxconv.sweep.causal_case import CausalCase
 from jaxconv.sweep.conv_case import ConvCase

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import jaxconv
-from jaxconv.ops.implementations import IMPLEMENTATIONS
+from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.spec import checks, conv_arguments
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.layout import parse_layout

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 import jaxconv
-from jaxconv.ops.implementations import NORM_IMPLEMENTATIONS
-from jaxconv.pallas import target
+from jaxconv.dispatch import target
+from jaxconv.dispatch.implementations import NORM_IMPLEMENTATIONS
 from jaxconv.spec import checks
 from jaxconv.spec.layout import parse_layout
 from jaxconv.spec.norm import RmsNormSpec, build_rms_norm_spec

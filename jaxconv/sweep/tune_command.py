@@ -20,9 +20,9 @@ from typing import Any
 import jax
 from absl import flags
 
-from jaxconv.pallas import records
-from jaxconv.pallas.records import Record
-from jaxconv.pallas.target import Target
+from jaxconv.dispatch import records
+from jaxconv.dispatch.records import Record
+from jaxconv.spec.target import Target
 from jaxconv.sweep import candidates, config, timing_flags, tune_table, tuner
 from jaxconv.sweep.candidates import Candidate
 from jaxconv.sweep.config import ConfigError

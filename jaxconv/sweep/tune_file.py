@@ -7,8 +7,8 @@ import sys
 
 import jax
 
-from jaxconv.pallas import records
-from jaxconv.pallas.records import Record
+from jaxconv.dispatch import records
+from jaxconv.dispatch.records import Record
 from jaxconv.sweep.config import ConfigError
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from jaxconv.pallas.records import STATUSES, Record
+from jaxconv.dispatch.records import STATUSES, Record
 from jaxconv.sweep import table, tuner
 from jaxconv.sweep.candidates import Candidate
 from jaxconv.sweep.norm_case import NormCase

@@ -8,7 +8,10 @@ from typing import Any
 
 import jax
 
-from jaxconv.pallas import choice, target
+from jaxconv.dispatch import target
+from jaxconv.pallas import choice
+from jaxconv.pallas.hopper import why_not as why_not_hopper
+from jaxconv.spec.target import Target
 from jaxconv.sweep import benchmark, candidates, peers, runner
 from jaxconv.sweep.candidate_checks import Bench
 from jaxconv.sweep.candidates import Candidate
@@ -27,14 +30,14 @@ def _simulator(settings: Settings) -> Any:
     return interpret_pallas() if settings.interprets else contextlib.nullcontext()
 
 
-def find_target(settings: Settings) -> target.Target:
+def find_target(settings: Settings) -> Target:
     """Raises ValueError if the kernels cannot run here."""
     runner.torch_of(settings)
     with _simulator(settings):
         here = target.default_target()
     if settings.interprets:
         return dataclasses.replace(here, interpreter=None, device_kind=INTERPRETER)
-    if here.why_not_hopper():
+    if why_not_hopper(here):
         raise ValueError(jax.local_devices()[0].device_kind)
     return here
 

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 from jax.experimental import io_callback
 
-from jaxconv.pallas.target import Interpreter, current_interpreter
+from jaxconv.dispatch.target import current_interpreter
+from jaxconv.spec.target import Interpreter
 from jaxconv.testing import stepping
 
 

@@ -77,23 +77,23 @@ def _phase_spec(spec: ConvSpec, chosen: Iterable[_Phases], g_dtype: str) -> Conv
 
 
 def phase_specs(spec: ConvSpec, g_dtype: str) -> list[ConvSpec]:
-    """The convolutions that `input_gradient` runs, one after another, if the padding is zeros."""
+    """The convolutions that `by_phase` runs, one after another, if the padding is zeros."""
     if any(axis.stride > 1 for axis in spec.geometry.axes):
         spec = spec.replace(layout=Layout.CHANNELS_LAST)
     choices = itertools.product(*(_phases(_aligned(axis)) for axis in spec.geometry.axes))
     return [each for chosen in choices if (each := _phase_spec(spec, chosen, g_dtype))]
 
 
-def input_gradient(g: jax.Array, w: jax.Array, spec: ConvSpec, forward: Forward) -> jax.Array:
-    """The cotangent of x, from the cotangent `g` of the sums and channels-last weights."""
+def with_padding_folded(zero_padded: Callable[[ConvSpec], jax.Array], spec: ConvSpec) -> jax.Array:
+    """Returns the cotangent of x, given a function that finds it where all padding is zeros."""
     geometry = spec.geometry
     if all(axis.mode == "zeros" for axis in geometry.axes):
-        return _zero_padded_gradient(g, w, spec, forward)
+        return zero_padded(spec)
     # Other modes copy x into the padding, so the padding's gradient is added back, unrounded.
     axes = tuple(axis.prepadded() for axis in geometry.axes)
     padded = spec.replace(geometry=geometry.replace(axes=axes), x_dtype=spec.numerics.accumulator)
-    gradient = _zero_padded_gradient(g, w, padded, forward)
-    order = spec.layout.data_axes(g.ndim)
+    gradient = zero_padded(padded)
+    order = spec.layout.data_axes(gradient.ndim)
     fold = jax.linear_transpose(
         lambda x: padding.pad(x.transpose(order), geometry.axes).transpose(inverse(order)),
         jax.ShapeDtypeStruct(spec.layout.stored(geometry.x_shape), gradient.dtype),
@@ -101,9 +101,8 @@ def input_gradient(g: jax.Array, w: jax.Array, spec: ConvSpec, forward: Forward)
     return rounding.cast(fold(gradient)[0], spec.x_dtype)
 
 
-def _zero_padded_gradient(
-    g: jax.Array, w: jax.Array, spec: ConvSpec, forward: Forward
-) -> jax.Array:
+def by_phase(g: jax.Array, w: jax.Array, spec: ConvSpec, forward: Forward) -> jax.Array:
+    """Returns the cotangent of zero-padded x, from that of the sums and channels-last weights."""
     geometry, rank = spec.geometry, spec.geometry.rank
     axes = [_aligned(axis) for axis in geometry.axes]
     blocks, order = [_blocks(axis) for axis in axes], spec.layout.data_axes(g.ndim)
@@ -135,10 +134,10 @@ def _zero_padded_gradient(
         assert whole is not None
         return whole
     g, spec = g.transpose(order), spec.replace(layout=Layout.CHANNELS_LAST)
-    by_phase = gradient_of(())
+    phased = gradient_of(())
     pairs = [(1 + dimension, 1 + rank + dimension) for dimension in range(rank)]
-    interleaved = by_phase.transpose(0, *itertools.chain(*pairs), 1 + 2 * rank).reshape(
-        geometry.batch, *(by_phase.shape[a] * by_phase.shape[b] for a, b in pairs), -1
+    interleaved = phased.transpose(0, *itertools.chain(*pairs), 1 + 2 * rank).reshape(
+        geometry.batch, *(phased.shape[a] * phased.shape[b] for a, b in pairs), -1
     )
     wanted = [slice(a.size - b.size, a.size) for a, b in zip(axes, geometry.axes, strict=True)]
     return interleaved[:, *wanted].transpose(inverse(order))

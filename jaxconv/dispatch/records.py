@@ -209,3 +209,8 @@ def passed(device: str) -> dict[str, list[Record]]:
     for record in sorted(good, key=lambda record: record.seconds or 0):
         by_problem.setdefault(record.problem, []).append(record)
     return by_problem
+
+
+def of_call(device: str, spec: ConvSpec | RmsNormSpec, backward: bool) -> list[Record]:
+    """The candidates that passed for this call on this device, fastest first."""
+    return passed(device).get(problem_of(spec, backward), [])

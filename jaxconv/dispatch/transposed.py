@@ -69,7 +69,7 @@ def conv(
         contraction = sums.as_contraction(adjoint)
         total = contract.bilinear(x, w, "x", contraction, platform, adjoint.reserved_bytes)
     else:
-        total = input_gradient.input_gradient(x, w, adjoint, forward)
+        total = input_gradient.by_phase(x, w, adjoint, forward)
     if bias is not None:
         bias = jnp.expand_dims(bias, [axis for axis in range(x.ndim) if axis not in channels])
     if spec.numerics.is_portable:

@@ -1,0 +1,1 @@
+"""Chooses the back end that runs a call, and plans the call."""

@@ -1,0 +1,56 @@
+"""`Target`: what a back end may know about the hardware that a call is lowered for."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from jaxconv.spec.conv import ConvSpec
+from jaxconv.spec.norm import RmsNormSpec
+
+H100_MULTIPROCESSORS = 132
+
+
+@dataclasses.dataclass(frozen=True)
+class Interpreter:
+    """Runs kernels without a GPU. `jaxconv.testing.interpret_pallas` supplies one.
+
+    Attributes:
+      params: Pallas's `interpret` argument.
+      effects: The JAX effects of an interpreted kernel.
+      after_kernel: Traced after each kernel, to report what the interpreter found.
+    """
+
+    params: Any
+    effects: frozenset[Any]
+    after_kernel: Callable[[], None]
+
+
+class Measurement(Protocol):
+    """The part of a tuning record that a back end reads."""
+
+    @property
+    def config(self) -> Any: ...
+    @property
+    def beats_xla(self) -> bool: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A platform, and what is known of its device. `dispatch.target.target_for` makes one.
+
+    Attributes:
+      compute_capability, device_kind: None unless this host has an NVIDIA GPU to ask.
+      measurements: Given a spec and whether the pass is backward, returns the kernel configs that
+        passed on this device, fastest first.
+      why_portable: Why the program may not call code that only this process has, if it may not.
+    """
+
+    platform: str
+    interpreter: Interpreter | None = None
+    compute_capability: str | None = None
+    device_kind: str | None = None
+    multiprocessors: int = H100_MULTIPROCESSORS
+    measurements: Callable[[ConvSpec | RmsNormSpec, bool], Sequence[Measurement]] = (
+        lambda spec, backward: ()
+    )
+    why_portable: str | None = None
