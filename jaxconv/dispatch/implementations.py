@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxconv.cpu import conv as cpu
 from jaxconv.pallas import choice
 from jaxconv.pallas import conv as pallas
 from jaxconv.pallas import gradients as pallas_gradients
@@ -91,6 +92,16 @@ IMPLEMENTATIONS = {
     "reference": _pure_jax(strategies.REFERENCE, "it is kept plain, for checking the others"),
     "im2col": _pure_jax(strategies.IM2COL, "'xla' uses a patch matrix where that is faster"),
     "xla": _pure_jax(strategies.TUNED, None),
+    "cpu": Implementation(
+        cpu.why_unsupported,
+        cpu.why_not_default,
+        cpu.IS_FASTER,
+        cpu.plan,
+        cpu.conv,
+        cpu.conv,
+        cpu.weight_gradient_of,
+        cpu.input_gradient,
+    ),
     "pallas": Implementation(
         pallas.why_unsupported,
         pallas.why_not_default,

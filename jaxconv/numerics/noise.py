@@ -13,7 +13,7 @@ _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
 
 
-def at(key: jax.Array, index: jax.Array) -> jax.Array:
+def at(key: jax.Array | Sequence[jax.Array], index: jax.Array) -> jax.Array:
     """Threefry-2x32 of (0, index) under the two words of `key`, with its halves XORed.
 
     JAX's own primitive is a loop on CPUs, which holds several arrays the size of `index`.

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxconv.spec import checks, formats
 
-ACCUMULATE_MODES = ("fast", "exact", "sequential")
+ACCUMULATE_MODES = ("fast", "winograd", "exact", "sequential")
 ROUNDING_MODES = ("nearest", "toward_zero", "stochastic")
 _ACCUMULATORS = (*formats.ARITHMETIC_DTYPES, "int32", *formats.COMPLEX_DTYPES)
 _OUT_DTYPES = (*formats.FLOAT_DTYPES, "int32", *formats.COMPLEX_DTYPES)
@@ -21,8 +21,9 @@ class Numerics:
     Attributes:
       operands: The format that x and w are rounded to first, or a pair with one for each.
         Stored as a pair; None leaves an operand as it is.
-      accumulate: How products are summed. "fast" adds them in the hardware's order. "exact" rounds
-        the true sum once. "sequential" is a scalar loop that rounds each product and each
+      accumulate: How products are summed. "fast" adds them in the hardware's order. "winograd"
+        also allows Winograd's method, which is faster still and has a wider error bound. "exact"
+        rounds the true sum once. "sequential" is a scalar loop that rounds each product and each
         addition. The last two give the same bits on every backend.
       accumulator: The type of the sum: by default float32, or int32 for integers. float64 and
         complex operands keep their own.
@@ -57,11 +58,12 @@ class Numerics:
         checks.choice("accumulate", self.accumulate, ACCUMULATE_MODES)
         checks.choice("rounding", self.rounding, ROUNDING_MODES)
         checks.boolean("saturate", self.saturate)
-        if self.accumulate == "fast" and self.accumulator in formats.HALF_DTYPES:
+        if not self.is_portable and self.accumulator in formats.HALF_DTYPES:
             raise ValueError(
-                f"accumulator={self.accumulator!r} contradicts accumulate='fast', which sums in "
-                f"float32 or wider; to round the finished sum, pass round_sum={self.accumulator!r}"
-                ", and to round every step, pass accumulate='sequential'."
+                f"accumulator={self.accumulator!r} contradicts accumulate={self.accumulate!r}, "
+                "which sums in float32 or wider; to round the finished sum, pass "
+                f"round_sum={self.accumulator!r}, and to round every step, pass "
+                "accumulate='sequential'."
             )
         if (
             self.round_result
@@ -85,7 +87,7 @@ class Numerics:
     @property
     def is_portable(self) -> bool:
         """Whether the order of the sum is defined, so that no backend can change the bits."""
-        return self.accumulate != "fast"
+        return self.accumulate in ("exact", "sequential")
 
     @property
     def has_one_sum(self) -> bool:
@@ -142,6 +144,12 @@ class Numerics:
                 "contract their real and imaginary parts."
             )
         return plain
+
+
+def plain_mode(numerics: Numerics) -> str:
+    """Returns how to add a list of terms: "exact", "sequential", or in any order, "fast"."""
+    has_order = numerics.is_portable and numerics.accumulator != "int32"
+    return numerics.accumulate if has_order else "fast"
 
 
 def check_numerics(numerics: Any) -> Numerics:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxconv.spec.contract import ContractSpec
+from jaxconv.spec.numerics import plain_mode
 from jaxconv.spec.plan import Plan
 from jaxconv.sums import blocks, exact, fast, sequential, tiling
 from jaxconv.sums.blocks import Block, Region
@@ -34,7 +35,7 @@ class Loop:
         cls, spec: ContractSpec, platform: str, reserved: int = 0, whole: Sequence[str] = ()
     ) -> "Loop":
         """`reserved` bytes of the workspace are the caller's. No label in `whole` is split."""
-        mode = "fast" if spec.numerics.accumulator == "int32" else spec.numerics.accumulate
+        mode = plain_mode(spec.numerics)
         summer = _SUMMERS[mode](spec, platform)
         reserved += storage.blank_bytes(*spec.type_of("y"))
         limit: float = workspace.DEFAULT

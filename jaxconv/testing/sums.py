@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxconv.spec.numerics import Numerics
+from jaxconv.spec.numerics import Numerics, plain_mode
 from jaxconv.testing.rounding import format_limits, from_parts, round_to, widen
 
 _SIGNIFICAND_BITS = 53
@@ -27,7 +27,7 @@ class Sums:
 
     def __init__(self, shape: tuple[int, ...], numerics: Numerics) -> None:
         self.numerics = numerics
-        self.mode = "fast" if numerics.accumulator == "int32" else numerics.accumulate
+        self.mode = plain_mode(numerics)
         self.index = np.arange(math.prod(shape)).reshape(shape)
         # In exact mode this holds only the inf and NaN.
         self._values = widen(np.zeros(self.index.size, numerics.accumulator))

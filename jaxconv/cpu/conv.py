@@ -1,0 +1,127 @@
+"""The `cpu` implementation: what it supports, where it is the default, and its three passes."""
+
+import functools
+import math
+
+import jax
+
+from jaxconv.cpu import epilogue, ffi, forward, host, runtime, schedule, weight_gradient
+from jaxconv.cpu.host import Host
+from jaxconv.cpu.layer import Layer, cdiv
+from jaxconv.cpu.runtime import Kernel
+from jaxconv.cpu.views import ELEMENTS
+from jaxconv.spec.conv import ConvSpec, Operands
+from jaxconv.spec.numerics import Numerics
+from jaxconv.spec.plan import Plan
+from jaxconv.spec.target import Target
+
+IS_FASTER = "the kernels that are compiled for this CPU are faster"
+# Taps and phases are listed in the kernel's code, so very many would be slow to compile.
+_MOST_TAPS = 2**14
+
+
+def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
+    numerics, geometry = spec.numerics, spec.geometry
+    if target.platform != "cpu":
+        return f"the kernels run on a CPU, and this call is for {target.platform}"
+    if target.why_portable:
+        return f"the kernels exist only in this process, and {target.why_portable}"
+    if numerics.is_portable:
+        return f"the kernels have no accumulate={numerics.accumulate!r}; pass implementation='xla'"
+    if numerics.accumulator != "float32":
+        return f"the kernels sum in float32, not {numerics.accumulator}; pass implementation='xla'"
+    operands = (spec.x_dtype, spec.w_dtype, spec.bias_dtype, spec.residual_dtype, spec.gamma_dtype)
+    for dtype in filter(None, (*operands, numerics.out_dtype)):
+        if dtype not in ELEMENTS:
+            return f"the kernels take {', '.join(ELEMENTS)}, not {dtype}; pass implementation='xla'"
+    phases = math.prod(min(axis.stride, axis.size) for axis in geometry.axes)
+    if max(geometry.taps, phases) > _MOST_TAPS:
+        return (
+            f"the kernels take at most {_MOST_TAPS} taps, and strides whose product is no more; "
+            "pass implementation='xla'"
+        )
+    found = host.forced_host.value or host.detect()
+    return found if isinstance(found, str) else ffi.why_unknown()
+
+
+def why_not_default(spec: ConvSpec, target: Target, backward: bool) -> str | None:
+    if reason := why_unsupported(spec, target):
+        return reason
+    limit = spec.workspace_limit
+    if limit is not None and not backward and (least := plan(spec, target).workspace_bytes) > limit:
+        return f"its smallest blocks need {least} bytes, which is over workspace_limit"
+    return None
+
+
+def plan(spec: ConvSpec, target: Target) -> Plan:
+    geometry = spec.geometry
+    if geometry.batch == 0:
+        return Plan("nothing", geometry.y_shape, 0)
+    found = schedule.for_forward(Layer.of(spec), host.current_host())
+    blocking = found.blocking
+    method = ["direct", "Winograd F(4, 3)", "Winograd F(4x4, 3x3)"][blocking.winograd_axes]
+    tile = blocking.tile
+    sizes = [
+        min(n * s.phases, s.outputs) for n, s in zip(blocking.box, blocking.slides, strict=True)
+    ]
+    channels = min(
+        blocking.groups * min(blocking.outputs, blocking.layer.outputs), geometry.out_channels
+    )
+    return Plan(
+        f"a {method} kernel, with {tile.rows}x{tile.columns} register tiles in {found.tasks} tasks",
+        (*[1] * (geometry.rank + 1 - len(sizes)), *sizes, channels),
+        found.workspace_bytes,
+    )
+
+
+def forward_kernel(layer: Layer, machine: Host) -> Kernel:
+    spec, found = layer.spec, schedule.for_forward(layer, machine)
+    write = functools.partial(forward.write_task, found.blocking, machine.lanes)
+    buffers = (*spec.operand_names, *epilogue.RESULTS[: spec.results])
+    return Kernel(buffers, [(found.tasks, write)], found.workers, found.scratch_bytes)
+
+
+def weight_gradient_kernel(layer: Layer, machine: Host) -> Kernel:
+    found = schedule.for_weight_gradient(layer, machine)
+    options = found.shares, machine.lanes
+    stages = [
+        (found.tasks, functools.partial(weight_gradient.write_task, found.blocking, *options))
+    ]
+    if found.shares == 1:
+        return Kernel(("x", "g", "dw"), stages, found.workers, found.scratch_bytes)
+    tasks = cdiv(weight_gradient.elements(layer), weight_gradient.REDUCED_AT_ONCE)
+    stages.append((tasks, functools.partial(weight_gradient.write_reduction, layer, *options)))
+    return Kernel(("x", "g", "dw", "shares"), stages, found.workers, found.scratch_bytes)
+
+
+def _run_forward(layer: Layer, arrays: list[jax.Array]) -> list[jax.Array]:
+    results = [jax.ShapeDtypeStruct(*layer.spec.type_of("y"))] * layer.spec.results
+    return runtime.call(forward_kernel, layer, arrays, results)
+
+
+def conv(operands: Operands, spec: ConvSpec, target: Target) -> list[jax.Array]:
+    spec = spec.replace(x_dtype=operands.x.dtype.name, w_dtype=operands.w.dtype.name)
+    return _run_forward(Layer.of(spec), [getattr(operands, name) for name in spec.operand_names])
+
+
+def input_gradient(g: jax.Array, w: jax.Array, spec: ConvSpec, target: Target) -> jax.Array:
+    layer = Layer.of_input_gradient(spec.replace(w_dtype=w.dtype.name), g.dtype.name)
+    return _run_forward(layer, [g, w])[0]
+
+
+def weight_gradient_of(x: jax.Array, g: jax.Array, spec: ConvSpec, target: Target) -> jax.Array:
+    geometry, dw = spec.geometry, jax.ShapeDtypeStruct(*spec.type_of("w"))
+    layer, arrays, formats = Layer.of(spec), [x, g], [spec.numerics.operands[0], None]
+    is_plain = all(axis.stride == 1 and axis.mode == "zeros" for axis in geometry.axes)
+    if is_plain and layer.outputs < min(layer.inputs, 8):
+        # Vectors of so few output channels would be mostly empty, so x and g change places.
+        layer = Layer.of_input_gradient(spec, g.dtype.name)
+        arrays, formats = arrays[::-1], formats[::-1]
+    numerics = Numerics(formats, spec.numerics.accumulate, "float32", out_dtype=spec.w_dtype)
+    first, second = (each.dtype.name for each in arrays)
+    layer = Layer(
+        layer.spec.replace(numerics=numerics, x_dtype=first, w_dtype=second), layer.w_strides
+    )
+    shares = schedule.for_weight_gradient(layer, host.current_host()).shares
+    partial_sums = [jax.ShapeDtypeStruct((shares, dw.size), "float32")] if shares > 1 else []
+    return runtime.call(weight_gradient_kernel, layer, arrays, [dw, *partial_sums])[0]

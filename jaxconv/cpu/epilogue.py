@@ -1,0 +1,113 @@
+"""Turns a box of sums into results while it is in cache: bias, residual, norm and activation."""
+
+from collections.abc import Mapping, Sequence
+
+import jax
+
+from jaxconv.cpu import scalar_jax
+from jaxconv.cpu.elementwise import Extent, elementwise
+from jaxconv.cpu.ir import Function, Int, Pointer, Type, Value
+from jaxconv.cpu.layer import Layer
+from jaxconv.cpu.views import View, dense_strides
+from jaxconv.numerics import epilogue, noise, norm, rounding
+from jaxconv.spec.conv import ConvSpec
+
+RESULTS = ("y", "prenorm")
+# A norm adds its squares in this many interleaved sums on every CPU, so that its bits agree.
+_NORM_LANES = 16
+
+
+def _added(spec: ConvSpec, total: Value, *addends: Value) -> Value:
+    if target := spec.numerics.round_sum:
+        total = scalar_jax.apply(rounding.round_to, total, target=target)
+    return sum(addends, total)
+
+
+def _rounded_at_random(
+    value: jax.Array, index: jax.Array, *key: jax.Array, target: str, saturate: bool
+) -> jax.Array:
+    return rounding.round_to(value, target, "stochastic", saturate, noise.at(key, index))
+
+
+def _rounded(spec: ConvSpec, value: Value, offset: Int, key: Sequence[Value]) -> Value:
+    """Applies any rounding but the store's own. `offset` is the first lane's flat index."""
+    numerics, f, lanes = spec.numerics, value.function, value.type.lanes
+    options = {"target": numerics.round_result or numerics.out_dtype, "saturate": numerics.saturate}
+    if numerics.rounding == "stochastic":
+        first = f.typed(offset, Type("i64")).cast("trunc", "i32")
+        index, *words = (each.broadcast(lanes) for each in (first, *key))
+        index = index + f.vector("i32", range(lanes))
+        return scalar_jax.apply(_rounded_at_random, value, index, *words, **options)
+    if numerics == numerics.unrounded(numerics.out_dtype):
+        return value
+    return scalar_jax.apply(rounding.round_to, value, mode=numerics.rounding, **options)
+
+
+def _write_scales(f: Function, layer: Layer, scales: View, z: View, counts: Sequence[Int]) -> None:
+    """Finds what the norm multiplies each position by."""
+    runs, length = (1, layer.groups) if layer.is_depthwise else (layer.groups, layer.outputs)
+    rest = length % _NORM_LANES
+    for position in f.grid(counts):
+        squares = f.variable(0, Type("float", _NORM_LANES))
+        for run in f.range(runs):
+            row = z.at(*position, run)
+            for first, stop, count in ((0, length - rest, None), (length - rest, length, rest)):
+                for channel in f.range(stop, start=first, step=_NORM_LANES):
+                    values = row.at(channel).load(1, _NORM_LANES, count)
+                    squares.set(values.intrinsic("fma", values, squares.get()))
+        total = squares.get()
+        while (half := total.type.lanes // 2) > 1:
+            total = total.shuffle(range(half)) + total.shuffle(range(half, 2 * half))
+        scale = scalar_jax.apply(
+            norm.inverse_root, total.lane(0) + total.lane(1), norm=layer.spec.norm
+        )
+        scales.at(*position).store(scale)
+
+
+def finish(
+    layer: Layer,
+    buffers: Mapping[str, Value],
+    sums: View,
+    scales: Pointer,
+    first: Sequence[Int],
+    extents: Sequence[Extent],
+    lanes: int,
+) -> None:
+    """Stores the results for a block of the output. With a norm, it must have every channel.
+
+    Args:
+      scales: Scratch, with a float for each position if there is a norm.
+      first, extents: Along each of the layer's slides, then its groups and their channels.
+    """
+    spec, f = layer.spec, scales.address.function
+    per_channel = (*[0] * len(layer.slides), layer.outputs, 1)
+
+    def view(name: str, strides: Sequence[int]) -> View:
+        dtype = spec.numerics.out_dtype if name in RESULTS else getattr(spec, f"{name}_dtype")
+        return View.of(buffers[name], dtype, strides).moved(*first)
+
+    results = [view(name, layer.y_strides) for name in RESULTS[: spec.results]]
+    optional = {"bias": per_channel, "residual": layer.y_strides}
+    addends = [view(name, strides) for name, strides in optional.items() if name in buffers]
+    key = [(Pointer(buffers["key"], "i32") + i).load() for i in range(2 * ("key" in buffers))]
+
+    def stored(z: Value, normalised: Value, offset: Int) -> list[Value]:
+        if spec.activation:
+            normalised = scalar_jax.apply(epilogue.activate, normalised, activation=spec.activation)
+        return [_rounded(spec, each, offset, key) for each in (normalised, z)[: spec.results]]
+
+    def without_norm(values: list[Value], offset: Int) -> list[Value]:
+        z = _added(spec, *values)
+        return stored(z, z, offset)
+
+    def with_norm(values: list[Value], offset: Int) -> list[Value]:
+        z, scale, gamma = values
+        return stored(z, z * scale * gamma, offset)
+
+    if spec.norm is None:
+        return elementwise(f, results, [sums, *addends], extents, lanes, without_norm)
+    if addends or spec.numerics.round_sum:
+        elementwise(f, [sums], [sums, *addends], extents, lanes, lambda v, _: [_added(spec, *v)])
+    scale = View(scales, (*dense_strides([extent.most for extent in extents[:-2]]), 0, 0))
+    _write_scales(f, layer, scale, sums, [extent.length for extent in extents[:-2]])
+    elementwise(f, results, [sums, scale, view("gamma", per_channel)], extents, lanes, with_norm)

@@ -1,0 +1,235 @@
+"""The forward kernel, which also runs transposed convolutions and input gradients.
+
+A task makes one box of outputs for one block of output channels:
+
+    for each block of input channels:
+        pack the box's window
+        for each panel of output channels, as wide as the register tile:
+            pack its weights
+            add the products to the sums
+    finish and store the sums
+
+So an output adds up blocks of input channels in order, each a chain over taps and then channels.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Mapping
+
+from jaxconv.cpu import epilogue, ir, microkernel, packing, tables, winograd
+from jaxconv.cpu.blocking import LINE, Blocking, allocate, plane, spread, table_floats
+from jaxconv.cpu.elementwise import Extent, part, whole
+from jaxconv.cpu.ir import Function, Int, Pointer, Value
+from jaxconv.cpu.layer import cdiv, round_up
+from jaxconv.cpu.microkernel import DOT_LANES, ENTRY, Product, Run, Table
+from jaxconv.cpu.views import View, dense_strides
+
+
+def _sums_strides(blocking: Blocking) -> tuple[int, ...]:
+    """Those of a box's outputs along each axis, then of its groups and its channels."""
+    sizes = [n * slide.phases for n, slide in zip(blocking.box, blocking.slides, strict=True)]
+    pitch = spread(blocking.groups * blocking.outputs)
+    return (*dense_strides([*sizes, pitch])[:-1], blocking.outputs, 1)
+
+
+def _spare_row(blocking: Blocking) -> int:
+    return blocking.box[0] * _sums_strides(blocking)[0]
+
+
+def _sums_floats(blocking: Blocking) -> int:
+    strides, phases = _sums_strides(blocking), [slide.phases - 1 for slide in blocking.slides]
+    return _spare_row(blocking) + int(math.sumprod([*phases, 1], [*strides[:-2], strides[-3]]))
+
+
+def _panel_floats(blocking: Blocking) -> int:
+    return round_up(blocking.taps * blocking.inputs * blocking.tile.columns, LINE)
+
+
+def scratch_floats(blocking: Blocking) -> dict[str, int]:
+    inner, has_norm = blocking.transformed, blocking.layer.spec.norm is not None
+    floats = {
+        "window": blocking.halves * blocking.window_floats,
+        "panel": blocking.halves * _panel_floats(blocking),
+        "sums": _sums_floats(blocking),
+        "rows": table_floats(math.prod(inner.box), blocking.tile),
+        "scales": _spare_row(blocking) // _sums_strides(blocking)[-3] if has_norm else 0,
+    }
+    if blocking.winograd_axes:
+        sizes = inner.window_floats, _panel_floats(inner), _sums_floats(inner)
+        for name, size in zip(("window", "panel", "sums"), sizes, strict=True):
+            floats[f"transformed {name}"] = blocking.points * plane(size)
+    return floats
+
+
+def task_grid(blocking: Blocking) -> tuple[int, ...]:
+    """Returns the number of boxes along each axis, and of blocks of groups and of channels."""
+    layer = blocking.layer
+    channels = cdiv(layer.groups, blocking.groups), cdiv(layer.outputs, blocking.outputs)
+    return (*blocking.boxes, *channels)
+
+
+@dataclasses.dataclass
+class _Task:
+    """Writes the code of one task."""
+
+    blocking: Blocking
+    lanes: int
+    f: Function
+    buffers: Mapping[str, Value]
+    scratch: Mapping[str, Pointer]
+    box: list[Int]
+    group: Int
+    output: Int
+
+    def _inputs(self, first: Int) -> Extent:
+        blocking, total = self.blocking, self.blocking.layer.inputs
+        if total % (blocking.halves * blocking.inputs) == 0:
+            return whole(blocking.inputs)
+        count = ir.maximum(ir.minimum(total - first, blocking.inputs), 0)
+        return Extent(count, blocking.inputs)
+
+    def _pack_window(self, block: Int, buffer: Pointer, half: Int) -> None:
+        blocking, layer = self.blocking, self.blocking.layer
+        first = block + half * blocking.inputs
+        start = (*[0] * len(layer.slides), self.group, first)
+        x, history = (
+            View.of(self.buffers[name], layer.spec.x_dtype, strides).moved(*start)
+            if name in self.buffers
+            else None
+            for name, strides in (("x", layer.x_strides), ("history", layer.history_strides))
+        )
+        assert x is not None
+        channels = [part(self.group, blocking.groups, layer.groups), self._inputs(first)]
+        packing.pack_window(blocking, buffer, x, history, self.box, channels, self.lanes)
+
+    def _pack_panel(self, block: Int, group: Int, output: Int, buffer: Pointer, half: Int) -> None:
+        blocking, layer, spec = self.blocking, self.blocking.layer, self.blocking.layer.spec
+        first, (groups, outputs) = block + half * blocking.inputs, blocking.panel_shape
+        shape = (blocking.taps, groups, blocking.inputs, outputs)
+        extents = [
+            whole(blocking.taps),
+            part(group, groups, layer.groups),
+            self._inputs(first),
+            part(output, outputs, layer.outputs),
+        ]
+        strides = dense_strides(shape)
+        if blocking.tile.product is Product.DOT:
+            strides = (*strides[:2], 1, blocking.inputs)
+        packing.clear_if_short(buffer, _panel_floats(blocking), extents, shape)
+        w = View.of(self.buffers["w"], spec.w_dtype, layer.w_strides).moved(0, group, first, output)
+        to = packing.needed_rounding(spec.w_dtype, spec.numerics.operands[1])
+        packing.copy(View(buffer, strides), w, extents, self.lanes, to)
+
+    def _transform_panel(self) -> None:
+        inner, rank = self.blocking.transformed, self.blocking.winograd_axes
+        tap = inner.inputs * inner.tile.columns
+        taps = dense_strides([inner.taps, *[winograd.TAPS] * rank, tap])
+        source = View(self.scratch["panel"], (taps[0], 1, *taps[1:-1]))
+        if self.blocking.layer.spec.is_transposed:  # Its taps read the input backwards.
+            backwards = (-stride for stride in taps[1:-1])
+            source = View(source.base, (taps[0], 1, *backwards), taps[0] - tap)
+        points = packing.point_strides(rank, _panel_floats(inner))
+        target = View(self.scratch["transformed panel"], (tap, 1, *points))
+        winograd.transform(self.f, winograd.FILTER, target, source, [inner.taps, tap], self.lanes)
+
+    def _transform_sums(self) -> None:
+        blocking, inner = self.blocking, self.blocking.transformed
+        rank, strides = blocking.winograd_axes, _sums_strides(blocking)[:-2]
+        tiles = (*strides[:-rank], *(stride * winograd.OUTPUTS for stride in strides[-rank:]))
+        points = packing.point_strides(rank, _sums_floats(inner))
+        winograd.transform(
+            self.f,
+            winograd.OUTPUT,
+            View(self.scratch["sums"], (*tiles, 1, *strides[-rank:])),
+            View(self.scratch["transformed sums"], (*_sums_strides(inner)[:-2], 1, *points)),
+            [*(each.length for each in inner.steps_of(self.box)), inner.groups * inner.outputs],
+            blocking.tile.lanes,
+        )
+
+    def _multiply(self, rows: Table, may_skip: Value, block: Int, group: Int, output: Int) -> None:
+        """Adds a panel's products, for each of Winograd's points and each phase of the strides."""
+        f, blocking, inner = self.f, self.blocking, self.blocking.transformed
+        tile, taps, strides = blocking.tile, tables.taps(inner), _sums_strides(inner)
+        tap_floats = inner.inputs * tile.columns
+        runs = f.table([n for tap in taps for n in (tap.offset, tap.number * tap_floats, tap.mask)])
+        run = Run(inner.inputs, 1, tile.columns, tile.lanes)
+        if tile.product is Product.DOT:
+            run = Run(inner.inputs // DOT_LANES, DOT_LANES, DOT_LANES, inner.inputs)
+        phases = [slide.phases for slide in inner.slides]
+        counts = {key: len(list(same)) for key, same in itertools.groupby(t.phase for t in taps)}
+        every = (counts.get(phase, 0) for phase in itertools.product(*map(range, phases)))
+        bounds = f.table(list(itertools.accumulate(every, initial=0)))
+        prefix = "transformed " if blocking.winograd_axes else ""
+        for point, *phase in f.grid([blocking.points, *phases]):
+            number = ir.dot(phase, dense_strides(phases))
+            first, stop = (bounds + number).load(), (bounds + number + 1).load()
+            a = point * plane(inner.window_floats) + group * inner.inputs
+            c = point * plane(_sums_floats(inner)) + ir.dot((*phase, group, output), strides)
+            arrays = (
+                self.scratch[f"{prefix}window"] + a,
+                self.scratch[f"{prefix}panel"] + point * plane(_panel_floats(inner)),
+                self.scratch[f"{prefix}sums"] + c,
+            )
+            own = Table(runs + first * ENTRY, stop - first)
+            microkernel.multiply(tile, run, arrays, rows, own, may_skip, block < 1)
+
+    def write(self) -> None:
+        f, blocking, scratch = self.f, self.blocking, self.scratch
+        inner, layer, floats = blocking.transformed, blocking.layer, _panel_floats(blocking)
+        steps = [
+            s * slide.phases for s, slide in zip(_sums_strides(inner), inner.slides, strict=False)
+        ]
+        counts = [extent.length for extent in inner.steps_of(self.box)]
+        listed = tables.positions(inner, scratch["rows"], self.box, counts, steps)
+        rows = listed.padded(blocking.tile, _spare_row(inner))
+        groups, outputs = blocking.channels_of(
+            self.group, self.output, blocking.outputs, layer.outputs
+        )
+        for block in f.range(layer.inputs, step=blocking.halves * blocking.inputs):
+            pack = functools.partial(self._pack_window, block)
+            packing.pack_halves(blocking, scratch["window"], blocking.window_floats, pack)
+            if blocking.winograd_axes:
+                packing.transform_window(
+                    blocking, scratch["transformed window"], scratch["window"], self.lanes
+                )
+            for group in f.range(groups.length, step=blocking.panel_shape[0]):
+                for output in f.range(outputs.length, step=blocking.panel_shape[1]):
+                    pack = functools.partial(
+                        self._pack_panel, block, self.group + group, self.output + output
+                    )
+                    packing.pack_halves(blocking, scratch["panel"], floats, pack)
+                    # Zero times inf is NaN, so only finite weights may skip the padding.
+                    may_skip = packing.is_finite(
+                        blocking, scratch["panel"], floats, listed.has_masks()
+                    )
+                    if blocking.winograd_axes:
+                        self._transform_panel()
+                    self._multiply(rows, may_skip, block, group, output)
+        if blocking.winograd_axes:
+            self._transform_sums()
+        first, extents = blocking.outputs_of(self.box)
+        epilogue.finish(
+            layer,
+            self.buffers,
+            View(scratch["sums"], _sums_strides(blocking)),
+            scratch["scales"],
+            [*first, self.group, self.output],
+            [*extents, groups, outputs],
+            self.lanes,
+        )
+
+
+def write_task(
+    blocking: Blocking,
+    lanes: int,
+    f: Function,
+    buffers: Mapping[str, Value],
+    index: Value,
+    scratch: Pointer,
+) -> None:
+    *box, groups, outputs = ir.unravel(index, task_grid(blocking))
+    places = allocate(scratch, scratch_floats(blocking))
+    first = groups * blocking.groups, outputs * blocking.outputs
+    _Task(blocking, lanes, f, buffers, places, box, *first).write()

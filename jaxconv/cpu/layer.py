@@ -1,0 +1,185 @@
+"""`Layer`: a convolution as the kernels see it, with every layout reduced to strides.
+
+A transposed convolution, and so an input gradient, is described by the phases of its stride.
+Output `step * stride + phase` is a sum over only the taps that land on it, so no work is spent on
+the zeros that a dilated input would hold.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxconv.cpu.views import dense_strides
+from jaxconv.spec import formats
+from jaxconv.spec.conv import ConvSpec
+from jaxconv.spec.geometry import Axis
+from jaxconv.spec.layout import Layout
+from jaxconv.spec.numerics import Numerics
+from jaxconv.spec.transposed import TransposedGeometry
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return cdiv(a, multiple) * multiple
+
+
+class Tap(NamedTuple):
+    """Adds input `step * stride + offset`, times weight `number`, to one phase of each step."""
+
+    number: int
+    phase: int
+    offset: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Slide:
+    """The kernel's movement along one axis. Each step makes `phases` neighbouring outputs.
+
+    Attributes:
+      history: How many inputs before the first are read from a stream's history.
+    """
+
+    size: int
+    outputs: int
+    kernel: int = 1
+    taps: tuple[Tap, ...] = (Tap(0, 0, 0),)
+    stride: int = 1
+    phases: int = 1
+    mode: str = "zeros"
+    history: int = 0
+
+    @property
+    def steps(self) -> int:
+        return cdiv(self.outputs, self.phases)
+
+    @functools.cached_property
+    def offsets(self) -> list[int]:
+        return sorted({tap.offset for tap in self.taps}) or [0]
+
+    def reach(self, steps: int) -> tuple[bool, bool]:
+        """Returns whether that many steps read before the first input, and after the last."""
+        return self.offsets[0] < 0, (steps - 1) * self.stride + self.offsets[-1] >= self.size
+
+
+def _slide(axis: Axis, is_transposed: bool, has_history: bool) -> Slide:
+    shifts = [number * axis.dilation - axis.low for number in range(axis.kernel)]
+    if not is_transposed:
+        taps = tuple(Tap(number, 0, shift) for number, shift in enumerate(shifts))
+        history = axis.low if has_history else 0
+        return Slide(axis.size, axis.out, axis.kernel, taps, axis.stride, 1, axis.mode, history)
+    every = (Tap(n, shift % axis.stride, -(shift // axis.stride)) for n, shift in enumerate(shifts))
+    phases = min(axis.stride, axis.size)
+    taps = tuple(tap for tap in every if tap.phase < phases)
+    return Slide(axis.out, axis.size, axis.kernel, taps, phases=phases)
+
+
+def _merged(axes: Sequence[Axis]) -> list[Axis]:
+    """Joins neighbouring axes along which the layer is pointwise."""
+    merged: list[Axis] = []
+    for axis in axes:
+        if merged and merged[-1] == Axis(merged[-1].size) and axis == Axis(axis.size):
+            axis = Axis(merged.pop().size * axis.size)
+        merged.append(axis)
+    return merged
+
+
+class WeightStrides(NamedTuple):
+    tap: int
+    group: int
+    input: int
+    output: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """A convolution or a transposed one. Make one with `of` or `of_input_gradient`."""
+
+    spec: ConvSpec
+    w_strides: WeightStrides
+
+    @classmethod
+    def of(cls, spec: ConvSpec) -> "Layer":
+        geometry, taps = spec.geometry, spec.geometry.taps
+        inputs = geometry.in_channels // geometry.groups
+        outputs = geometry.out_channels // geometry.groups
+        if spec.weight_layout is Layout.CHANNELS_LAST:
+            row = geometry.out_channels
+            return cls(spec, WeightStrides(inputs * row, outputs, row, 1))
+        channels = (outputs * taps, taps) if spec.is_transposed else (taps, inputs * taps)
+        return cls(spec, WeightStrides(1, inputs * outputs * taps, *channels))
+
+    @classmethod
+    def of_input_gradient(cls, spec: ConvSpec, g_dtype: str) -> "Layer":
+        """Returns the layer that takes the cotangent of a zero-padded convolution to that of x."""
+        forward, (tap, group, input, output) = spec.geometry, cls.of(spec).w_strides
+        geometry = TransposedGeometry(
+            forward.batch, forward.axes, forward.out_channels, forward.in_channels, forward.groups
+        )
+        numerics = Numerics(
+            (None, spec.numerics.operands[1]),
+            spec.numerics.accumulate,
+            spec.numerics.accumulator,
+            out_dtype=spec.x_dtype,
+        )
+        adjoint = spec.replace(geometry=geometry, numerics=numerics, x_dtype=g_dtype)
+        return cls(adjoint, WeightStrides(tap, group, output, input))
+
+    @functools.cached_property
+    def slides(self) -> tuple[Slide, ...]:
+        """One for the batch, and then the spatial axes."""
+        spec, batch = self.spec, self.spec.geometry.batch
+        spatial = (
+            _slide(axis, spec.is_transposed, spec.has_history and index == 0)
+            for index, axis in enumerate(_merged(spec.geometry.axes))
+        )
+        return (Slide(batch, batch), *spatial)
+
+    @property
+    def groups(self) -> int:
+        return self.spec.geometry.groups
+
+    @property
+    def inputs(self) -> int:
+        """The input channels of one group."""
+        return self.spec.geometry.in_channels // self.groups
+
+    @property
+    def outputs(self) -> int:
+        """The output channels of one group."""
+        return self.spec.geometry.out_channels // self.groups
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.inputs == self.outputs == 1
+
+    @property
+    def has_bfloat16_operands(self) -> bool:
+        return all(formats.fits(each, "bfloat16") for each in self.spec.operand_formats)
+
+    def _strides(self, sizes: Sequence[int], channels: int) -> tuple[int, ...]:
+        """Returns those of the slides' axes, the group and the channel."""
+        if self.spec.layout is Layout.CHANNELS_LAST:
+            return dense_strides((*sizes, self.groups, channels))
+        item, group, channel, *rest = dense_strides((sizes[0], self.groups, channels, *sizes[1:]))
+        return (item, *rest, group, channel)
+
+    @property
+    def x_strides(self) -> tuple[int, ...]:
+        return self._strides([slide.size for slide in self.slides], self.inputs)
+
+    @property
+    def history_strides(self) -> tuple[int, ...]:
+        return self._strides([slide.history or slide.size for slide in self.slides], self.inputs)
+
+    @property
+    def y_strides(self) -> tuple[int, ...]:
+        return self._strides([slide.outputs for slide in self.slides], self.outputs)
+
+    @property
+    def steps(self) -> int:
+        return math.prod(slide.steps for slide in self.slides)

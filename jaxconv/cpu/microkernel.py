@@ -1,0 +1,200 @@
+"""The micro-kernel: sums of products for a tile of results that stays in vector registers.
+
+It computes `c[row, :] += a[row + term] * b[term, :]`. Two tables say where rows and terms are, so
+the one loop serves the forward pass, where rows are positions and terms are taps and channels, and
+the weight gradient, where it is the other way round. Terms come in runs of equal length.
+
+Each result is one chain of FMAs in the table's order, whatever the tile's shape. The chain starts
+from zero and is then added to `c`.
+"""
+
+import dataclasses
+import enum
+import functools
+import operator
+from collections.abc import Sequence
+
+from jaxconv.cpu import ir
+from jaxconv.cpu.ir import ADDRESS, FLAG, INDEX, Function, Int, Module, Pointer, Type, Value
+
+# An entry of either table is an offset into `a`, one into `c` or `b`, and a bit mask. A run is
+# skipped if its mask shares a bit with those of all the tile's rows: its products are then zeros.
+ENTRY = 3
+# The lanes of a dot product are partial sums, so their number is the same on every CPU.
+DOT_LANES = 8
+_UNROLL = 4
+
+
+class Product(enum.Enum):
+    """What the lanes of a vector hold."""
+
+    OUTER = "one input times a vector of output channels"
+    BFLOAT16_PAIRS = "the same, with two bfloat16 terms in each 32 bits"
+    DEPTHWISE = "a vector of channels times a vector of weights"
+    DOT = "a vector of input channels, for layers with few outputs"
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """`rows` by `vectors` accumulators, of `lanes` lanes each."""
+
+    product: Product
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * (1 if self.product is Product.DOT else self.lanes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A run's number of steps, and how far `a` and `b` move at each.
+
+    Attributes:
+      vector_stride: The distance between the vectors of `b` at one step.
+    """
+
+    length: int
+    a_step: int
+    b_step: int
+    vector_stride: int
+
+
+def _add_pairs(a: Value, b: Value, total: Value) -> Value:
+    halves = Type("bfloat", 2 * total.type.lanes)
+    name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.type.lanes}"
+    pairs = (each.cast("bitcast", halves) for each in (a, b))
+    return total.function.call(name, total.type, total, *pairs)
+
+
+def _step(
+    tile: Tile, a: Sequence[Pointer], b: Sequence[Pointer], totals: list[list[Value]]
+) -> None:
+    right = [each.load(tile.lanes) for each in b]
+    for row, sums in zip(a, totals, strict=True):
+        if tile.product is Product.DEPTHWISE:
+            left = [(row + i * tile.lanes).load(tile.lanes) for i in range(tile.vectors)]
+        elif tile.product is Product.DOT:
+            left = [row.load(tile.lanes)] * tile.vectors
+        else:
+            left = [row.load().broadcast(tile.lanes)] * tile.vectors
+        for i, (x, y) in enumerate(zip(left, right, strict=True)):
+            is_pairs = tile.product is Product.BFLOAT16_PAIRS
+            sums[i] = _add_pairs(x, y, sums[i]) if is_pairs else x.intrinsic("fma", y, sums[i])
+
+
+def _lane_sums(vectors: Sequence[Value]) -> list[Value]:
+    """Returns the sum of each vector's lanes. Neighbours are added first, eight vectors at once."""
+    level = [*vectors, *[vectors[0]] * (-len(vectors) % DOT_LANES)]
+    even = (0, 2, 8, 10, 4, 6, 12, 14)
+    for picks in (even, even, (0, 1, 2, 3, 8, 9, 10, 11)):
+        others = [pick + (1 if picks is even else 4) for pick in picks]
+        pairs = zip(level[::2], level[1::2], strict=True)
+        level = [a.shuffle(picks, b) + a.shuffle(others, b) for a, b in pairs]
+    return [level[i // DOT_LANES].lane(i % DOT_LANES) for i in range(len(vectors))]
+
+
+def _write(f: Function, tile: Tile, run: Run) -> None:
+    a, b, c = (Pointer(each, "float") for each in f.arguments[:3])
+    rows, runs = (Pointer(each, "i64") for each in f.arguments[3:5])
+    row_count, run_count, may_skip, is_first = f.arguments[5:]
+    vector = Type("float", tile.lanes)
+    for first_row in f.range(row_count, step=tile.rows):
+        entries = [rows + (first_row + row) * ENTRY for row in range(tile.rows)]
+        starts = [a + entry.load() for entry in entries]
+        shared = functools.reduce(operator.and_, ((entry + 2).load() for entry in entries))
+        mask = ir.select(may_skip, shared, 0)
+        totals = [[f.variable(0, vector) for _ in range(tile.vectors)] for _ in starts]
+
+        def steps(entry: Pointer, first: Int, count: int) -> None:
+            values = [[each.get() for each in row] for row in totals]  # noqa: B023
+            a_offset, b_offset = entry.load() + first * run.a_step, (entry + 1).load()
+            left = [start + a_offset for start in starts]  # noqa: B023
+            right = b + (b_offset + first * run.b_step)
+            for i in range(count):
+                columns = [
+                    right + (i * run.b_step + j * run.vector_stride) for j in range(tile.vectors)
+                ]
+                _step(tile, [each + i * run.a_step for each in left], columns, values)
+            for row, new in zip(totals, values, strict=True):  # noqa: B023
+                for total, value in zip(row, new, strict=True):
+                    total.set(value)
+
+        for index in f.range(run_count):
+            entry, rest = runs + index * ENTRY, run.length % _UNROLL
+            with f.when(((entry + 2).load() & mask).equals(0)):
+                for first in f.range(run.length - rest, step=_UNROLL):
+                    steps(entry, first, _UNROLL)
+                steps(entry, run.length - rest, rest)
+
+        sums = [each.get() for row in totals for each in row]
+        sums = _lane_sums(sums) if tile.product is Product.DOT else sums
+        width = sums[0].type.lanes
+        targets = [c + (entry + 1).load() for entry in entries]
+        places = [row + i * width for row in targets for i in range(tile.vectors)]
+        for overwrites in f.cases(is_first):
+            for place, total in zip(places, sums, strict=True):
+                place.store(total if overwrites else place.load(width) + total)
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Entries in memory, and their number."""
+
+    entries: Pointer
+    count: Int
+
+
+def multiply(
+    tile: Tile,
+    run: Run,
+    arrays: tuple[Pointer, Pointer, Pointer],
+    rows: Table,
+    runs: Table,
+    may_skip: Value | bool,
+    is_first: Value | bool,
+) -> None:
+    """Adds the products of a and b to c, or with `is_first` overwrites c.
+
+    The table of rows must be padded to whole tiles, with rows whose results may be thrown away.
+    """
+    f = rows.entries.address.function
+    module: Module = f.module
+    if "multiply" not in module.definitions:
+        with module.function("multiply", *[ADDRESS] * 5, INDEX, INDEX, FLAG, FLAG) as inner:
+            _write(inner, tile, run)
+    addresses = (each.address for each in (*arrays, rows.entries, runs.entries))
+    flags = (f.typed(each, FLAG) for each in (may_skip, is_first))
+    f.call("multiply", ADDRESS, *addresses, rows.count, runs.count, *flags)
+
+
+class TableWriter:
+    """Fills a table at run time."""
+
+    def __init__(self, place: Pointer) -> None:
+        self._entries, self._f = place.to("i64"), place.address.function
+        self._count, self._masks = self._f.variable(0), self._f.variable(0)
+
+    def append(self, a_offset: Int, other_offset: Int, mask: Int) -> None:
+        entry = self._entries + self._count.get() * ENTRY
+        for field, value in enumerate((a_offset, other_offset, mask)):
+            (entry + field).store(value)
+        self._count.set(self._count.get() + 1)
+        self._masks.set(self._masks.get() | mask)
+
+    def has_masks(self) -> Value:
+        return self._masks.get().differs(0)
+
+    def table(self) -> Table:
+        return Table(self._entries, self._count.get())
+
+    def padded(self, tile: Tile, spare_row: int) -> Table:
+        """Returns a table of rows. The extra ones write to the offset `spare_row`."""
+        table = self.table()
+        for extra in self._f.range(tile.rows - 1):
+            entry = self._entries + (table.count + extra) * ENTRY
+            for field, value in enumerate((0, spare_row, -1)):
+                (entry + field).store(value)
+        return table

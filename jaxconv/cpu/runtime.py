@@ -1,0 +1,228 @@
+"""Runs a kernel's tasks on XLA's thread pool, as a `jax.ffi` target with no Python in the call.
+
+XLA does not promise that scheduled work ever runs beside its caller. So the caller takes tasks
+too, and waits only for those that a running thread has claimed. A helper that starts late finds
+none left; the job's counters are on the heap, and the last thread to leave frees them.
+"""
+
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxconv.cpu import compiler, ffi, ir
+from jaxconv.cpu.host import Host, current_host
+from jaxconv.cpu.ir import ADDRESS, INDEX, Function, Module, Pointer, Value
+
+_MOST_BUFFERS = 16
+# The 64-bit fields of a job. The addresses of the call's buffers follow them.
+_CLAIMED, _DONE, _HOLDERS, _WORKERS, _TASKS, _FUNCTION, _SCRATCH, _STRIDE, _BUFFERS = range(9)
+_DESCRIBE, _PARALLEL_FOR = "jaxconv_describe", "jaxconv_parallel_for"
+
+# Writes one task, given the function, the call's buffers by name, the task's index and scratch.
+type TaskWriter = Callable[[Function, dict[str, Value], Value, Pointer], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """Stages of independent tasks, each of which starts when the last has ended.
+
+    Attributes:
+      buffers: The names of the call's operands and then its results.
+      stages: For each, the number of tasks and the code of one.
+      workers: The most threads to use.
+      scratch_bytes: The memory that each of them needs.
+    """
+
+    buffers: tuple[str, ...]
+    stages: Sequence[tuple[int, TaskWriter]]
+    workers: int
+    scratch_bytes: int
+
+    def source(self) -> str:
+        """Returns IR whose function `handler` is the FFI handler."""
+        module = Module()
+        for number, (_, write) in enumerate(self.stages):
+            with module.function(f"stage{number}", ADDRESS, INDEX, ADDRESS) as f:
+                addresses, index, scratch = f.arguments
+                table = Pointer(addresses, "ptr")
+                buffers = {name: (table + i).load() for i, name in enumerate(self.buffers)}
+                write(f, buffers, index, Pointer(scratch, "float"))
+        with module.function("handler", ADDRESS) as f:
+            (frame,) = f.arguments
+            for is_query in f.cases(_is_metadata_query(frame)):
+                if is_query:
+                    f.call(_DESCRIBE, ADDRESS, frame)
+                    continue
+                for number, (tasks, _) in enumerate(self.stages):
+                    sizes = tasks, min(self.workers, tasks), self.scratch_bytes
+                    f.call(_PARALLEL_FOR, ADDRESS, frame, f.address_of(f"stage{number}"), *sizes)
+        return str(module)
+
+
+def _field(address: Value, struct: Any, name: str) -> Pointer:
+    elements: dict[Any, ir.Element] = {ctypes.c_void_p: "ptr", ctypes.c_int32: "i32"}
+    place = Pointer(address, "i8") + getattr(struct, name).offset
+    return place.to(elements.get(dict(struct._fields_)[name], "i64"))
+
+
+def _is_metadata_query(frame: Value) -> Value:
+    """XLA asks a handler for its version by calling it with an extension."""
+    f = frame.function
+    extension, answer = _field(frame, ffi.CallFrame, "extension_start").load(), f.variable(0)
+    with f.when(extension.differs(0)):
+        answer.set(_field(extension, ffi.Extension, "type").load().cast("zext", "i64"))
+    return answer.get().equals(ffi.METADATA_EXTENSION)
+
+
+def _write_describe(f: Function) -> None:
+    extension = _field(f.arguments[0], ffi.CallFrame, "extension_start").load()
+    metadata = _field(extension, ffi.MetadataExtension, "metadata").load()
+    _field(metadata, ffi.Metadata, "traits").store(0)
+    version = _field(metadata, ffi.Metadata, "api_version").address
+    values = (ctypes.sizeof(ffi.Version), 0, *ffi.version())
+    for (name, _), value in zip(ffi.Version._fields_, values, strict=True):
+        _field(version, ffi.Version, name).store(value)
+
+
+def _call_xla(frame: Value, name: str, *arguments: Value) -> Value:
+    """Calls a function of XLA's. Returns its error, unless the function returns nothing."""
+    f, struct = frame.function, getattr(ffi, name)
+    packed = f.stack("i8", ctypes.sizeof(struct)).address
+    values: tuple[ir.Int, ...] = (ctypes.sizeof(struct), 0, *arguments)
+    for (field, _), value in zip(struct._fields_, values, strict=True):
+        _field(packed, struct, field).store(value)
+    api = _field(frame, ffi.CallFrame, "api").load()
+    return f.call(_field(api, ffi.Api, f"XLA_FFI_{name}").load(), ADDRESS, packed)
+
+
+def _pool_refuses(frame: Value, name: str, *arguments: Value) -> Value:
+    """Calls the thread pool, and returns whether that failed, as it does where there is none."""
+    error = _call_xla(frame, name, _field(frame, ffi.CallFrame, "ctx").load(), *arguments)
+    with frame.function.when(error.differs(0)):
+        _call_xla(frame, "Error_Destroy", error)
+    return error.differs(0)
+
+
+def _write_work(f: Function) -> None:
+    job = Pointer(f.arguments[0], "i64")
+    worker, task = (job + _WORKERS).atomic_add(1), f.variable((job + _CLAIMED).atomic_add(1))
+    scratch = Pointer((job + _SCRATCH).to("ptr").load(), "i8") + worker * (job + _STRIDE).load()
+    with f.repeat_while(lambda: task.get() < (job + _TASKS).load()):
+        function = (job + _FUNCTION).to("ptr").load()
+        f.call(function, ADDRESS, (job + _BUFFERS).address, task.get(), scratch.address)
+        (job + _DONE).atomic_add(1)
+        task.set((job + _CLAIMED).atomic_add(1))
+
+
+def _release(job: Pointer) -> None:
+    f = job.address.function
+    with f.when((job + _HOLDERS).atomic_add(-1).equals(1)):
+        f.run("free", job.address)
+
+
+def _write_help(f: Function) -> None:
+    f.call("work", ADDRESS, f.arguments[0])
+    _release(Pointer(f.arguments[0], "i64"))
+
+
+def _copy_addresses(frame: Value, job: Pointer) -> None:
+    """Lists the call's buffers in the job. The last result is the workers' scratch."""
+    f = frame.function
+    count = f.variable(0)
+    for name, struct in (("args", ffi.Arguments), ("rets", ffi.Results)):
+        listing = _field(frame, ffi.CallFrame, name).address
+        buffers = Pointer(_field(listing, struct, name).load(), "ptr")
+        for index in f.range(_field(listing, struct, "size").load()):
+            data = _field((buffers + index).load(), ffi.Buffer, "data").load()
+            (job + _BUFFERS + count.get()).to("ptr").store(data)
+            (job + _SCRATCH).to("ptr").store(data)
+            count.set(count.get() + 1)
+
+
+def _write_parallel_for(f: Function) -> None:
+    frame, function, tasks, workers, stride = f.arguments
+    threads, fields = f.stack("i64", 1), _BUFFERS + _MOST_BUFFERS
+    threads.store(1)
+    heap = f.variable(0, ADDRESS)
+    with f.when(workers > 1):
+        _pool_refuses(frame, "ThreadPool_NumThreads", threads.address)
+        heap.set(f.call("malloc", ADDRESS, 8 * fields))
+    is_shared = heap.get().differs(0)
+    job = Pointer(ir.select(is_shared, heap.get(), f.stack("i64", fields).address), "i64")
+    job.clear(fields)
+    (job + _HOLDERS).store(1)
+    (job + _TASKS).store(tasks)
+    (job + _STRIDE).store(stride)
+    (job + _FUNCTION).to("ptr").store(function)
+    _copy_addresses(frame, job)
+    for _ in f.range(ir.select(is_shared, ir.minimum(workers, threads.load()) - 1, 0)):
+        (job + _HOLDERS).atomic_add(1)
+        with f.when(_pool_refuses(frame, "ThreadPool_Schedule", f.address_of("help"), job.address)):
+            (job + _HOLDERS).atomic_add(-1)
+    f.call("work", ADDRESS, job.address)
+    with f.repeat_while(lambda: (job + _DONE).atomic_load() < tasks):
+        f.call("sched_yield", ir.Type("i32"))
+    with f.when(is_shared):
+        _release(job)
+
+
+def source() -> str:
+    """Returns the IR of the part that all kernels share."""
+    module = Module()
+    for name, write in (("work", _write_work), ("help", _write_help), (_DESCRIBE, _write_describe)):
+        with module.function(name, ADDRESS) as f:
+            write(f)
+    with module.function(_PARALLEL_FOR, ADDRESS, ADDRESS, INDEX, INDEX, INDEX) as f:
+        _write_parallel_for(f)
+    return str(module)
+
+
+@functools.cache
+def _shared_functions(host: Host) -> dict[str, int]:
+    engine = compiler.load(source(), host)
+    return {name: engine.get_function_address(name) for name in (_DESCRIBE, _PARALLEL_FOR)}
+
+
+# The address of each kernel that has been compiled, by the name of its FFI target.
+handlers: dict[str, int] = {}
+_registering = threading.Lock()
+
+
+@functools.lru_cache(maxsize=1024)
+def _registered[T](
+    build: Callable[[T, Host], Kernel], problem: T, host: Host
+) -> tuple[Kernel, str]:
+    """Compiles a kernel, unless an equal one has been, and returns it with its FFI target's name.
+
+    The name is a hash of the code, so a program from the persistent cache finds the same kernel.
+    """
+    kernel = build(problem, host)
+    text = kernel.source()
+    digest = hashlib.sha256(f"{host.triple} {host.name} {host.features} {text}".encode())
+    name = f"jaxconv_cpu_{digest.hexdigest()[:32]}"
+    with _registering:
+        if name not in handlers:
+            engine = compiler.load(text, host, _shared_functions(host))
+            handlers[name] = engine.get_function_address("handler")
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handlers[name]), platform="cpu")
+    return kernel, name
+
+
+def call[T](
+    build: Callable[[T, Host], Kernel],
+    problem: T,
+    operands: Sequence[jax.Array],
+    results: Sequence[jax.ShapeDtypeStruct],
+) -> list[jax.Array]:
+    """Runs the kernel `build(problem, host)`. XLA allocates its scratch as one more result."""
+    kernel, name = _registered(build, problem, current_host())
+    assert len(operands) + len(results) == len(kernel.buffers) < _MOST_BUFFERS
+    scratch = jax.ShapeDtypeStruct((kernel.workers, kernel.scratch_bytes), np.uint8)
+    return list(jax.ffi.ffi_call(name, [*results, scratch])(*operands)[:-1])

@@ -1,0 +1,246 @@
+"""The weight gradient's kernel.
+
+A task makes one block of the gradient, for every tap, from one share of the positions:
+
+    for each box of the share:
+        pack the box's window of x
+        for each panel of output channels, as wide as the register tile:
+            pack its cotangents
+            add the products to the sums
+
+Where there are several shares, a second stage adds their sums in order. Boxes and shares depend on
+the layer alone, so the bits do not depend on the number of threads or the width of a vector.
+
+The layer's spec gives the cotangent's type as `w_dtype`, and the gradient's as `out_dtype`.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+
+from jaxconv.cpu import ir, microkernel, packing, tables, winograd
+from jaxconv.cpu.blocking import LINE, Blocking, allocate, plane, spread, table_floats
+from jaxconv.cpu.elementwise import elementwise, part, whole
+from jaxconv.cpu.ir import Function, Int, Pointer, Value
+from jaxconv.cpu.layer import Layer, cdiv, round_up
+from jaxconv.cpu.microkernel import Run, Table, TableWriter
+from jaxconv.cpu.views import View, dense_strides
+
+# The elements of the gradient that one task of the second stage adds up.
+REDUCED_AT_ONCE = 4096
+
+
+def elements(layer: Layer) -> int:
+    return math.prod(layer.spec.geometry.w_shape)
+
+
+def _sums_strides(blocking: Blocking) -> tuple[int, ...]:
+    """Those of the taps, the groups, the input channels and the output channels."""
+    pitch = spread(blocking.groups * blocking.outputs)
+    return blocking.inputs * pitch, blocking.outputs, pitch, 1
+
+
+def _spare_row(blocking: Blocking) -> int:
+    return blocking.taps * _sums_strides(blocking)[0]
+
+
+def _sums_floats(blocking: Blocking) -> int:
+    return _spare_row(blocking) + _sums_strides(blocking)[2]
+
+
+def _panel_strides(blocking: Blocking) -> tuple[int, ...]:
+    return dense_strides([*blocking.box, *blocking.panel_shape])
+
+
+def _panel_floats(blocking: Blocking) -> int:
+    return round_up(math.prod(blocking.box) * blocking.tile.columns, LINE)
+
+
+def scratch_floats(blocking: Blocking) -> dict[str, int]:
+    inner = blocking.transformed
+    floats = {
+        "window": blocking.halves * blocking.window_floats,
+        "panel": blocking.halves * _panel_floats(blocking),
+        "sums": _sums_floats(blocking),
+        "rows": table_floats(inner.taps * inner.inputs, blocking.tile),
+        "runs": table_floats(math.prod(inner.box[:-1]), blocking.tile),
+    }
+    if blocking.winograd_axes:
+        sizes = inner.window_floats, _panel_floats(inner), _sums_floats(inner)
+        for name, size in zip(("window", "panel", "sums"), sizes, strict=True):
+            floats[f"transformed {name}"] = blocking.points * plane(size)
+    return floats
+
+
+def task_grid(blocking: Blocking, shares: int) -> tuple[int, ...]:
+    """Returns the number of shares, and of blocks of groups, input channels and output channels."""
+    layer = blocking.layer
+    totals = layer.groups, layer.inputs, layer.outputs
+    return shares, *map(cdiv, totals, (blocking.groups, blocking.inputs, blocking.outputs))
+
+
+@dataclasses.dataclass
+class _Task:
+    """Writes the code of one task of the first stage."""
+
+    blocking: Blocking
+    lanes: int
+    f: Function
+    buffers: Mapping[str, Value]
+    scratch: Mapping[str, Pointer]
+    group: Int
+    input: Int
+    output: Int
+
+    def _box(self, number: Int) -> list[Int]:
+        return ir.unravel(number, self.blocking.boxes)
+
+    def _pack_window(self, number: Int, buffer: Pointer, half: Int) -> None:
+        blocking, layer = self.blocking, self.blocking.layer
+        x = View.of(self.buffers["x"], layer.spec.x_dtype, layer.x_strides)
+        x = x.moved(*[0] * len(layer.slides), self.group, self.input)
+        channels = blocking.channels_of(self.group, self.input, blocking.inputs, layer.inputs)
+        box = self._box(number + half)
+        packing.pack_window(blocking, buffer, x, None, box, channels, self.lanes)
+
+    def _pack_panel(self, number: Int, group: Int, output: Int, buffer: Pointer, half: Int) -> None:
+        blocking, layer, spec = self.blocking, self.blocking.layer, self.blocking.layer.spec
+        first, extents = blocking.outputs_of(self._box(number + half))
+        extents += map(part, (group, output), blocking.panel_shape, (layer.groups, layer.outputs))
+        shape = (*blocking.box, *blocking.panel_shape)
+        packing.clear_if_short(buffer, _panel_floats(blocking), extents, shape)
+        g = View.of(self.buffers["g"], spec.w_dtype, layer.y_strides).moved(*first, group, output)
+        to = packing.needed_rounding(spec.w_dtype, spec.numerics.operands[1])
+        packing.copy(View(buffer, _panel_strides(blocking)), g, extents, self.lanes, to)
+
+    def _transform_panel(self) -> None:
+        blocking, inner = self.blocking, self.blocking.transformed
+        rank, strides = blocking.winograd_axes, _panel_strides(blocking)[:-2]
+        tiles = (*strides[:-rank], *(stride * winograd.OUTPUTS for stride in strides[-rank:]))
+        points = packing.point_strides(rank, _panel_floats(inner))
+        winograd.transform(
+            self.f,
+            winograd.transposed(winograd.OUTPUT),
+            View(self.scratch["transformed panel"], (*_panel_strides(inner)[:-2], 1, *points)),
+            View(self.scratch["panel"], (*tiles, 1, *strides[-rank:])),
+            [*inner.box, blocking.tile.columns],
+            blocking.tile.lanes,
+        )
+
+    def _transform_sums(self) -> None:
+        inner, rank = self.blocking.transformed, self.blocking.winograd_axes
+        tap = _sums_strides(inner)[0]
+        taps = dense_strides([inner.taps, *[winograd.TAPS] * rank, tap])
+        target = View(self.scratch["sums"], (taps[0], 1, *taps[1:-1]))
+        points = packing.point_strides(rank, _sums_floats(inner))
+        source = View(self.scratch["transformed sums"], (tap, 1, *points))
+        matrix = winograd.transposed(winograd.FILTER)
+        winograd.transform(self.f, matrix, target, source, [inner.taps, tap], inner.tile.lanes)
+
+    def _rows(self) -> Table:
+        inner, writer = self.blocking.transformed, TableWriter(self.scratch["rows"])
+        tap_stride, _, input_stride, _ = _sums_strides(inner)
+        taps = tables.taps(inner)
+        listed = self.f.table([n for tap in taps for n in (tap.offset, tap.number, tap.mask)])
+        for tap, channel in self.f.grid([len(taps), inner.inputs]):
+            offset, number, mask = ((listed + (3 * tap + field)).load() for field in range(3))
+            writer.append(offset + channel, number * tap_stride + channel * input_stride, mask)
+        return writer.padded(inner.tile, _spare_row(inner))
+
+    def _add_box(self, rows: Table, number: Int, is_first: Value | bool) -> None:
+        f, blocking, scratch = self.f, self.blocking, self.scratch
+        inner, layer, tile = blocking.transformed, blocking.layer, blocking.tile
+        pack = functools.partial(self._pack_window, number)
+        packing.pack_halves(blocking, scratch["window"], blocking.window_floats, pack)
+        if blocking.winograd_axes:
+            packing.transform_window(
+                blocking, scratch["transformed window"], scratch["window"], self.lanes
+            )
+        # A run is a row of the box. Two boxes that are packed together share all their rows.
+        box, is_paired = self._box(number), blocking.halves > 1
+        counts = inner.box if is_paired else [each.length for each in inner.steps_of(box)]
+        runs = tables.positions(
+            inner, scratch["runs"], box, [*counts[:-1], 1], _panel_strides(inner)[:-2]
+        )
+        run = Run(inner.box[-1], tables.window_steps(inner)[-1], tile.columns, tile.lanes)
+        wants_to_skip = runs.has_masks() & (not is_paired and not layer.is_depthwise)
+        groups, outputs = blocking.channels_of(
+            self.group, self.output, blocking.outputs, layer.outputs
+        )
+        prefix, floats = "transformed " if blocking.winograd_axes else "", _panel_floats(blocking)
+        for group in f.range(groups.length, step=blocking.panel_shape[0]):
+            for output in f.range(outputs.length, step=blocking.panel_shape[1]):
+                pack = functools.partial(
+                    self._pack_panel, number, self.group + group, self.output + output
+                )
+                packing.pack_halves(blocking, scratch["panel"], floats, pack)
+                may_skip = packing.is_finite(blocking, scratch["panel"], floats, wants_to_skip)
+                if blocking.winograd_axes:
+                    self._transform_panel()
+                for point in f.range(blocking.points):
+                    a = point * plane(inner.window_floats) + group * inner.inputs
+                    c = point * plane(_sums_floats(inner)) + group * inner.outputs + output
+                    arrays = (
+                        scratch[f"{prefix}window"] + a,
+                        scratch[f"{prefix}panel"] + point * plane(_panel_floats(inner)),
+                        scratch[f"{prefix}sums"] + c,
+                    )
+                    microkernel.multiply(tile, run, arrays, rows, runs.table(), may_skip, is_first)
+
+    def write(self, first_box: Int, stop: Int, target: View) -> None:
+        blocking, layer, rows = self.blocking, self.blocking.layer, self._rows()
+        for number in self.f.range(stop, start=first_box, step=blocking.halves):
+            self._add_box(rows, number, number <= first_box)
+        if blocking.winograd_axes:
+            self._transform_sums()
+        extents = [
+            whole(blocking.taps),
+            *blocking.channels_of(self.group, self.input, blocking.inputs, layer.inputs),
+            part(self.output, blocking.outputs, layer.outputs),
+        ]
+        target = target.moved(0, self.group, self.input, self.output)
+        sums = View(self.scratch["sums"], _sums_strides(blocking))
+        elementwise(self.f, [target], [sums], extents, self.lanes)
+
+
+def write_task(
+    blocking: Blocking,
+    shares: int,
+    lanes: int,
+    f: Function,
+    buffers: Mapping[str, Value],
+    index: Value,
+    scratch: Pointer,
+) -> None:
+    layer, boxes = blocking.layer, math.prod(blocking.boxes)
+    share, *blocks = ir.unravel(index, task_grid(blocking, shares))
+    sizes = blocking.groups, blocking.inputs, blocking.outputs
+    group, input, output = (block * size for block, size in zip(blocks, sizes, strict=True))
+    target = View.of(buffers["dw"], layer.spec.numerics.out_dtype, layer.w_strides)
+    if shares > 1:
+        target = View(Pointer(buffers["shares"], "float"), layer.w_strides, share * elements(layer))
+    packed = boxes // blocking.halves
+    first, stop = (each * packed // shares * blocking.halves for each in (share, share + 1))
+    places = allocate(scratch, scratch_floats(blocking))
+    _Task(blocking, lanes, f, buffers, places, group, input, output).write(first, stop, target)
+
+
+def write_reduction(
+    layer: Layer,
+    shares: int,
+    lanes: int,
+    f: Function,
+    buffers: Mapping[str, Value],
+    index: Value,
+    _: Pointer,
+) -> None:
+    """Adds the shares' sums to the first one's, and stores the total."""
+    first, size = index * REDUCED_AT_ONCE, elements(layer)
+    extents = [part(first, REDUCED_AT_ONCE, size)]
+    total = View(Pointer(buffers["shares"], "float"), (1,), first)
+    for share in f.range(shares, start=1):
+        terms = [total, total.moved(share * size)]
+        elementwise(f, [total], terms, extents, lanes, lambda pair, _: [pair[0] + pair[1]])
+    dw = View.of(buffers["dw"], layer.spec.numerics.out_dtype, (1,)).moved(first)
+    elementwise(f, [dw], [total], extents, lanes)
