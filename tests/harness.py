@@ -31,7 +31,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share a GPU.
 
 ALL = tuple(IMPLEMENTATIONS)
-PURE_JAX = tuple(name for name in ALL if name != "pallas")
+PURE_JAX = tuple(name for name in ALL if name not in ("cpu", "pallas"))
 each_implementation = parameterized.parameters(*ALL)
 jitted_and_not = chex.variants(with_jit=True, without_jit=True)
 

@@ -109,19 +109,21 @@ def input_gradient(g: jax.Array, w: jax.Array, spec: ConvSpec, target: Target) -
     return _run_forward(layer, [g, w])[0]
 
 
-def weight_gradient_of(x: jax.Array, g: jax.Array, spec: ConvSpec, target: Target) -> jax.Array:
-    geometry, dw = spec.geometry, jax.ShapeDtypeStruct(*spec.type_of("w"))
-    layer, arrays, formats = Layer.of(spec), [x, g], [spec.numerics.operands[0], None]
-    is_plain = all(axis.stride == 1 and axis.mode == "zeros" for axis in geometry.axes)
-    if is_plain and layer.outputs < min(layer.inputs, 8):
-        # Vectors of so few output channels would be mostly empty, so x and g change places.
-        layer = Layer.of_input_gradient(spec, g.dtype.name)
-        arrays, formats = arrays[::-1], formats[::-1]
+def weight_gradient_layer(spec: ConvSpec, x_dtype: str, g_dtype: str) -> tuple[Layer, bool]:
+    """Returns the layer for `weight_gradient_kernel`, and whether its input is g rather than x."""
+    layer, dtypes, formats = Layer.of(spec), [x_dtype, g_dtype], [spec.numerics.operands[0], None]
+    is_plain = all(axis.stride == 1 and axis.mode == "zeros" for axis in spec.geometry.axes)
+    # Vectors of a few output channels would be mostly empty, so there x and g change places.
+    if is_swapped := is_plain and layer.outputs < min(layer.inputs, 8):
+        layer, dtypes, formats = Layer.of_input_gradient(spec, g_dtype), dtypes[::-1], formats[::-1]
     numerics = Numerics(formats, spec.numerics.accumulate, "float32", out_dtype=spec.w_dtype)
-    first, second = (each.dtype.name for each in arrays)
-    layer = Layer(
-        layer.spec.replace(numerics=numerics, x_dtype=first, w_dtype=second), layer.w_strides
-    )
+    typed = layer.spec.replace(numerics=numerics, x_dtype=dtypes[0], w_dtype=dtypes[1])
+    return Layer(typed, layer.w_strides), is_swapped
+
+
+def weight_gradient_of(x: jax.Array, g: jax.Array, spec: ConvSpec, target: Target) -> jax.Array:
+    layer, is_swapped = weight_gradient_layer(spec, x.dtype.name, g.dtype.name)
+    arrays, dw = [g, x] if is_swapped else [x, g], jax.ShapeDtypeStruct(*spec.type_of("w"))
     shares = schedule.for_weight_gradient(layer, host.current_host()).shares
     partial_sums = [jax.ShapeDtypeStruct((shares, dw.size), "float32")] if shares > 1 else []
     return runtime.call(weight_gradient_kernel, layer, arrays, [dw, *partial_sums])[0]

@@ -61,9 +61,9 @@ class Slide:
     def offsets(self) -> list[int]:
         return sorted({tap.offset for tap in self.taps}) or [0]
 
-    def reach(self, steps: int) -> tuple[bool, bool]:
-        """Returns whether that many steps read before the first input, and after the last."""
-        return self.offsets[0] < 0, (steps - 1) * self.stride + self.offsets[-1] >= self.size
+    def end(self, steps: int) -> int:
+        """Returns the index after the last one that this many steps read."""
+        return (steps - 1) * self.stride + self.offsets[-1] + 1
 
 
 def _slide(axis: Axis, is_transposed: bool, has_history: bool) -> Slide:

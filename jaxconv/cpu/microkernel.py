@@ -174,8 +174,8 @@ class TableWriter:
     """Fills a table at run time."""
 
     def __init__(self, place: Pointer) -> None:
-        self._entries, self._f = place.to("i64"), place.address.function
-        self._count, self._masks = self._f.variable(0), self._f.variable(0)
+        self._entries, self.function = place.to("i64"), place.address.function
+        self._count, self._masks = self.function.variable(0), self.function.variable(0)
 
     def append(self, a_offset: Int, other_offset: Int, mask: Int) -> None:
         entry = self._entries + self._count.get() * ENTRY
@@ -193,7 +193,7 @@ class TableWriter:
     def padded(self, tile: Tile, spare_row: int) -> Table:
         """Returns a table of rows. The extra ones write to the offset `spare_row`."""
         table = self.table()
-        for extra in self._f.range(tile.rows - 1):
+        for extra in self.function.range(tile.rows - 1):
             entry = self._entries + (table.count + extra) * ENTRY
             for field, value in enumerate((0, spare_row, -1)):
                 (entry + field).store(value)

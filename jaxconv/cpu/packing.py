@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from jaxconv.cpu import ir, scalar_jax, winograd
-from jaxconv.cpu.blocking import LINE, Blocking, Window, plane
+from jaxconv.cpu.blocking import LINE, Blocking, plane
 from jaxconv.cpu.elementwise import Extent, elementwise
 from jaxconv.cpu.ir import Int, Pointer, Type, Value
 from jaxconv.cpu.layer import Slide
@@ -48,10 +48,10 @@ def _copied_from(index: Value, slide: Slide) -> Int:
     return wrapped if slide.mode == "circular" else ir.minimum(wrapped, period - wrapped)
 
 
-def _slots_before(index: int, first: Int, window: Window) -> Int:
-    """Returns how many inputs of the stretch that starts at `first` lie before `index`."""
-    distance = ir.maximum(index - first, 0)
-    return ir.minimum((distance + (window.spacing - 1)) // window.spacing, window.length)
+def _clear_slots(packed: View, start: Int, stop: Int) -> None:
+    for has_any in packed.base.address.function.cases(start < stop):
+        if has_any:
+            packed.moved(start).pointer.clear((stop - start) * packed.strides[0])
 
 
 def pack_window(
@@ -79,30 +79,38 @@ def pack_window(
 
     def fill(axis: int, packed: View, source: View, past: View | None) -> None:
         slide, window = blocking.slides[axis], blocking.windows[axis]
-        before, after = slide.reach(blocking.boxes[axis] * blocking.box[axis])
+        reach = slide.end(blocking.boxes[axis] * blocking.box[axis])
+
+        def slots_before(index: int, first: Int) -> Int:
+            if index <= slide.offsets[0] or index >= reach:
+                return 0 if index <= slide.offsets[0] else window.length
+            distance = ir.maximum(index - first, 0)
+            return ir.minimum((distance + (window.spacing - 1)) // window.spacing, window.length)
+
         for run in f.range(len(window.starts)):
             start = (
                 window.starts[0] if isinstance(run, int) else (f.table(window.starts) + run).load()
             )
             first, target = origin[axis] * slide.stride + start, packed.moved(run * window.length)
-            low = _slots_before(0, first, window) if before else 0
-            high = _slots_before(slide.size, first, window) if after else window.length
-            if slide.mode != "zeros":
-                # The inside is one stretch, and each slot of padding is another.
-                for counter in f.range(low + 1 + (window.length - high)):
-                    piece = f.typed(counter, ir.INDEX)
-                    slot = ir.select(piece > low, piece + high - low - 1, piece)
-                    count = ir.select(piece.equals(low), high - low, 1)
-                    index = _copied_from(first + slot * window.spacing, slide)
-                    stretch(axis, target.moved(slot), source, index, count)
+            # The last box may overhang. What no output reads is packed as zeros, whatever the mode.
+            end = slide.end(slide.steps)
+            low, high = slots_before(min(0, end), first), slots_before(min(slide.size, end), first)
+            filled = high if slide.mode == "zeros" else slots_before(end, first)
+            _clear_slots(target, filled, window.length)
+            if slide.mode == "zeros":
+                if past and slide.history:
+                    stretch(axis, target, past, first + slide.history, low)
+                else:
+                    _clear_slots(target, 0, low)
+                stretch(axis, target.moved(low), source, first + low * window.spacing, high - low)
                 continue
-            if past and before:
-                stretch(axis, target, past, first + slide.history, low)
-            elif before:
-                target.pointer.clear(low * target.strides[0])
-            stretch(axis, target.moved(low), source, first + low * window.spacing, high - low)
-            if after:
-                target.moved(high).pointer.clear((window.length - high) * target.strides[0])
+            # The inside is one stretch, and each slot of padding is another.
+            for counter in f.range(low + 1 + (filled - high)):
+                piece = f.typed(counter, ir.INDEX)
+                slot = ir.select(piece > low, piece + high - low - 1, piece)
+                count = ir.select(piece.equals(low), high - low, 1)
+                index = _copied_from(first + slot * window.spacing, slide)
+                stretch(axis, target.moved(slot), source, index, count)
 
     clear_if_short(buffer, blocking.window_floats, channels[1:], [blocking.inputs])
     fill(0, View(buffer, blocking.window_strides), x, None)

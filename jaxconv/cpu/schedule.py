@@ -88,7 +88,7 @@ def _step_cycles(tile: Tile) -> float:
     unit, accumulators = max(tile.lanes / 16, 0.5), tile.rows * tile.vectors
     left = accumulators * unit if tile.product is Product.DEPTHWISE else tile.rows / 2
     loads, latency = left + tile.vectors * unit, 6 if tile.product is Product.BFLOAT16_PAIRS else 4
-    return max(accumulators * unit, loads, latency) + 0.1 * loads
+    return max(accumulators * unit, loads, latency) + 0.1 * left + 0.3 * tile.vectors * unit
 
 
 def _tile(product: Product, host: Host, columns: int, rows: int) -> Tile:
@@ -182,20 +182,29 @@ def _channel_blocks(layer: Layer, tile: Tile) -> list[tuple[int, int]]:
     return [(n, outputs[0]) for n in _sizes(layer.groups, 1)] + [(1, n) for n in outputs[1:]]
 
 
+def _cycles_per_float(floats: int, stride: int) -> float:
+    """Returns the time to pack from an array, which is longer if it is large or transposed."""
+    return min(0.12 * max(floats / 2**17, 1) ** 0.6, 0.8) + (0.3 if stride > 1 else 0)
+
+
 def _window_cycles(blocking: Blocking) -> float:
     slots = math.prod(each.slots for each in blocking.windows)
     channels = blocking.groups * blocking.inputs
-    cycles = slots * (3 + channels * _CYCLES_PER_PACKED_FLOAT + 30 / blocking.windows[-1].slots)
+    layer = blocking.layer
+    per_float = _cycles_per_float(math.prod(layer.spec.geometry.x_shape), layer.x_strides[-1])
+    cycles = slots * (3 + channels * per_float + 30 / blocking.windows[-1].slots)
     if blocking.winograd_axes:
         cycles += blocking.points * blocking.transformed.window_floats * _CYCLES_PER_PACKED_FLOAT
     return blocking.halves * cycles
 
 
-def _product_cycles(blocking: Blocking, rows: int, terms: float, tiles: int = 1) -> float:
+def _product_cycles(
+    blocking: Blocking, rows: int, terms: float, per_float: float, tiles: int = 1
+) -> float:
     """Returns the time to multiply one packed window by every panel, and to pack those."""
     tile = blocking.tile
     one_tile = terms * _step_cycles(tile) + tiles * (20 + 2 * tile.rows * tile.vectors)
-    packing = blocking.halves * terms * tile.columns * _CYCLES_PER_PACKED_FLOAT
+    packing = blocking.halves * terms * tile.vectors * tile.lanes * per_float
     return blocking.points * blocking.panels * (max(rows / tile.rows + 0.3, 1) * one_tile + packing)
 
 
@@ -215,9 +224,9 @@ def _scheduled(
     cache = _CACHE_BYTES * (_WINOGRAD_SCALE if blocking.winograd_axes else 1)
     if blocking.layer.is_depthwise:
         cache //= 8
-    cycles = (cycles + 500) * (1 + 0.02 * max(math.log2(size / cache), 0))
-    # Threads do not run equally fast, so the last to finish is about a quarter of a task late.
-    rounds = cdiv(tasks, workers) + (0.25 if workers > 1 else 0)
+    cycles = (cycles + 500) * (1 + 0.01 * max(math.log2(size / cache), 0))
+    # Threads do not run equally fast, so the last to finish is about half a task late.
+    rounds = cdiv(tasks, workers) + (0.5 if workers > 1 else 0)
     return Schedule(blocking, tasks, workers, size, rounds * cycles, shares)
 
 
@@ -250,13 +259,14 @@ def for_forward(layer: Layer, host: Host) -> Schedule:
     tile = _tile(product, host, columns, min(layer.steps, 840))
     inputs = _input_block(layer, product, winograd_axes)
     phases = math.prod(slide.phases for slide in layer.slides)
+    per_weight = _cycles_per_float(weight_gradient.elements(layer), layer.w_strides.output)
 
     def schedule(box: tuple[int, ...], groups: int, outputs: int) -> Schedule:
         blocking = Blocking(layer, layer.slides, tile, box, groups, inputs, outputs, winograd_axes)
         inner = blocking.transformed
         terms = inner.taps * inputs / (DOT_LANES if product is Product.DOT else 1)
         block = _window_cycles(blocking) + _product_cycles(
-            blocking, math.prod(inner.box), terms, phases
+            blocking, math.prod(inner.box), terms, per_weight, phases
         )
         cycles = cdiv(layer.inputs, blocking.halves * inputs) * block + 10 * math.prod(box)
         cycles += math.prod(box) * phases * groups * outputs * _CYCLES_PER_PACKED_FLOAT
@@ -299,11 +309,14 @@ def for_weight_gradient(layer: Layer, host: Host) -> Schedule:
     taps = layer.spec.geometry.taps // winograd.TAPS**winograd_axes
     columns = layer.groups if layer.is_depthwise else layer.outputs
     tile = _tile(product, host, columns, taps * layer.inputs)
+    per_cotangent = _cycles_per_float(math.prod(layer.spec.geometry.y_shape), layer.y_strides[-1])
 
     def schedule(inputs: int, groups: int, outputs: int) -> Schedule:
         blocking = Blocking(layer, layer.slides, tile, box, groups, inputs, outputs, winograd_axes)
         terms = math.prod(blocking.transformed.box)
-        one_box = _window_cycles(blocking) + _product_cycles(blocking, taps * inputs, terms)
+        one_box = _window_cycles(blocking) + _product_cycles(
+            blocking, taps * inputs, terms, per_cotangent
+        )
         floats = weight_gradient.scratch_floats(blocking)
         cycles = cdiv(count(box), shares * blocking.halves) * one_box + floats["sums"]
         tasks = math.prod(weight_gradient.task_grid(blocking, shares))

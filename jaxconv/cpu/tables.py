@@ -1,17 +1,18 @@
 """The micro-kernel's tables, which locate positions and taps in a packed window.
 
-Their masks let it skip products with zero padding. Each tap along an outer axis has a bit. A tap's
+Their masks let it skip products with zero padding. Each tap along each axis has a bit. A tap's
 mask holds its own bits, and a position's holds those of the taps that it finds in the padding.
 """
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jaxconv.cpu import ir
 from jaxconv.cpu.blocking import Blocking
 from jaxconv.cpu.ir import Function, Int, Pointer
+from jaxconv.cpu.layer import cdiv
 from jaxconv.cpu.microkernel import TableWriter
 from jaxconv.cpu.views import dense_strides
 
@@ -22,7 +23,7 @@ def _bits(blocking: Blocking) -> dict[tuple[int, int], int]:
     """Returns the bit of each axis and tap offset that may fall in zero padding."""
     pairs = (
         (axis, offset)
-        for axis, slide in enumerate(blocking.slides[:-1])
+        for axis, slide in enumerate(blocking.slides)
         for offset in slide.offsets
         if slide.mode == "zeros"
         and (offset < -slide.history or (slide.steps - 1) * slide.stride + offset >= slide.size)
@@ -61,13 +62,46 @@ def window_steps(blocking: Blocking) -> list[int]:
     return [w.step * s for w, s in zip(blocking.windows, blocking.window_strides, strict=False)]
 
 
-def _padding_mask(f: Function, blocking: Blocking, steps: Sequence[Int]) -> Int:
+def _padding_mask(f: Function, blocking: Blocking, steps: Mapping[int, Int]) -> Int:
+    """Returns the bits of the taps that find padding, from these steps along some of the axes."""
     mask: Int = 0
     for (axis, offset), bit in _bits(blocking).items():
-        slide = blocking.slides[axis]
-        index = f.typed(steps[axis] * slide.stride + offset, ir.INDEX)
-        mask = mask | ir.select((index < -slide.history) | (index >= slide.size), bit, 0)
+        if axis in steps:
+            slide = blocking.slides[axis]
+            index = f.typed(steps[axis] * slide.stride + offset, ir.INDEX)
+            mask = mask | ir.select((index < -slide.history) | (index >= slide.size), bit, 0)
     return mask
+
+
+def _list(
+    writer: TableWriter,
+    blocking: Blocking,
+    origin: Sequence[Int],
+    counts: Sequence[Int],
+    strides: Sequence[int],
+    columns: tuple[Int, Int],
+    mask: Int = 0,
+) -> None:
+    """Appends the positions whose last index is in the range `columns`."""
+    f = writer.function
+    for outer in f.grid(counts[:-1]):
+        steps = {axis: origin[axis] + index for axis, index in enumerate(outer)}
+        both = mask | _padding_mask(f, blocking, steps)
+        for inner in f.range(columns[1], start=columns[0]):
+            index = (*outer, inner)
+            writer.append(ir.dot(index, window_steps(blocking)), ir.dot(index, strides), both)
+
+
+def row_starts(
+    blocking: Blocking,
+    place: Pointer,
+    box: list[Int],
+    counts: Sequence[Int],
+    strides: Sequence[int],
+) -> TableWriter:
+    """Lists the first position in each row of a box, with its offset by these other strides."""
+    _list(writer := TableWriter(place), blocking, blocking.origin(box), counts, strides, (0, 1))
+    return writer
 
 
 def positions(
@@ -77,11 +111,23 @@ def positions(
     counts: Sequence[Int],
     strides: Sequence[int],
 ) -> TableWriter:
-    """Lists the first `counts` positions of a box, with their offsets by these other strides."""
+    """As `row_starts`, for every position.
+
+    The columns that touch the padding are listed one by one, so that tiles share their masks.
+    """
     f, writer, origin = place.address.function, TableWriter(place), blocking.origin(box)
-    for outer in f.grid(counts[:-1]):
-        mask = _padding_mask(f, blocking, [a + b for a, b in zip(origin, outer, strict=False)])
-        for inner in f.range(counts[-1]):
-            index = (*outer, inner)
-            writer.append(ir.dot(index, window_steps(blocking)), ir.dot(index, strides), mask)
+    slide, last = blocking.slides[-1], len(counts) - 1
+    inside = (
+        cdiv(-slide.history - slide.offsets[0], slide.stride),
+        cdiv(slide.size - slide.offsets[-1], slide.stride),
+    )
+    low = ir.minimum(ir.maximum(inside[0] - origin[-1], 0), counts[-1])
+    high = ir.minimum(ir.maximum(inside[1] - origin[-1], low), counts[-1])
+    if not any(axis == last for axis, _ in _bits(blocking)):
+        low, high = 0, counts[-1]
+    for start, stop in ((0, low), (high, counts[-1])):
+        for column in f.range(stop, start=start):
+            mask = _padding_mask(f, blocking, {last: origin[-1] + column})
+            _list(writer, blocking, origin, counts, strides, (column, column + 1), mask)
+    _list(writer, blocking, origin, counts, strides, (low, high))
     return writer

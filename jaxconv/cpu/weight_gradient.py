@@ -160,9 +160,7 @@ class _Task:
         # A run is a row of the box. Two boxes that are packed together share all their rows.
         box, is_paired = self._box(number), blocking.halves > 1
         counts = inner.box if is_paired else [each.length for each in inner.steps_of(box)]
-        runs = tables.positions(
-            inner, scratch["runs"], box, [*counts[:-1], 1], _panel_strides(inner)[:-2]
-        )
+        runs = tables.row_starts(inner, scratch["runs"], box, counts, _panel_strides(inner)[:-2])
         run = Run(inner.box[-1], tables.window_steps(inner)[-1], tile.columns, tile.lanes)
         wants_to_skip = runs.has_masks() & (not is_paired and not layer.is_depthwise)
         groups, outputs = blocking.channels_of(

@@ -15,6 +15,7 @@ from jaxconv.ops.conv import conv
 from jaxconv.ops.conv_transpose import conv_transpose
 from jaxconv.spec import checks, conv_arguments
 from jaxconv.spec.plan import Plan
+from jaxconv.spec.target import EXPORTED
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _OPS: dict[str, Any] = {each.__name__: each for each in (conv, conv_transpose, causal_conv)}
@@ -60,6 +61,7 @@ def explain(
     *,
     op: str = "conv",
     platform: str | None = None,
+    for_export: bool = False,
     **options: Any,
 ) -> Explanation:
     """Says which implementation would run, how, and why not the others. Runs nothing.
@@ -68,11 +70,14 @@ def explain(
       x, w, bias: As for `conv`. Any array may be a `jax.ShapeDtypeStruct`.
       op: "conv", "conv_transpose" or "causal_conv".
       platform: "cpu", "cuda", "rocm" or "tpu". By default, where x is, or else JAX's default.
+      for_export: Whether to explain the call as `jax.export` would lower it.
       **options: That function's keyword arguments.
     """
     call.check_keywords(_OPS[checks.choice("op", op, _OPS)], options)
     options.pop("key", None)
     requested = request(options.pop("implementation", None))
+    if checks.boolean("for_export", for_export):
+        requested = dataclasses.replace(requested, why_portable=EXPORTED)
     _, spec = call.check(conv_arguments.BUILDERS[op], _shaped, x, w, bias, **options)
     if platform is not None:
         checks.choice("platform", platform, _PLATFORMS)

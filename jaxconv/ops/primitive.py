@@ -1,5 +1,6 @@
 """What jaxconv's primitives share: lowering by platform, eager execution and batching."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,13 @@ from jaxconv.numerics import placement
 from jaxconv.sharding import explicit, lowering
 from jaxconv.sharding.lowering import Sharded
 from jaxconv.sharding.signature import Signature
+
+
+def _informed(params: dict[str, Any], why_portable: str | None) -> dict[str, Any]:
+    """Returns the parameters, with a request that knows whether the program must be portable."""
+    if "request" not in params:
+        return params
+    return params | {"request": dataclasses.replace(params["request"], why_portable=why_portable)}
 
 
 def define(
@@ -42,7 +50,7 @@ def define(
     for platform in ("cpu", "cuda", None):
         here = {"platform": platform or "another platform"}
         run, refuse = functools.partial(opaque, **here), functools.partial(check, **here)
-        mlir.register_lowering(primitive, lowering.rule(run, sharded, refuse), platform)
+        mlir.register_lowering(primitive, lowering.rule(run, sharded, refuse, _informed), platform)
 
     @functools.lru_cache(maxsize=1024)
     def compiled(**params: Any) -> Callable[..., jax.Array]:

@@ -12,6 +12,7 @@ from jaxconv.numerics import placement
 from jaxconv.sharding import automatic, explicit
 from jaxconv.sharding.signature import Signature
 from jaxconv.sharding.split import Split
+from jaxconv.spec.target import EXPORTED
 
 
 class Sharded(NamedTuple):
@@ -31,10 +32,15 @@ def rule(
     compute: Callable[..., Sequence[jax.Array]],
     sharded: Callable[..., Sharded],
     check: Callable[..., Any],
+    prepare: Callable[[dict[str, Any], str | None], dict[str, Any]],
 ) -> Any:
-    """The functions take the primitive's parameters. `compute` takes its arrays too."""
+    """The functions take the primitive's parameters. `compute` takes its arrays too.
+
+    `prepare` first returns them as the others get them, given why the program must be portable.
+    """
 
     def lower(context: Any, *values: Any, **params: Any) -> Any:
+        params = prepare(params, _why_portable(context))
         check(**params)  # Now, because XLA would wrap what its callback raises.
         signature, shard, hint = sharded(**params)
         whole = functools.partial(compute, **params)
@@ -70,6 +76,19 @@ def rule(
 @functools.cache
 def _release() -> str:
     return importlib.import_module("jaxconv").__version__
+
+
+def _why_portable(context: Any) -> str | None:
+    """Returns why a program may be run by a process that never lowered its calls, if it may."""
+    if context.module_context.lowering_parameters.for_export:
+        return EXPORTED
+    is_cached = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
+    if is_cached and _automatic_devices(context, placement.mesh_of(*context.avals_in)) > 1:
+        return (
+            "the persistent cache would load this automatically sharded call without making them; "
+            "use explicit mesh axes or shard_map"
+        )
+    return None
 
 
 def _automatic_devices(context: Any, mesh: Any) -> int:

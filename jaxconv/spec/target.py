@@ -8,6 +8,7 @@ from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.norm import RmsNormSpec
 
 H100_MULTIPROCESSORS = 132
+EXPORTED = "this call is being exported"
 
 
 @dataclasses.dataclass(frozen=True)

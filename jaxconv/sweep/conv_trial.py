@@ -12,7 +12,7 @@ from jaxconv.spec import formats
 from jaxconv.sweep.case import Arrays
 from jaxconv.sweep.conv_case import ConvCase
 from jaxconv.sweep.trial import Trial
-from jaxconv.testing import bounds, data, oracle, rounding
+from jaxconv.testing import bounds, data, oracle, rounding, winograd
 from jaxconv.testing.convolution import Problem
 from jaxconv.testing.report import ValidationReport
 
@@ -30,6 +30,9 @@ class ConvTrial(Trial):
             positions = data.sample_positions(extents, case.samples, data.stream(case.seed, 2))
         arguments = {"bias": None} | case.arguments(self.arrays)
         return oracle.problem_of(**arguments, positions=positions, op=case.OP, key=case.key)
+
+    def _is_exact(self, terms: int, *, backward: bool) -> bool:
+        return not winograd.axis_counts(self.spec) and super()._is_exact(terms, backward=backward)
 
     def _has_exact_epilogue(self, backward: bool) -> bool:
         activation = self.spec.activation
@@ -90,7 +93,8 @@ class ConvTrial(Trial):
     ) -> None:
         """A stream's chunks against one call on all of it."""
         whole = self._call(implementation, self.arrays, chunks=None)
-        if self.spec.numerics.has_one_sum or implementation == "pallas":
+        is_direct_on_cpu = implementation == "cpu" and not winograd.axis_counts(self.spec)
+        if self.spec.numerics.has_one_sum or implementation == "pallas" or is_direct_on_cpu:
             report.check_bitwise(name, y, whole, allow_all_zero=True)
         else:
             self._compare(name, self._compared(whole), *self._expected, report)

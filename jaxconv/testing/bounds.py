@@ -1,4 +1,4 @@
-"""How far a correct `accumulate="fast"` result can lie from the oracle's, for each element.
+"""How far a correct fast or Winograd result can lie from the oracle's, for each element.
 
 A sum of n terms in any order is within gamma(n) * sum(|terms|) of the true one, where gamma(n) is
 (1 + ulp)**n - 1: a whole ULP for each step, since tensor cores truncate. Two values that differ by
@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxconv.spec import formats
 from jaxconv.spec.numerics import Numerics
-from jaxconv.testing import oracle, propagation
+from jaxconv.testing import oracle, propagation, winograd
 from jaxconv.testing.contraction import Contraction
 from jaxconv.testing.convolution import Problem
 from jaxconv.testing.normalised import NormProblem
@@ -54,6 +54,11 @@ def _after_store(error: np.ndarray, value: np.ndarray, numerics: Numerics) -> np
     return np.where(np.isfinite(error), error, 0)
 
 
+def _winograd_error(magnitude: np.ndarray, terms: int, axes: int, accumulator: str) -> np.ndarray:
+    """`terms` is the length of the sum at each point."""
+    return sum_error(magnitude, terms + winograd.ROUNDINGS_PER_AXIS * axes, accumulator)
+
+
 def _after_step_five(problem: Problem) -> Near:
     spec = problem.spec
     if spec.numerics.is_portable:
@@ -61,6 +66,9 @@ def _after_step_five(problem: Problem) -> Near:
         return Near(value, np.zeros_like(value), spec.epilogue_dtype)
     value = problem.sums()
     error = sum_error(problem.sums(np.abs), spec.geometry.terms, spec.numerics.accumulator)
+    for axes in winograd.axis_counts(spec):
+        magnitude, terms = winograd.magnitudes(problem, axes), spec.geometry.terms // 3**axes
+        error = np.fmax(error, _winograd_error(magnitude, terms, axes, spec.numerics.accumulator))
     error = after_rounding(error, value, spec.numerics.round_sum)
     for addend in problem.addends():
         value = value + addend
@@ -89,13 +97,14 @@ def gradient_bounds(problem: Problem, cotangent: np.ndarray) -> dict[str, np.nda
     rows = len(problem.positions)
     x_terms = spec.geometry.taps * spec.geometry.out_channels * copies
     terms = {"x": x_terms, "w": rows, "bias": rows, "residual": 1}
+    wide = formats.widened(spec.numerics.accumulator)
+    errors = {name: sum_error(each, terms[name] + 1, wide) for name, each in magnitudes.items()}
+    for axes in winograd.axis_counts(spec):
+        for name, each in winograd.gradient_magnitudes(problem, dz.magnitude, axes).items():
+            length = terms[name] // 3**axes if name == "x" else terms[name]
+            errors[name] = np.fmax(errors[name], _winograd_error(each, length + 1, axes, wide))
     bounds = {
-        name: after_rounding(
-            inherited[name]
-            + sum_error(magnitude, terms[name] + 1, formats.widened(spec.numerics.accumulator)),
-            magnitude,
-            problem.dtype_of(name),
-        )
+        name: after_rounding(inherited[name] + errors[name], magnitude, problem.dtype_of(name))
         for name, magnitude in magnitudes.items()
     }
     if dgamma is not None:
