@@ -3,6 +3,7 @@
 python -m benchmarks.wan_decoder PYTHON_WITH_DIFFUSERS
 """
 
+import functools
 import pathlib
 import subprocess
 import sys
@@ -16,13 +17,16 @@ from examples import wan_checkpoint, wan_decoder
 from jaxconv.sweep.benchmark import interleaved_medians, seconds_per_call
 
 ROUNDS = 7
+MODES = {"default": "fast", "Winograd": "winograd"}
 
 
 def compile_seconds(weights, latents):
     """Of the first chunk's program and the later ones'. Also prints their memory."""
     start, histories = time.perf_counter(), {}
     for name in ("first", "later"):
-        lowered = wan_decoder.decode_chunk.lower(weights, histories, latents[:, :, :1], None)
+        lowered = wan_decoder.decode_chunk.lower(
+            weights, histories, latents[:, :, :1], None, "fast"
+        )
         temporary = lowered.compile().memory_analysis().temp_size_in_bytes
         histories = lowered.out_info[1]
         kept = sum(each.size * each.dtype.itemsize for each in histories.values())
@@ -43,18 +47,19 @@ def compare(peer, folder):
     five = np.random.default_rng(0).standard_normal((1, 16, 5, 12, 16), np.float32)
     print(f"tracing and compiling: {compile_seconds(weights, five):.1f} s")
     diffusers(five)
-    difference = np.abs(wan_decoder.decode(weights, five) - np.load(folder / "frames.npy")).max()
-    print(f"largest difference on 5 latent frames: {difference:.1e}")
-    three = five[:, :, :3]
-    wan_decoder.decode(weights, three).block_until_ready()
-    timers = {
-        "jaxconv": lambda: seconds_per_call(wan_decoder.decode, weights, three),
-        "diffusers": lambda: diffusers(three),
-    }
+    three, expected = five[:, :, :3], np.load(folder / "frames.npy")
+    timers, differences = {"diffusers": lambda: diffusers(three)}, []
+    for name, accumulate in MODES.items():
+        decode = functools.partial(wan_decoder.decode, weights, accumulate=accumulate)
+        differences.append(np.abs(decode(five) - expected).max())
+        print(f"{name}: largest difference on 5 latent frames: {differences[-1]:.1e}")
+        decode(three).block_until_ready()
+        timers[name] = functools.partial(seconds_per_call, decode, three)
     seconds = interleaved_medians(timers, ROUNDS)
     print(*(f"{name}: {each:.2f} s" for name, each in seconds.items()), sep=", ")
-    print(f"ratio on {three.shape}: {seconds['diffusers'] / seconds['jaxconv']:.2f}x")
-    return 0 if difference <= 1e-4 else 1
+    for name in MODES:
+        print(f"{name} ratio on {three.shape}: {seconds['diffusers'] / seconds[name]:.2f}x")
+    return 0 if all(each <= 1e-4 for each in differences) else 1
 
 
 def main(python):

@@ -1,6 +1,6 @@
 """Classifies a photograph with ResNet-18's published weights and jaxconv's convolutions.
 
-  python -m examples.resnet18 [IMAGE] [--implementation NAME]
+  python -m examples.resnet18 [IMAGE] [--implementation NAME] [--winograd]
 
 With no image it uses a cat, and fails unless the logits match PyTorch's to 1e-3.
 """
@@ -22,9 +22,10 @@ from examples import photograph
 MODEL = "timm/resnet18.a1_in1k"
 TOLERANCE = 1e-3
 IMPLEMENTATION = flags.DEFINE_string("implementation", None, "conv's implementation.")
+WINOGRAD = flags.DEFINE_bool("winograd", False, "Use Winograd's method, which is faster on a CPU.")
 
 
-def resnet18(weights, x, implementation=None):
+def resnet18(weights, x, implementation=None, accumulate="fast"):
     def layer(x, conv, norm, stride=1, residual=None, activation="relu"):
         """A batch norm in inference is a scale and a bias, so the whole layer is one call."""
         scale = weights[f"{norm}.weight"] / jnp.sqrt(weights[f"{norm}.running_var"] + 1e-5)
@@ -38,6 +39,7 @@ def resnet18(weights, x, implementation=None):
             layout="channels_first",
             residual=residual,
             activation=activation,
+            numerics=jaxconv.Numerics(accumulate=accumulate),
             implementation=implementation,
         )
 
@@ -68,7 +70,10 @@ def main(argv):
     weights = safetensors.numpy.load_file(
         huggingface_hub.hf_hub_download(MODEL, "model.safetensors")
     )
-    model = jax.jit(functools.partial(resnet18, implementation=IMPLEMENTATION.value))
+    accumulate = "winograd" if WINOGRAD.value else "fast"
+    model = jax.jit(
+        functools.partial(resnet18, implementation=IMPLEMENTATION.value, accumulate=accumulate)
+    )
     logits = np.asarray(model(weights, x))[0]
     probabilities = jax.nn.softmax(logits)
     for index in np.argsort(-logits)[:3]:

@@ -1,6 +1,6 @@
 """The Wan 2.1 VAE decoder, streamed so that its memory does not grow with the video.
 
-  python -m examples.wan_decoder LATENTS.npy FRAMES.npy [--model FOLDER_OR_HUB_NAME]
+  python -m examples.wan_decoder LATENTS.npy FRAMES.npy [--model FOLDER_OR_HUB_NAME] [--winograd]
 
 Latents are (N, 16, T, H, W), as diffusers' `vae.decode` takes them. Frames are
 (N, 3, 1 + 4(T - 1), 8H, 8W), from -1 to 1.
@@ -36,15 +36,17 @@ def attend(qkv):
     return jnp.matmul(shares, v, precision="highest").reshape(*qkv.shape[:-1], -1)
 
 
-@functools.partial(jax.jit, static_argnames="implementation", donate_argnames="histories")
-def decode_chunk(weights, histories, latents, implementation=None):
+@functools.partial(
+    jax.jit, static_argnames=("implementation", "accumulate"), donate_argnames="histories"
+)
+def decode_chunk(weights, histories, latents, implementation=None, accumulate="fast"):
     """Returns frames and the next histories. With no histories, it takes a video's first latent."""
-    updated = {}
+    updated, numerics = {}, jaxconv.Numerics(accumulate=accumulate)
 
     def conv(name, x, residual=None, norm=None, activation="silu", keep=True):
         """Returns the layer's output, and that after `norm`, which belongs to the next layer."""
         w, bias = weights[f"{name}.weight"], weights[f"{name}.bias"]
-        options = {"residual": residual, "implementation": implementation}
+        options = {"residual": residual, "numerics": numerics, "implementation": implementation}
         if norm in weights:
             norm = jaxconv.Norm(weights[norm], **WAN_NORM)
             options |= {"norm": norm, "activation": activation, "return_prenorm": keep}
@@ -92,20 +94,20 @@ def decode_chunk(weights, histories, latents, implementation=None):
     return jnp.moveaxis(conv("conv_out", normed)[0].clip(-1, 1), -1, 1), updated
 
 
-def stream(weights, latents, implementation=None):
+def stream(weights, latents, implementation=None, accumulate="fast"):
     """Yields the frames of each latent frame in turn."""
     histories = {}
     for index in range(latents.shape[2]):
         chunk = latents[:, :, index : index + 1]
-        frames, histories = decode_chunk(weights, histories, chunk, implementation)
+        frames, histories = decode_chunk(weights, histories, chunk, implementation, accumulate)
         yield frames
 
 
-def decode(weights, latents, implementation=None):
-    return jnp.concatenate(list(stream(weights, latents, implementation)), axis=2)
+def decode(weights, latents, implementation=None, accumulate="fast"):
+    return jnp.concatenate(list(stream(weights, latents, implementation, accumulate)), axis=2)
 
 
-def decode_file(model, source, target, dtype="float32", implementation=None):
+def decode_file(model, source, target, dtype="float32", implementation=None, accumulate="fast"):
     if pathlib.Path(target).exists():
         raise ValueError(f"{target} already exists; remove it, or name another file.")
     latents = wan_checkpoint.read_latents(source)
@@ -114,7 +116,7 @@ def decode_file(model, source, target, dtype="float32", implementation=None):
     if latents.shape[1] != channels:
         raise ValueError(f"{source} has shape {latents.shape}; pass (N, {channels}, T, H, W).")
     video, done = None, 0
-    chunks = stream(weights, latents, implementation)
+    chunks = stream(weights, latents, implementation, accumulate)
     for frames in tqdm.tqdm(chunks, total=latents.shape[2], unit="latent"):
         if video is None:
             step = 2 ** sum(name.endswith("time_conv.weight") for name in weights)
@@ -129,8 +131,9 @@ def main(argv):
     if len(argv) != 3:
         raise app.UsageError("Pass LATENTS.npy and FRAMES.npy.")
     options = flags.FLAGS
+    accumulate = "winograd" if options.winograd else "fast"
     try:
-        decode_file(options.model, *argv[1:], options.dtype, options.implementation)
+        decode_file(options.model, *argv[1:], options.dtype, options.implementation, accumulate)
     except (NotImplementedError, OSError, ValueError) as error:
         raise app.UsageError(str(error)) from None
 
@@ -139,4 +142,5 @@ if __name__ == "__main__":
     flags.DEFINE_string("model", wan_checkpoint.PUBLISHED, "A diffusers folder or hub name.")
     flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16", "float16"], "Of the layers.")
     flags.DEFINE_string("implementation", None, "The convolutions' implementation.")
+    flags.DEFINE_bool("winograd", False, "Use Winograd's method, which is faster on a CPU.")
     app.run(main)

@@ -212,7 +212,7 @@ class ExplainTest(harness.TestCase):
     def test_the_default_is_xla_even_where_the_kernel_could_run(self):
         explanation = jaxconv.explain(**GOOD, numerics=Numerics("bfloat16"), platform="cuda")
         self.assertEqual(explanation.implementation, "xla")
-        self.assertCountEqual(explanation.why_not, ["reference", "im2col", "pallas"])
+        self.assertCountEqual(explanation.why_not, ["reference", "im2col", "cpu", "pallas"])
         self.assertRegex(
             explanation.why_not["pallas"], "no tuning record from this hardware|Hopper"
         )
@@ -226,11 +226,12 @@ class ExplainTest(harness.TestCase):
 
     def test_the_method_follows_the_platform_being_lowered_for(self):
         shapes = harness.case(size=[4, 30, 30], in_channels=64, out_channels=64).shapes()
-        traced = jax.jit(lambda arrays: jaxconv.conv(**arrays)).trace(shapes)
+        traced = jax.jit(lambda arrays: jaxconv.conv(**arrays, implementation="xla")).trace(shapes)
         for platform, convolutions, method in (("cpu", 3, "2-D"), ("cuda", 1, "one convolution")):
             text = traced.lower(lowering_platforms=(platform,)).as_text()
             self.assertEqual(text.count("stablehlo.convolution"), convolutions)
-            self.assertIn(method, jaxconv.explain(**shapes, platform=platform).plan.method)
+            plan = jaxconv.explain(**shapes, platform=platform, implementation="xla").plan
+            self.assertIn(method, plan.method)
 
     def test_unknown_options(self):
         with self.assertRaisesRegex(ValueError, "did you mean 'stride'"):

@@ -107,7 +107,7 @@ class HalfConv3dTest(harness.TestCase):
                 expected = np.resize([1, -1, 1.001953125, -1.001953125], x.shape)
                 self.assert_values(self.variant(conv)(x, w), expected)
 
-    @parameterized.parameters(*harness.PURE_JAX)
+    @parameterized.parameters(*harness.ALL_BUT_PALLAS)
     @harness.sampled(6)
     def test_over_budget(self, implementation):
         """The limit is raised until tiles are whole frames, and the last tile is partial."""

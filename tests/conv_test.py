@@ -144,7 +144,7 @@ class ConvTest(harness.TestCase):
         self.assertEqual(image.shape, (1, 8, 4, 1))
 
     @parameterized.product(
-        name=list(torch_cases.CASES), implementation=[*harness.PURE_JAX, "oracle"]
+        name=list(torch_cases.CASES), implementation=[*harness.ALL_BUT_PALLAS, "oracle"]
     )
     def test_matches_pytorch(self, name, implementation):
         recorded = harness.recorded(torch_cases, name)

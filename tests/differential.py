@@ -303,8 +303,15 @@ def error(case, name, actual, expected):
 
 
 def errors(case, expected):
-    actual = results(case)
-    return {name: error(case, name, actual[name], expected[name]) for name in actual | expected}
+    """Every convolution that the CPU kernels can run is also given to them."""
+    found = [results(case)]
+    is_fast_conv = "groups" in case and case["method"] != "exact"
+    if is_fast_conv and case["dtype"] != "float64" and harness.HAS_CPU_KERNELS:
+        found.append(results(case | {"method": "cpu"}))
+    return {
+        name: max(error(case, name, actual[name], expected[name]) for actual in found)
+        for name in found[0] | expected
+    }
 
 
 def ask_torch(python, cases, reply):

@@ -10,6 +10,7 @@ import os
 import pathlib
 import re
 import shutil
+import unittest
 
 import chex
 import jax
@@ -30,7 +31,15 @@ if not shutil.which("nvidia-smi") and importlib.util.find_spec("jax_cuda13_plugi
 jax.config.update("jax_num_cpu_devices", 8)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share a GPU.
 
-ALL = tuple(IMPLEMENTATIONS)
+# The CPU kernels' tests use the default device, and a machine with a GPU may lack llvmlite.
+_RUNS_ON_CPU = not shutil.which("nvidia-smi") or os.environ.get("JAX_PLATFORMS") == "cpu"
+HAS_CPU_KERNELS = _RUNS_ON_CPU and bool(
+    os.environ.get("CI") or importlib.util.find_spec("llvmlite")
+)
+needs_cpu_kernels = unittest.skipUnless(HAS_CPU_KERNELS, "needs llvmlite, and JAX_PLATFORMS=cpu")
+
+ALL = tuple(name for name in IMPLEMENTATIONS if name != "cpu" or HAS_CPU_KERNELS)
+ALL_BUT_PALLAS = tuple(name for name in ALL if name != "pallas")
 PURE_JAX = tuple(name for name in ALL if name not in ("cpu", "pallas"))
 each_implementation = parameterized.parameters(*ALL)
 jitted_and_not = chex.variants(with_jit=True, without_jit=True)

@@ -142,3 +142,30 @@ def random_sharded_case(seed):
         for size, name in zip(problem.size, positions[1:], strict=True)
     ]
     return dataclasses.replace(problem, size=sizes), shape, positions, channels
+
+
+def random_cpu_case(seed):
+    """A layer of any kind that `"cpu"` runs, large enough for several blocks along each axis."""
+    pick = picker([seed, 5])
+    make = pick(random_case, random_case, random_causal_case, random_transposed_case)
+    problem = make(seed)
+    groups, inputs, outputs = pick(
+        (1, pick(3, 17, 40, 70), pick(1, 3, 5, 17, 64, 100)),
+        (1, pick(16, 33), pick(16, 50)),
+        (pick(2, 5), pick(1, 4, 17), pick(2, 4, 19)),
+        (pick(3, 16, 70), 1, 1),
+    )
+    growth = {1: 700, 2: 23, 3: 7}[len(problem.size)] // (4 if problem.OP != "conv" else 1)
+    first, *rest = (size + pick(0, growth // 2, growth) for size in problem.size)
+    changes = {
+        "size": [problem.size[0] if make is random_causal_case else first, *rest],
+        "dtype": "float32" if problem.dtype == "float64" else problem.dtype,
+        "groups": groups,
+        "in_channels": groups * inputs,
+        "out_channels": groups * outputs,
+    }
+    if make is random_case and pick(False, True) and min(inputs, outputs) >= 16:
+        rank = len(problem.size)
+        changes |= {"kernel": 3, "stride": 1, "dilation": 1, "padding": [[2, 1]] * rank}
+        changes["numerics"] = problem.numerics | {"accumulate": "winograd"}
+    return dataclasses.replace(problem, **changes)

@@ -137,7 +137,7 @@ class JitTrapsTest(harness.TestCase):
         expected = [2 * float(np.float16(1e-5)), 2**-23, np.inf]
         self.expect(implementation, lambda conv, *a: conv(*a, numerics=numerics), arrays, expected)
 
-    @parameterized.parameters(*harness.PURE_JAX)
+    @parameterized.parameters(*harness.ALL_BUT_PALLAS)
     def test_the_last_product_is_not_fused_with_an_addition(self, implementation):
         a = np.float32(1 + 2**-12)  # a * a loses its last bit, unless an FMA keeps it.
         arrays = column([a], "float32"), taps([a], "float32"), np.array([-(a * a)])
@@ -157,7 +157,7 @@ class JitTrapsTest(harness.TestCase):
                 function = functools.partial(lambda n, conv, *a: conv(*a, numerics=n), numerics)
                 self.expect(implementation, function, arrays, [1.0078125])
 
-    @parameterized.parameters(*harness.PURE_JAX)
+    @parameterized.parameters(*harness.ALL_BUT_PALLAS)
     def test_float32_is_not_tf32_unless_asked(self, implementation):
         arrays = np.full((1, 256, 64), 1 + 2**-12, "float32"), np.ones((3, 64, 64), "float32")
         with jax.default_matmul_precision("bfloat16"):
@@ -178,7 +178,7 @@ class JitTrapsTest(harness.TestCase):
         [{"implementation": "pallas", "shape": (1, 1, 4, 8), "dtype": "float16"}]
         + [
             {"implementation": name, "shape": shape, "dtype": dtype}
-            for name in harness.PURE_JAX
+            for name in harness.ALL_BUT_PALLAS
             for shape in [
                 (1, 4, 2),
                 (1, 200, 32),
@@ -204,7 +204,7 @@ class JitTrapsTest(harness.TestCase):
             {"size": [3, 16, 24], "in_channels": 40, "out_channels": 64},
             {"size": [30, 30], "in_channels": 32, "workspace_limit": 400_000},
         ],
-        implementation=harness.PURE_JAX,
+        implementation=harness.ALL_BUT_PALLAS,
         dtype=["float32", "bfloat16"],
     )
     def test_fused_equals_step_by_step(self, implementation, **fields):

@@ -58,7 +58,9 @@ class HalosTest(meshes.TestCase):
         problem = layer(padding_mode=padding_mode, stride=[2, 1], **fields)
         self.check_sharded(problem, conv_specs(problem, [None, "b", "a"]), "shard_map")
 
-    @parameterized.product(implementation=harness.PURE_JAX, mode=MODES, is_tiled=[False, True])
+    @parameterized.product(
+        implementation=harness.ALL_BUT_PALLAS, mode=MODES, is_tiled=[False, True]
+    )
     @harness.sampled(6)
     def test_implementations_and_tiles(self, implementation, mode, is_tiled):
         problem = layer(size=[32, 6, 5], batch=1, dtype="bfloat16", activation="silu")

@@ -29,6 +29,8 @@ out_channels = 3
 kernel = 3
 patterns = ["dyadic"]
 """
+# Whether "cpu" can run depends on the machine.
+WITHOUT_CPU = 'implementations = ["reference", "im2col", "xla", "pallas"]\n'
 CONTRACTION = """
 [[contraction]]
 name = "product"
@@ -216,7 +218,7 @@ class RunTest(commands.TestCase):
             return function(*arguments)
 
         with mock.patch.object(self, "call", call):
-            self.assertEqual(self.sweep(CASE)[0], 1)
+            self.assertEqual(self.sweep(CASE + WITHOUT_CPU)[0], 1)
         self.assertEqual(
             [each["status"] for each in self.records()], ["pass", "error", "pass", "unsupported"]
         )
@@ -227,16 +229,16 @@ class RunTest(commands.TestCase):
             honest, forward=lambda *a: [honest.forward(*a)[0].at[0, 2, 1].set(np.nan)]
         )
         with mock.patch.dict(IMPLEMENTATIONS, im2col=faulty):
-            status, printed = self.sweep(CASE)
+            status, printed = self.sweep(CASE + WITHOUT_CPU)
         self.assertEqual(status, 1)
         self.assertRegex(printed, r"FAIL small, im2col: dyadic forward: 1 of 21 .* at \(0, 2, 1\)")
         self.assertIn("2 pass, 1 fail", printed)
-        self.assertEqual(self.sweep(CASE, "--resume")[0], 1)  # A recorded failure still counts.
+        self.assertEqual(self.sweep(CASE + WITHOUT_CPU, "--resume")[0], 1)  # A failure stands.
 
     def test_wrong_patches_fail_every_implementation_from_one_comparison(self):
         honest = jaxconv.im2col
         with mock.patch("jaxconv.im2col", side_effect=lambda *a, **k: -honest(*a, **k)) as faulty:
-            status, printed = self.sweep(CASE + "checks = ['im2col']")
+            status, printed = self.sweep(CASE + WITHOUT_CPU + "checks = ['im2col']")
         self.assertEqual((status, faulty.call_count), (1, 2))  # To float32 and to float16.
         self.assertIn("FAIL small, xla: dyadic im2col to float32", printed)
         self.assertIn("0 pass, 3 fail", printed)

@@ -201,7 +201,7 @@ class DispatchTest(commands.TestCase):
         self.assertEqual(explanation.plan.cost.config, str(TileConfig(**STORED["config"])))
         self.assertIn("tuning record", explanation.why_not["xla"])
         self.assertEqual(self.kernels(self.case.function(None), self.case.shapes()), 1)
-        self.assertEqual(self.case.explain(None, platform="cpu").implementation, "xla")
+        self.assertEqual(self.case.explain(None, platform="tpu").implementation, "xla")
         self.assertEqual(self.chosen(activation="relu"), "xla")
 
     @parameterized.parameters(

@@ -14,7 +14,7 @@ import jaxconv
 @harness.sampled(2)
 class WorkspaceTest(harness.TestCase):
     @parameterized.product(
-        implementation=harness.PURE_JAX,
+        implementation=harness.ALL_BUT_PALLAS,
         dtype=["float32", "bfloat16", "float16"],
         layout=["channels_last", "channels_first"],
     )
@@ -37,7 +37,7 @@ class WorkspaceTest(harness.TestCase):
         self.assertBetween(short, 1, 256 * 2**20)
         self.assertEqual(temporary_bytes(40), short)
 
-    @parameterized.parameters(*harness.PURE_JAX)
+    @parameterized.parameters(*harness.ALL_BUT_PALLAS)
     def test_the_error_gives_the_least_limit_that_works(self, implementation):
         problem = harness.case(size=[5, 7], padding=1, bias=True, checks=["forward", "gradients"])
         least = harness.least_workspace(problem, implementation)

@@ -21,8 +21,8 @@ _MOST_ROWS = 8  # Each needs a general register.
 _TERMS_PER_BLOCK = 432
 _MOST_INPUTS = 256
 _POSITIONS_PER_BOX = 448
-_CACHE_BYTES, _MOST_BYTES = 2**19, 2**21
-_WINOGRAD_SCALE = 4  # Its buffers may be this much larger, as it streams them one point at a time.
+_CACHE_BYTES, _MOST_BYTES = 2**19, 2**20
+_WINOGRAD_SCALE = 8  # Its buffers may be this much larger, as it streams them one point at a time.
 _WINOGRAD_TERMS = 144
 _TASKS_WANTED = 256
 _MOST_SHARE_BYTES = 2**23
@@ -221,7 +221,7 @@ def _scheduled(
     if limit is not None:
         room = limit - _share_bytes(blocking.layer, shares) - 2 * ALLOCATION_SLACK
         workers = max(min(workers, room // size), 1)
-    cache = _CACHE_BYTES * (_WINOGRAD_SCALE if blocking.winograd_axes else 1)
+    cache = _CACHE_BYTES * (_WINOGRAD_SCALE // 2 if blocking.winograd_axes else 1)
     if blocking.layer.is_depthwise:
         cache //= 8
     cycles = (cycles + 500) * (1 + 0.01 * max(math.log2(size / cache), 0))
@@ -241,9 +241,13 @@ def _best(schedules: Sequence[Schedule]) -> Schedule:
         for each in schedules
         if each.scratch_bytes <= most and (limit is None or each.workspace_bytes <= limit)
     ]
-    if fitting:
-        return min(fitting, key=lambda each: each.cycles)
-    return min(schedules, key=lambda each: each.workspace_bytes)
+    if not fitting:
+        return min(schedules, key=lambda each: each.workspace_bytes)
+    best = min(fitting, key=lambda each: each.cycles)
+    # A large layer reserves the most, so that its memory is the same for any length of input.
+    reserved = dataclasses.replace(best, scratch_bytes=most)
+    is_large = best.tasks * best.scratch_bytes >= 16 * most
+    return reserved if is_large and (limit is None or reserved.workspace_bytes <= limit) else best
 
 
 def _with_best_rows(schedule: Schedule, host: Host, rows: int) -> Schedule:

@@ -43,6 +43,7 @@ class Problem:
     residual: np.ndarray | None = None
     norm: Normalisation | None = None
     key: Any = None
+    is_stream: bool = False
 
     @classmethod
     def build(
@@ -68,7 +69,8 @@ class Problem:
         else:
             rows = _checked_positions(positions, extents)
         norm = None if spec.norm is None else Normalisation(spec.norm, widen(gamma))
-        return cls(spec, x, w, rows, positions is not None, bias, residual, norm, key)
+        sampled, is_stream = positions is not None, op == "causal_conv"
+        return cls(spec, x, w, rows, sampled, bias, residual, norm, key, is_stream)
 
     @staticmethod
     def _weights_last(w: np.ndarray, groups: int) -> np.ndarray:

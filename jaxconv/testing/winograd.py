@@ -3,8 +3,10 @@
 Along one axis, output i of a tile is the sum over points p of A[i, p] (G w)[p] (B x)[p]. Multiplied
 out, its terms are A[i, p] G[p, j] B[p, k] w[j] x[k], for every tap j and every input k of the tile.
 Most of them cancel, but their rounding errors do not. So the error is that of a sum whose terms
-have the magnitudes gain[j, k - i] |w[j]| |x[k]|. Taking the largest gain over i frees the bound from
-where tiles start, and makes it a convolution of |x| with a kernel of nine taps.
+have the magnitudes gain[i, j, k - i] |w[j]| |x[k]|, which is a convolution with nine taps.
+
+Tiles start at a call's first output. A gradient's or a stream's may start anywhere, so there the
+gain is the largest of any i.
 """
 
 import dataclasses
@@ -21,8 +23,8 @@ from jaxconv.testing.rounding import round_to
 POINT_SETS = ((0, 1, -1), (0, 1, -1, 2, -2), (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2))
 # The three transforms along an axis, with their rounded coefficients, round a term this often.
 ROUNDINGS_PER_AXIS = 16
-_TAPS = 3
-_REACH = 3  # How far a tile's inputs may lie from an output's own.
+_TAPS, _TILE = 3, 4
+_REACH = _TILE - 1  # How far a tile's inputs may lie from an output's own.
 
 
 def _evaluation(points: tuple[float, ...], terms: int) -> np.ndarray:
@@ -39,14 +41,20 @@ def transforms(points: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray, np.nd
 
 @functools.cache
 def _gains() -> np.ndarray:
-    """Returns the most that tap j of w is multiplied by, at each tap of the wider kernel."""
-    gains = np.zeros((_TAPS, _TAPS + 2 * _REACH))
+    """Returns the most that tap j of w is multiplied by, as (i, j, tap of the wider kernel)."""
+    gains = np.zeros((_TILE, _TAPS, _TAPS + 2 * _REACH))
     for points in POINT_SETS:
-        for i, terms in enumerate(np.einsum("ip,pj,pk->ijk", *map(np.abs, transforms(points)))):
-            covered = gains[:, _REACH - i :][:, : terms.shape[1]]
-            np.maximum(covered, terms, out=covered)
-    # A gradient runs through the taps backwards.
-    return np.maximum(gains, gains[::-1, ::-1])
+        terms = np.einsum("ip,pj,pk->ijk", *map(np.abs, transforms(points)))
+        for output, gain in enumerate(gains):
+            i = output % len(terms)
+            covered = gain[:, _REACH - i :][:, : terms.shape[-1]]
+            np.maximum(covered, terms[i], out=covered)
+    return gains
+
+
+def _gains_anywhere() -> np.ndarray:
+    """Returns them for any i, and for taps that run in either direction."""
+    return np.maximum(_gains(), _gains()[:, ::-1, ::-1]).max(axis=0)
 
 
 def axis_counts(spec: ConvSpec) -> range:
@@ -66,27 +74,45 @@ def _along_last_taps(matrix: np.ndarray, w: np.ndarray, count: int) -> np.ndarra
     return w
 
 
-def _widened(problem: Problem, count: int) -> Problem:
+def _widened(problem: Problem, count: int, w: np.ndarray) -> Problem:
     spec, axes = problem.spec, problem.spec.geometry.axes
     wider = (
         dataclasses.replace(a, kernel=_TAPS + 2 * _REACH, low=a.low + _REACH, high=a.high + _REACH)
         for a in axes[-count:]
     )
-    x_format, w_format = spec.numerics.operands
     spec = spec.replace(geometry=spec.geometry.replace(axes=(*axes[:-count], *wider)))
-    w = _along_last_taps(_gains().T, np.abs(round_to(problem.w, w_format)), count)
-    return dataclasses.replace(problem, spec=spec.with_numerics(operands=(x_format, None)), w=w)
+    spec = spec.with_numerics(operands=(spec.numerics.operands[0], None))
+    return dataclasses.replace(problem, spec=spec, w=w)
+
+
+def _absolute_weights(problem: Problem) -> np.ndarray:
+    return np.abs(round_to(problem.w, problem.spec.numerics.operands[1]))
 
 
 def magnitudes(problem: Problem, count: int) -> np.ndarray:
     """Returns each output's sum of absolute terms, if the last `count` axes are transformed."""
-    return _widened(problem, count).sums(np.abs)
+    w, groups = _absolute_weights(problem), problem.spec.geometry.groups
+    gains = _gains()[:, ::-1, ::-1] if problem.spec.is_transposed else _gains()
+    by_axis = [gains[outputs % _TILE] for outputs in problem.positions.T[-count:]]
+    if problem.is_stream and count == problem.spec.geometry.rank:
+        by_axis[0] = np.broadcast_to(_gains_anywhere(), by_axis[0].shape)
+    shape = (*w.shape[: -2 - count], *[gains.shape[-1]] * count, 1, 1)
+    inputs = np.zeros((*w.shape[:-2], len(problem.positions), problem.x.shape[-1]))
+    for wide_tap, rows, _, window in _widened(problem, count, np.empty(shape)).windows():
+        for tap in itertools.product(range(_TAPS), repeat=count):
+            picks = zip(by_axis, tap, wide_tap[-count:], strict=True)
+            gain = np.prod([each[rows, j, k] for each, j, k in picks], axis=0)
+            inputs[wide_tap[:-count] + tap][rows] += gain[:, None] * np.abs(window)
+    pairs = zip(np.split(inputs, groups, axis=-1), np.split(w, groups, axis=-1), strict=True)
+    return np.hstack([(x @ weights).sum(axis=tuple(range(w.ndim - 2))) for x, weights in pairs])
 
 
 def gradient_magnitudes(problem: Problem, rows: np.ndarray, count: int) -> dict[str, np.ndarray]:
     """As `magnitudes`, for the gradients of x and w, from rows of the cotangent's magnitude."""
-    wide = _widened(problem, count).adjoint(rows, np.abs)
+    gains = _gains_anywhere()
+    w = _along_last_taps(gains.T, _absolute_weights(problem), count)
+    wide = _widened(problem, count, w).adjoint(rows, np.abs)
     if problem.spec.weight_layout.value == "channels_last":
-        return {"x": wide["x"], "w": _along_last_taps(_gains(), wide["w"], count)}
-    dw = _along_last_taps(_gains(), np.moveaxis(wide["w"], (0, 1), (-2, -1)), count)
+        return {"x": wide["x"], "w": _along_last_taps(gains, wide["w"], count)}
+    dw = _along_last_taps(gains, np.moveaxis(wide["w"], (0, 1), (-2, -1)), count)
     return {"x": wide["x"], "w": np.moveaxis(dw, (-2, -1), (0, 1))}
