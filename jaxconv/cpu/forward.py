@@ -229,7 +229,13 @@ def write_task(
     index: Value,
     scratch: Pointer,
 ) -> None:
-    *box, groups, outputs = ir.unravel(index, task_grid(blocking))
+    geometry, grid = blocking.layer.spec.geometry, task_grid(blocking)
+    # A thread runs neighbouring tasks, so the threads divide the larger operand between them.
+    is_by_channel = blocking.layer.groups > 1 and blocking.layer.x_strides[-3] == 1
+    if is_by_channel or math.prod(geometry.w_shape) > math.prod(geometry.x_shape):
+        groups, outputs, *box = ir.unravel(index, (*grid[-2:], *grid[:-2]))
+    else:
+        *box, groups, outputs = ir.unravel(index, grid)
     places = allocate(scratch, scratch_floats(blocking))
     first = groups * blocking.groups, outputs * blocking.outputs
     _Task(blocking, lanes, f, buffers, places, box, *first).write()

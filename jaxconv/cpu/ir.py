@@ -207,10 +207,11 @@ class Pointer:
             name = f"llvm.masked.store.{value.type.suffix}.p0"
             function.run(name, value, self.address, function.alignment, mask)
 
-    def atomic_add(self, amount: int) -> Value:
+    def atomic_add(self, amount: Int) -> Value:
         """Returns the 64-bit integer that was there."""
-        text = f"atomicrmw add {self.address}, i64 {amount} acq_rel"
-        return self.address.function.emit(INDEX, text)
+        function = self.address.function
+        text = f"atomicrmw add {self.address}, {function.typed(amount, INDEX)} acq_rel"
+        return function.emit(INDEX, text)
 
     def atomic_load(self) -> Value:
         text = f"load atomic i64, {self.address} acquire, align 8"

@@ -1,5 +1,8 @@
 """Runs a kernel's tasks on XLA's thread pool, as a `jax.ffi` target with no Python in the call.
 
+Each thread starts on a range of neighbouring tasks, which share cache lines, and then takes what
+is left of the others' ranges.
+
 XLA does not promise that scheduled work ever runs beside its caller. So the caller takes tasks
 too, and waits only for those that a running thread has claimed. A helper that starts late finds
 none left; the job's counters are on the heap, and the last thread to leave frees them.
@@ -20,9 +23,10 @@ from jaxconv.cpu import compiler, ffi, ir
 from jaxconv.cpu.host import Host, current_host
 from jaxconv.cpu.ir import ADDRESS, INDEX, Function, Module, Pointer, Value
 
-_MOST_BUFFERS = 16
-# The 64-bit fields of a job. The addresses of the call's buffers follow them.
-_CLAIMED, _DONE, _HOLDERS, _WORKERS, _TASKS, _FUNCTION, _SCRATCH, _STRIDE, _BUFFERS = range(9)
+# The 64-bit fields of a job. The addresses of the call's buffers follow them, and then for each
+# thread, in a cache line of its own, the number of tasks that have been claimed from its range.
+_DONE, _HOLDERS, _HELPERS, _THREADS, _TASKS, _FUNCTION, _SCRATCH, _STRIDE, _BUFFERS = range(9)
+_CLAIMED, _LINE = 32, 8
 _DESCRIBE, _PARALLEL_FOR = "jaxconv_describe", "jaxconv_parallel_for"
 
 # Writes one task, given the function, the call's buffers by name, the task's index and scratch.
@@ -111,14 +115,24 @@ def _pool_refuses(frame: Value, name: str, *arguments: Value) -> Value:
 
 
 def _write_work(f: Function) -> None:
-    job = Pointer(f.arguments[0], "i64")
-    worker, task = (job + _WORKERS).atomic_add(1), f.variable((job + _CLAIMED).atomic_add(1))
-    scratch = Pointer((job + _SCRATCH).to("ptr").load(), "i8") + worker * (job + _STRIDE).load()
-    with f.repeat_while(lambda: task.get() < (job + _TASKS).load()):
-        function = (job + _FUNCTION).to("ptr").load()
-        f.call(function, ADDRESS, (job + _BUFFERS).address, task.get(), scratch.address)
-        (job + _DONE).atomic_add(1)
-        task.set((job + _CLAIMED).atomic_add(1))
+    job, worker = Pointer(f.arguments[0], "i64"), f.arguments[1]
+    threads, tasks, stride = ((job + field).load() for field in (_THREADS, _TASKS, _STRIDE))
+    scratch = Pointer((job + _SCRATCH).to("ptr").load(), "i8") + worker * stride
+    function, done = (job + _FUNCTION).to("ptr").load(), f.variable(0)
+
+    def empty_range(owner: Value) -> None:
+        first, stop = owner * tasks // threads, (owner + 1) * tasks // threads
+        claimed = job + _CLAIMED + owner * _LINE
+        with f.when(first + claimed.atomic_load() < stop):
+            task = f.variable(first + claimed.atomic_add(1))
+            with f.repeat_while(lambda: task.get() < stop):
+                f.call(function, ADDRESS, (job + _BUFFERS).address, task.get(), scratch.address)
+                done.set(done.get() + 1)
+                task.set(first + claimed.atomic_add(1))
+
+    for turn in f.range(threads):
+        empty_range((worker + turn) % threads)
+    (job + _DONE).atomic_add(done.get())
 
 
 def _release(job: Pointer) -> None:
@@ -128,8 +142,9 @@ def _release(job: Pointer) -> None:
 
 
 def _write_help(f: Function) -> None:
-    f.call("work", ADDRESS, f.arguments[0])
-    _release(Pointer(f.arguments[0], "i64"))
+    job = Pointer(f.arguments[0], "i64")
+    f.call("work", ADDRESS, job.address, (job + _HELPERS).atomic_add(1) + 1)
+    _release(job)
 
 
 def _copy_addresses(frame: Value, job: Pointer) -> None:
@@ -148,25 +163,27 @@ def _copy_addresses(frame: Value, job: Pointer) -> None:
 
 def _write_parallel_for(f: Function) -> None:
     frame, function, tasks, workers, stride = f.arguments
-    threads, fields = f.stack("i64", 1), _BUFFERS + _MOST_BUFFERS
-    threads.store(1)
+    pool, fields = f.stack("i64", 1), _CLAIMED + workers * _LINE
+    pool.store(1)
     heap = f.variable(0, ADDRESS)
     with f.when(workers > 1):
-        _pool_refuses(frame, "ThreadPool_NumThreads", threads.address)
+        _pool_refuses(frame, "ThreadPool_NumThreads", pool.address)
         heap.set(f.call("malloc", ADDRESS, 8 * fields))
-    is_shared = heap.get().differs(0)
-    job = Pointer(ir.select(is_shared, heap.get(), f.stack("i64", fields).address), "i64")
-    job.clear(fields)
+    is_shared, on_stack = heap.get().differs(0), f.stack("i64", _CLAIMED + _LINE).address
+    job = Pointer(ir.select(is_shared, heap.get(), on_stack), "i64")
+    threads = ir.select(is_shared, ir.maximum(ir.minimum(workers, pool.load()), 1), 1)
+    job.clear(_CLAIMED + threads * _LINE)
+    (job + _THREADS).store(threads)
     (job + _HOLDERS).store(1)
     (job + _TASKS).store(tasks)
     (job + _STRIDE).store(stride)
     (job + _FUNCTION).to("ptr").store(function)
     _copy_addresses(frame, job)
-    for _ in f.range(ir.select(is_shared, ir.minimum(workers, threads.load()) - 1, 0)):
+    for _ in f.range(threads - 1):
         (job + _HOLDERS).atomic_add(1)
         with f.when(_pool_refuses(frame, "ThreadPool_Schedule", f.address_of("help"), job.address)):
             (job + _HOLDERS).atomic_add(-1)
-    f.call("work", ADDRESS, job.address)
+    f.call("work", ADDRESS, job.address, 0)
     with f.repeat_while(lambda: (job + _DONE).atomic_load() < tasks):
         f.call("sched_yield", ir.Type("i32"))
     with f.when(is_shared):
@@ -176,11 +193,14 @@ def _write_parallel_for(f: Function) -> None:
 def source() -> str:
     """Returns the IR of the part that all kernels share."""
     module = Module()
-    for name, write in (("work", _write_work), ("help", _write_help), (_DESCRIBE, _write_describe)):
-        with module.function(name, ADDRESS) as f:
+    for name, write, parameters in (
+        ("work", _write_work, [INDEX]),
+        ("help", _write_help, []),
+        (_DESCRIBE, _write_describe, []),
+        (_PARALLEL_FOR, _write_parallel_for, [ADDRESS, INDEX, INDEX, INDEX]),
+    ):
+        with module.function(name, ADDRESS, *parameters) as f:
             write(f)
-    with module.function(_PARALLEL_FOR, ADDRESS, ADDRESS, INDEX, INDEX, INDEX) as f:
-        _write_parallel_for(f)
     return str(module)
 
 
@@ -223,6 +243,6 @@ def call[T](
 ) -> list[jax.Array]:
     """Runs the kernel `build(problem, host)`. XLA allocates its scratch as one more result."""
     kernel, name = _registered(build, problem, current_host())
-    assert len(operands) + len(results) == len(kernel.buffers) < _MOST_BUFFERS
+    assert len(operands) + len(results) == len(kernel.buffers) < _CLAIMED - _BUFFERS
     scratch = jax.ShapeDtypeStruct((kernel.workers, kernel.scratch_bytes), np.uint8)
     return list(jax.ffi.ffi_call(name, [*results, scratch])(*operands)[:-1])

@@ -15,6 +15,7 @@ from jaxconv.cpu.blocking import LINE, Blocking, scratch_bytes, window
 from jaxconv.cpu.host import Host
 from jaxconv.cpu.layer import Layer, Slide, cdiv, round_up
 from jaxconv.cpu.microkernel import DOT_LANES, Product, Tile
+from jaxconv.spec.layout import Layout
 from jaxconv.spec.plan import ALLOCATION_SLACK
 
 _MOST_ROWS = 8  # Each needs a general register.
@@ -91,8 +92,12 @@ def _step_cycles(tile: Tile) -> float:
     return max(accumulators * unit, loads, latency) + 0.1 * left + 0.3 * tile.vectors * unit
 
 
-def _tile(product: Product, host: Host, columns: int, rows: int) -> Tile:
-    """Returns the tile that covers a matrix of this size soonest."""
+def _tile_cycles(tile: Tile, terms: float, starts: int = 1) -> float:
+    return terms * _step_cycles(tile) + starts * (20 + 2 * tile.rows * tile.vectors)
+
+
+def _tile(product: Product, host: Host, columns: int, rows: int, terms: int) -> Tile:
+    """Returns the tile that covers a matrix of sums soonest."""
 
     def fits(tile: Tile) -> bool:
         # Arm multiplies by a lane of a register, so every row holds one.
@@ -100,7 +105,7 @@ def _tile(product: Product, host: Host, columns: int, rows: int) -> Tile:
         return vectors + (tile.rows if host.is_arm else 1) <= host.registers
 
     def cycles(tile: Tile) -> float:
-        return cdiv(columns, tile.columns) * cdiv(rows, tile.rows) * _step_cycles(tile)
+        return cdiv(columns, tile.columns) * cdiv(rows, tile.rows) * _tile_cycles(tile, terms)
 
     widths = [DOT_LANES] if product is Product.DOT else [n for n in (16, 8, 4) if n <= host.lanes]
     tiles = (
@@ -151,13 +156,18 @@ def _sizes(total: int, multiple: int) -> Iterator[int]:
         yield (size := _smaller(size, total, multiple))
 
 
+def _row_overhead(layer: Layer) -> int:
+    """Returns what the ends of a row cost, in positions. Channels-first, they split cache lines."""
+    return 8 if layer.spec.layout is Layout.CHANNELS_LAST else 2 * LINE
+
+
 def _boxes(layer: Layer, winograd_axes: int) -> Iterator[tuple[int, ...]]:
     """Yields ever smaller boxes, each cut along the axis where that adds least packing."""
     slides = layer.slides
     multiples = [1] * (len(slides) - winograd_axes) + [winograd.OUTPUTS] * winograd_axes
 
     def packed(axis: int, size: int) -> int:
-        row_overhead = 8 if axis == len(slides) - 1 else 0
+        row_overhead = _row_overhead(layer) if axis == len(slides) - 1 else 0
         return cdiv(slides[axis].steps, size) * (window(slides[axis], size).slots + row_overhead)
 
     def growth(axis: int) -> float:
@@ -192,7 +202,8 @@ def _window_cycles(blocking: Blocking) -> float:
     channels = blocking.groups * blocking.inputs
     layer = blocking.layer
     per_float = _cycles_per_float(math.prod(layer.spec.geometry.x_shape), layer.x_strides[-1])
-    cycles = slots * (3 + channels * per_float + 30 / blocking.windows[-1].slots)
+    row_ends = 1 + _row_overhead(layer) / blocking.windows[-1].length
+    cycles = slots * (3 + channels * per_float) * row_ends
     if blocking.winograd_axes:
         cycles += blocking.points * blocking.transformed.window_floats * _CYCLES_PER_PACKED_FLOAT
     return blocking.halves * cycles
@@ -203,7 +214,7 @@ def _product_cycles(
 ) -> float:
     """Returns the time to multiply one packed window by every panel, and to pack those."""
     tile = blocking.tile
-    one_tile = terms * _step_cycles(tile) + tiles * (20 + 2 * tile.rows * tile.vectors)
+    one_tile = _tile_cycles(tile, terms, tiles)
     packing = blocking.halves * terms * tile.vectors * tile.lanes * per_float
     return blocking.points * blocking.panels * (max(rows / tile.rows + 0.3, 1) * one_tile + packing)
 
@@ -260,8 +271,8 @@ def for_forward(layer: Layer, host: Host) -> Schedule:
     winograd_axes = _winograd_axes(layer)
     product = _product(layer, host, winograd_axes, may_dot=True)
     columns = layer.groups if layer.is_depthwise else layer.outputs
-    tile = _tile(product, host, columns, min(layer.steps, 840))
     inputs = _input_block(layer, product, winograd_axes)
+    tile = _tile(product, host, columns, min(layer.steps, 840), layer.spec.geometry.taps * inputs)
     phases = math.prod(slide.phases for slide in layer.slides)
     per_weight = _cycles_per_float(weight_gradient.elements(layer), layer.w_strides.output)
 
@@ -312,7 +323,7 @@ def for_weight_gradient(layer: Layer, host: Host) -> Schedule:
     shares = _shares(layer, count(box) // (2 if product is Product.BFLOAT16_PAIRS else 1))
     taps = layer.spec.geometry.taps // winograd.TAPS**winograd_axes
     columns = layer.groups if layer.is_depthwise else layer.outputs
-    tile = _tile(product, host, columns, taps * layer.inputs)
+    tile = _tile(product, host, columns, taps * layer.inputs, math.prod(box))
     per_cotangent = _cycles_per_float(math.prod(layer.spec.geometry.y_shape), layer.y_strides[-1])
 
     def schedule(inputs: int, groups: int, outputs: int) -> Schedule:
