@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jaxconv.cpu import winograd
+from jaxconv.cpu import ir, winograd
 from jaxconv.cpu.elementwise import Extent, part
 from jaxconv.cpu.ir import Int, Pointer
 from jaxconv.cpu.layer import Layer, Slide, cdiv, round_up
@@ -149,6 +149,18 @@ class Blocking:
         sizes = [n * slide.phases for n, slide in zip(self.box, self.slides, strict=True)]
         first = [index * size for index, size in zip(box, sizes, strict=True)]
         return first, list(map(part, first, sizes, (slide.outputs for slide in self.slides)))
+
+    def inputs_of(self, box: list[Int]) -> tuple[list[Int], list[Extent]]:
+        """As `outputs_of`, for the inputs that its window spans."""
+        first, extents = [], []
+        for origin, steps, slide in zip(self.origin(box), self.box, self.slides, strict=True):
+            start, most = (
+                origin * slide.stride + slide.offsets[0],
+                slide.end(steps) - slide.offsets[0],
+            )
+            first.append(ir.maximum(start, 0))
+            extents.append(Extent(ir.minimum(start + most, slide.size) - first[-1], most))
+        return first, extents
 
     def channels_of(self, group: Int, first: Int, size: int, total: int) -> list[Extent]:
         """Returns the extents of the piece that starts at this group and channel."""

@@ -43,7 +43,7 @@ class _Axis(NamedTuple):
     strides: tuple[int, ...]  # One for each target, and then for each source.
 
 
-def _merged_axes(extents: Sequence[Extent], views: Sequence[View], leader: int) -> list[_Axis]:
+def merged_axes(extents: Sequence[Extent], views: Sequence[View], leader: int) -> list[_Axis]:
     """Returns as few axes as will do, in the order that walks one view's memory forwards."""
     axes = (
         _Axis(*extent, tuple(view.strides[index] for view in views))
@@ -100,7 +100,7 @@ def elementwise(
     """
     views, first_source = [*targets, *sources], len(targets)
     leader = next((i for i, view in enumerate(views) if view is follow), 0)
-    axes = _merged_axes(extents, views, leader)
+    axes = merged_axes(extents, views, leader)
     contiguous = [axis for axis in axes if axis.strides[0] == 1]
     along = max(contiguous, key=lambda axis: axis.most, default=_Axis(1, 1, (1,) * len(views)))
     strided = [i for i in range(first_source, len(views)) if along.strides[i] > 2]

@@ -18,13 +18,16 @@ import itertools
 import math
 from collections.abc import Mapping
 
-from jaxconv.cpu import epilogue, ir, microkernel, packing, tables, winograd
+from jaxconv.cpu import epilogue, ir, microkernel, packing, prefetch, tables, winograd
 from jaxconv.cpu.blocking import LINE, Blocking, allocate, plane, spread, table_floats
 from jaxconv.cpu.elementwise import Extent, part, whole
 from jaxconv.cpu.ir import Function, Int, Pointer, Value
 from jaxconv.cpu.layer import cdiv, round_up
 from jaxconv.cpu.microkernel import DOT_LANES, ENTRY, Product, Run, Table
 from jaxconv.cpu.views import View, dense_strides
+
+
+_LARGE_ARRAY = 2**19  # Elements, of which a core's own caches keep few.
 
 
 def _sums_strides(blocking: Blocking) -> tuple[int, ...]:
@@ -47,12 +50,34 @@ def _panel_floats(blocking: Blocking) -> int:
     return round_up(blocking.taps * blocking.inputs * blocking.tile.columns, LINE)
 
 
+def _run(blocking: Blocking) -> Run:
+    """A run is one tap of every channel in the block."""
+    tile = blocking.tile
+    if tile.product is Product.DOT:
+        return Run(blocking.inputs // DOT_LANES, DOT_LANES, DOT_LANES, blocking.inputs)
+    return Run(blocking.inputs, 1, tile.columns, tile.lanes)
+
+
+def _prefetched(blocking: Blocking) -> list[str]:
+    """Returns the operands that are large, and are packed from many short rows."""
+    layer, geometry = blocking.layer, blocking.layer.spec.geometry
+    if blocking.halves * blocking.inputs >= layer.inputs or layer.spec.workspace_limit is not None:
+        return []
+    is_x_scattered = layer.x_strides[-1] == 1 and blocking.inputs <= 2 * LINE
+    wanted = {
+        "w": math.prod(geometry.w_shape) > _LARGE_ARRAY and layer.w_strides.tap > 1,
+        "x": math.prod(geometry.x_shape) > _LARGE_ARRAY and is_x_scattered,
+    }
+    return [name for name, is_wanted in wanted.items() if is_wanted]
+
+
 def scratch_floats(blocking: Blocking) -> dict[str, int]:
     inner, has_norm = blocking.transformed, blocking.layer.spec.norm is not None
     floats = {
         "window": blocking.halves * blocking.window_floats,
         "panel": blocking.halves * _panel_floats(blocking),
         "sums": _sums_floats(blocking),
+        "upcoming": prefetch.FLOATS if _prefetched(blocking) else 0,
         "rows": table_floats(math.prod(inner.box), blocking.tile),
         "scales": _spare_row(blocking) // _sums_strides(blocking)[-3] if has_norm else 0,
     }
@@ -82,6 +107,31 @@ class _Task:
     box: list[Int]
     group: Int
     output: Int
+
+    def _prefetch(self, block: Int) -> prefetch.Queue | None:
+        """Queues the operands of the block of input channels that follows this one."""
+        blocking, layer, inner = self.blocking, self.blocking.layer, self.blocking.transformed
+        if not (names := _prefetched(blocking)):
+            return None
+        spec, size = layer.spec, blocking.halves * blocking.inputs
+        queue, following = prefetch.Queue(self.scratch["upcoming"]), block + size
+        groups, outputs = blocking.channels_of(
+            self.group, self.output, blocking.outputs, layer.outputs
+        )
+        queue.clear()
+        with self.f.when(following < layer.inputs):
+            inputs = part(following, size, layer.inputs)
+            if "w" in names:
+                w = View.of(self.buffers["w"], spec.w_dtype, layer.w_strides)
+                w = w.moved(0, self.group, following, self.output)
+                queue.add(w, [whole(blocking.taps), groups, inputs, outputs])
+            if "x" in names:
+                x = View.of(self.buffers["x"], spec.x_dtype, layer.x_strides)
+                first, extents = blocking.inputs_of(self.box)
+                queue.add(x.moved(*first, self.group, following), [*extents, groups, inputs])
+        tiles = blocking.points * blocking.panels * cdiv(math.prod(inner.box), inner.tile.rows)
+        queue.spread_over(tiles * (inner.taps if _run(inner).is_long else 1))
+        return queue
 
     def _inputs(self, first: Int) -> Extent:
         blocking, total = self.blocking, self.blocking.layer.inputs
@@ -148,15 +198,20 @@ class _Task:
             blocking.tile.lanes,
         )
 
-    def _multiply(self, rows: Table, may_skip: Value, block: Int, group: Int, output: Int) -> None:
+    def _multiply(
+        self,
+        upcoming: prefetch.Queue | None,
+        rows: Table,
+        may_skip: Value,
+        block: Int,
+        group: Int,
+        output: Int,
+    ) -> None:
         """Adds a panel's products, for each of Winograd's points and each phase of the strides."""
         f, blocking, inner = self.f, self.blocking, self.blocking.transformed
         tile, taps, strides = blocking.tile, tables.taps(inner), _sums_strides(inner)
         tap_floats = inner.inputs * tile.columns
         runs = f.table([n for tap in taps for n in (tap.offset, tap.number * tap_floats, tap.mask)])
-        run = Run(inner.inputs, 1, tile.columns, tile.lanes)
-        if tile.product is Product.DOT:
-            run = Run(inner.inputs // DOT_LANES, DOT_LANES, DOT_LANES, inner.inputs)
         phases = [slide.phases for slide in inner.slides]
         counts = {key: len(list(same)) for key, same in itertools.groupby(t.phase for t in taps)}
         every = (counts.get(phase, 0) for phase in itertools.product(*map(range, phases)))
@@ -173,7 +228,9 @@ class _Task:
                 self.scratch[f"{prefix}sums"] + c,
             )
             own = Table(runs + first * ENTRY, stop - first)
-            microkernel.multiply(tile, run, arrays, rows, own, may_skip, block < 1)
+            microkernel.multiply(
+                tile, _run(inner), arrays, upcoming, rows, own, may_skip, block < 1
+            )
 
     def write(self) -> None:
         f, blocking, scratch = self.f, self.blocking, self.scratch
@@ -190,6 +247,7 @@ class _Task:
         for block in f.range(layer.inputs, step=blocking.halves * blocking.inputs):
             pack = functools.partial(self._pack_window, block)
             packing.pack_halves(blocking, scratch["window"], blocking.window_floats, pack)
+            upcoming = self._prefetch(block)
             if blocking.winograd_axes:
                 packing.transform_window(
                     blocking, scratch["transformed window"], scratch["window"], self.lanes
@@ -206,7 +264,7 @@ class _Task:
                     )
                     if blocking.winograd_axes:
                         self._transform_panel()
-                    self._multiply(rows, may_skip, block, group, output)
+                    self._multiply(upcoming, rows, may_skip, block, group, output)
         if blocking.winograd_axes:
             self._transform_sums()
         first, extents = blocking.outputs_of(self.box)

@@ -11,11 +11,24 @@ from zero and is then added to `c`.
 import dataclasses
 import enum
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 
 from jaxconv.cpu import ir
-from jaxconv.cpu.ir import ADDRESS, FLAG, INDEX, Function, Int, Module, Pointer, Type, Value
+from jaxconv.cpu.ir import (
+    ADDRESS,
+    FLAG,
+    INDEX,
+    Function,
+    Int,
+    Module,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+)
+from jaxconv.cpu.prefetch import Queue
 
 # An entry of either table is an offset into `a`, one into `c` or `b`, and a bit mask. A run is
 # skipped if its mask shares a bit with those of all the tile's rows: its products are then zeros.
@@ -61,6 +74,11 @@ class Run:
     b_step: int
     vector_stride: int
 
+    @property
+    def is_long(self) -> bool:
+        """Whether the prefetch queue gets a turn at each run, rather than at each tile."""
+        return self.length >= 32
+
 
 def _add_pairs(a: Value, b: Value, total: Value) -> Value:
     halves = Type("bfloat", 2 * total.type.lanes)
@@ -96,10 +114,41 @@ def _lane_sums(vectors: Sequence[Value]) -> list[Value]:
     return [level[i // DOT_LANES].lane(i % DOT_LANES) for i in range(len(vectors))]
 
 
-def _write(f: Function, tile: Tile, run: Run) -> None:
-    a, b, c = (Pointer(each, "float") for each in f.arguments[:3])
-    rows, runs = (Pointer(each, "i64") for each in f.arguments[3:5])
-    row_count, run_count, may_skip, is_first = f.arguments[5:]
+def _add_terms(
+    tile: Tile, run: Run, a: Sequence[Pointer], b: Pointer, totals: Sequence[Sequence[Variable]]
+) -> None:
+    """Adds one run, given where it starts for each row of `a`, and in `b`."""
+
+    def unrolled(first: Int, count: int) -> None:
+        values = [[each.get() for each in row] for row in totals]
+        left, right = [each + first * run.a_step for each in a], b + first * run.b_step
+        for i in range(count):
+            vectors = [
+                right + (i * run.b_step + j * run.vector_stride) for j in range(tile.vectors)
+            ]
+            _step(tile, [each + i * run.a_step for each in left], vectors, values)
+        for total, value in zip(itertools.chain(*totals), itertools.chain(*values), strict=True):
+            total.set(value)
+
+    rest = run.length % _UNROLL
+    for first in b.address.function.range(run.length - rest, step=_UNROLL):
+        unrolled(first, _UNROLL)
+    unrolled(run.length - rest, rest)
+
+
+def _store(tile: Tile, rows: Sequence[Pointer], sums: list[Value], is_first: Value) -> None:
+    sums = _lane_sums(sums) if tile.product is Product.DOT else sums
+    width = sums[0].type.lanes
+    places = [row + i * width for row in rows for i in range(tile.vectors)]
+    for overwrites in is_first.function.cases(is_first):
+        for place, total in zip(places, sums, strict=True):
+            place.store(total if overwrites else place.load(width) + total)
+
+
+def _write(f: Function, tile: Tile, run: Run, prefetches: bool) -> None:
+    a, b, c, upcoming = (Pointer(each, "float") for each in f.arguments[:4])
+    rows, runs = (Pointer(each, "i64") for each in f.arguments[4:6])
+    row_count, run_count, may_skip, is_first = f.arguments[6:]
     vector = Type("float", tile.lanes)
     for first_row in f.range(row_count, step=tile.rows):
         entries = [rows + (first_row + row) * ENTRY for row in range(tile.rows)]
@@ -107,36 +156,19 @@ def _write(f: Function, tile: Tile, run: Run) -> None:
         shared = functools.reduce(operator.and_, ((entry + 2).load() for entry in entries))
         mask = ir.select(may_skip, shared, 0)
         totals = [[f.variable(0, vector) for _ in range(tile.vectors)] for _ in starts]
-
-        def steps(entry: Pointer, first: Int, count: int) -> None:
-            values = [[each.get() for each in row] for row in totals]  # noqa: B023
-            a_offset, b_offset = entry.load() + first * run.a_step, (entry + 1).load()
-            left = [start + a_offset for start in starts]  # noqa: B023
-            right = b + (b_offset + first * run.b_step)
-            for i in range(count):
-                columns = [
-                    right + (i * run.b_step + j * run.vector_stride) for j in range(tile.vectors)
-                ]
-                _step(tile, [each + i * run.a_step for each in left], columns, values)
-            for row, new in zip(totals, values, strict=True):  # noqa: B023
-                for total, value in zip(row, new, strict=True):
-                    total.set(value)
-
+        if prefetches and not run.is_long:
+            Queue(upcoming).take_turn()
         for index in f.range(run_count):
-            entry, rest = runs + index * ENTRY, run.length % _UNROLL
+            entry = runs + index * ENTRY
+            if prefetches and run.is_long:
+                Queue(upcoming).take_turn()
             with f.when(((entry + 2).load() & mask).equals(0)):
-                for first in f.range(run.length - rest, step=_UNROLL):
-                    steps(entry, first, _UNROLL)
-                steps(entry, run.length - rest, rest)
-
-        sums = [each.get() for row in totals for each in row]
-        sums = _lane_sums(sums) if tile.product is Product.DOT else sums
-        width = sums[0].type.lanes
+                offset = entry.load()
+                _add_terms(
+                    tile, run, [each + offset for each in starts], b + (entry + 1).load(), totals
+                )
         targets = [c + (entry + 1).load() for entry in entries]
-        places = [row + i * width for row in targets for i in range(tile.vectors)]
-        for overwrites in f.cases(is_first):
-            for place, total in zip(places, sums, strict=True):
-                place.store(total if overwrites else place.load(width) + total)
+        _store(tile, targets, [each.get() for row in totals for each in row], is_first)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,6 +183,7 @@ def multiply(
     tile: Tile,
     run: Run,
     arrays: tuple[Pointer, Pointer, Pointer],
+    upcoming: Queue | None,
     rows: Table,
     runs: Table,
     may_skip: Value | bool,
@@ -163,9 +196,10 @@ def multiply(
     f = rows.entries.address.function
     module: Module = f.module
     if "multiply" not in module.definitions:
-        with module.function("multiply", *[ADDRESS] * 5, INDEX, INDEX, FLAG, FLAG) as inner:
-            _write(inner, tile, run)
-    addresses = (each.address for each in (*arrays, rows.entries, runs.entries))
+        with module.function("multiply", *[ADDRESS] * 6, INDEX, INDEX, FLAG, FLAG) as inner:
+            _write(inner, tile, run, upcoming is not None)
+    queue = upcoming.place if upcoming else Pointer(f.typed(0, ADDRESS), "float")
+    addresses = (each.address for each in (*arrays, queue, rows.entries, runs.entries))
     flags = (f.typed(each, FLAG) for each in (may_skip, is_first))
     f.call("multiply", ADDRESS, *addresses, rows.count, runs.count, *flags)
 

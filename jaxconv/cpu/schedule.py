@@ -194,7 +194,7 @@ def _channel_blocks(layer: Layer, tile: Tile) -> list[tuple[int, int]]:
 
 def _cycles_per_float(floats: int, stride: int) -> float:
     """Returns the time to pack from an array, which is longer if it is large or transposed."""
-    return min(0.12 * max(floats / 2**17, 1) ** 0.6, 0.8) + (0.3 if stride > 1 else 0)
+    return min(0.25 * max(floats / 2**17, 1) ** 0.4, 0.8) + (0.3 if stride > 1 else 0)
 
 
 def _window_cycles(blocking: Blocking) -> float:
@@ -235,9 +235,9 @@ def _scheduled(
     cache = _CACHE_BYTES * (_WINOGRAD_SCALE // 2 if blocking.winograd_axes else 1)
     if blocking.layer.is_depthwise:
         cache //= 8
-    cycles = (cycles + 500) * (1 + 0.01 * max(math.log2(size / cache), 0))
-    # Threads do not run equally fast, so the last to finish is about half a task late.
-    rounds = cdiv(tasks, workers) + (0.5 if workers > 1 else 0)
+    cycles = (cycles + 1000) * (1 + 0.01 * max(math.log2(size / cache), 0))
+    # Threads do not run equally fast, so the last to finish is about a quarter of a task late.
+    rounds = cdiv(tasks, workers) + (0.25 if workers > 1 else 0)
     return Schedule(blocking, tasks, workers, size, rounds * cycles, shares)
 
 

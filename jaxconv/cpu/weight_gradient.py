@@ -184,7 +184,9 @@ class _Task:
                         scratch[f"{prefix}panel"] + point * plane(_panel_floats(inner)),
                         scratch[f"{prefix}sums"] + c,
                     )
-                    microkernel.multiply(tile, run, arrays, rows, runs.table(), may_skip, is_first)
+                    microkernel.multiply(
+                        tile, run, arrays, None, rows, runs.table(), may_skip, is_first
+                    )
 
     def write(self, first_box: Int, stop: Int, target: View) -> None:
         blocking, layer, rows = self.blocking, self.blocking.layer, self._rows()
