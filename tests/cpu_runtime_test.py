@@ -88,7 +88,7 @@ class ThreadsTest(harness.TestCase):
                 return [np.asarray(function(arrays)) for _ in range(20)]
 
         with concurrent.futures.ThreadPoolExecutor(8) as pool:
-            results = sum(pool.map(run, jax.devices("cpu")), [])
+            results = [y for each in pool.map(run, jax.devices("cpu")) for y in each]
         for each in results:
             self.assert_bitwise(each, LAYER.function("cpu")(arrays))
 

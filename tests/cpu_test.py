@@ -27,6 +27,7 @@ LAYERS = {
     "strided": {"in_channels": 3, "out_channels": 64, "stride": 2, "layout": "channels_first"},
     "few outputs": {"in_channels": 40, "out_channels": 3, "activation": "gelu"},
     "grouped": {"in_channels": 40, "out_channels": 20, "groups": 4, "norm": True},
+    "narrow groups": {"in_channels": 40, "out_channels": 20, "groups": 10, "norm": True},
     "depthwise": {"in_channels": 40, "out_channels": 40, "groups": 40, "norm": True},
 }
 
@@ -141,6 +142,10 @@ class ReproducibilityTest(harness.TestCase):
     def test_bits_survive_the_chunking_of_a_stream(self, **fields):
         options = {"size": [12, 7, 9], "chunks": [2, 6, 4], "checks": ["whole"]}
         self.check(harness.case(CausalCase, **options, patterns=["normal"], **fields), "cpu")
+
+    def test_bits_survive_steps_of_one_frame(self):
+        options = {"size": [24], "chunks": [1, 2, 21], "checks": ["forward", "whole"]}
+        self.check(harness.case(CausalCase, **options, in_channels=512, out_channels=96), "cpu")
 
     def test_another_order_would_be_seen(self):
         problem = harness.case(size=[33, 47], in_channels=70)

@@ -154,6 +154,7 @@ def random_cpu_case(seed):
         (1, pick(16, 33), pick(16, 50)),
         (pick(2, 5), pick(1, 4, 17), pick(2, 4, 19)),
         (pick(3, 16, 70), 1, 1),
+        (pick(8, 21), pick(1, 2, 3, 4), pick(1, 2, 4)),
     )
     growth = {1: 700, 2: 23, 3: 7}[len(problem.size)] // (4 if problem.OP != "conv" else 1)
     first, *rest = (size + pick(0, growth // 2, growth) for size in problem.size)

@@ -7,12 +7,12 @@ is packed into scratch memory, channels-last, for one block of input channels at
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from jaxconv.cpu import ir, winograd
 from jaxconv.cpu.elementwise import Extent, part
-from jaxconv.cpu.ir import Int, Pointer
+from jaxconv.cpu.ir import Function, Int, Pointer
 from jaxconv.cpu.layer import Layer, Slide, cdiv, round_up
 from jaxconv.cpu.microkernel import ENTRY, Product, Tile
 from jaxconv.cpu.views import dense_strides
@@ -100,7 +100,11 @@ class Blocking:
     def panel_shape(self) -> tuple[int, int]:
         """The groups and the output channels that a register tile spans."""
         columns = self.tile.columns
-        return (columns, 1) if self.tile.product is Product.DEPTHWISE else (1, columns)
+        return (columns, 1) if self.tile.product is Product.BY_GROUP else (1, columns)
+
+    def channel_strides(self, channels: int) -> tuple[int, int]:
+        """Returns those of the groups and of their channels, at one position of a buffer."""
+        return (1, self.groups) if self.tile.product is Product.BY_GROUP else (channels, 1)
 
     @property
     def panels(self) -> int:
@@ -111,7 +115,7 @@ class Blocking:
         """Those of the packed window's axes, then of its groups and its channels."""
         pitch = spread(self.groups * self.inputs)
         slots = dense_strides([*(each.slots for each in self.windows), pitch])[:-1]
-        return (*slots, self.inputs, 1)
+        return (*slots, *self.channel_strides(self.inputs))
 
     @property
     def window_floats(self) -> int:
@@ -162,9 +166,17 @@ class Blocking:
             extents.append(Extent(ir.minimum(start + most, slide.size) - first[-1], most))
         return first, extents
 
-    def channels_of(self, group: Int, first: Int, size: int, total: int) -> list[Extent]:
-        """Returns the extents of the piece that starts at this group and channel."""
-        return [part(group, self.groups, self.layer.groups), part(first, size, total)]
+    def output_channels(self, group: Int, output: Int) -> list[Extent]:
+        """Returns the extents of the piece that starts at this group and output channel."""
+        layer = self.layer
+        return [part(group, self.groups, layer.groups), part(output, self.outputs, layer.outputs)]
+
+    def panels_of(self, f: Function, group: Int, output: Int) -> Iterator[tuple[Int, Int]]:
+        """Loops over that piece's panels, as the group and the channel where each starts in it."""
+        groups, outputs = self.output_channels(group, output)
+        for first_group in f.range(groups.length, step=self.panel_shape[0]):
+            for first_output in f.range(outputs.length, step=self.panel_shape[1]):
+                yield first_group, first_output
 
 
 def plane(floats: int) -> int:

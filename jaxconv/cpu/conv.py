@@ -47,6 +47,9 @@ def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
 def why_not_default(spec: ConvSpec, target: Target, backward: bool) -> str | None:
     if reason := why_unsupported(spec, target):
         return reason
+    phases = math.prod(axis.stride for axis in spec.geometry.axes) if spec.is_transposed else 1
+    if phases >= 16 and spec.geometry.out_channels == 1:
+        return "'xla' is faster for one output channel, as it multiplies all phases at once"
     limit = spec.workspace_limit
     if limit is not None and not backward and (least := plan(spec, target).workspace_bytes) > limit:
         return f"its smallest blocks need {least} bytes, which is over workspace_limit"

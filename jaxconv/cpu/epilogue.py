@@ -45,7 +45,9 @@ def _rounded(spec: ConvSpec, value: Value, offset: Int, key: Sequence[Value]) ->
 
 def _write_scales(f: Function, layer: Layer, scales: View, z: View, counts: Sequence[Int]) -> None:
     """Finds what the norm multiplies each position by."""
-    runs, length = (1, layer.groups) if layer.is_depthwise else (layer.groups, layer.outputs)
+    runs, length = layer.groups, layer.outputs
+    if layer.has_narrow_groups:  # The groups are neighbours in memory.
+        runs, length, z = length, runs, z.with_strides((*z.strides[:-2], *z.strides[:-3:-1]))
     rest = length % _NORM_LANES
     for position in f.grid(counts):
         squares = f.variable(0, Type("float", _NORM_LANES))

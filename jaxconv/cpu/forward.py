@@ -12,21 +12,22 @@ A task makes one box of outputs for one block of output channels:
 So an output adds up blocks of input channels in order, each a chain over taps and then channels.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from jaxconv.cpu import epilogue, ir, microkernel, packing, prefetch, tables, winograd
 from jaxconv.cpu.blocking import LINE, Blocking, allocate, plane, spread, table_floats
 from jaxconv.cpu.elementwise import Extent, part, whole
 from jaxconv.cpu.ir import Function, Int, Pointer, Value
 from jaxconv.cpu.layer import cdiv, round_up
-from jaxconv.cpu.microkernel import DOT_LANES, ENTRY, Product, Run, Table
+from jaxconv.cpu.microkernel import DOT_LANES, ENTRY, Product, Run, Table, TableWriter
 from jaxconv.cpu.views import View, dense_strides
 
-
+_FEW_STEPS = 4
 _LARGE_ARRAY = 2**19  # Elements, of which a core's own caches keep few.
 
 
@@ -34,7 +35,7 @@ def _sums_strides(blocking: Blocking) -> tuple[int, ...]:
     """Those of a box's outputs along each axis, then of its groups and its channels."""
     sizes = [n * slide.phases for n, slide in zip(blocking.box, blocking.slides, strict=True)]
     pitch = spread(blocking.groups * blocking.outputs)
-    return (*dense_strides([*sizes, pitch])[:-1], blocking.outputs, 1)
+    return (*dense_strides([*sizes, pitch])[:-1], *blocking.channel_strides(blocking.outputs))
 
 
 def _spare_row(blocking: Blocking) -> int:
@@ -50,18 +51,33 @@ def _panel_floats(blocking: Blocking) -> int:
     return round_up(blocking.taps * blocking.inputs * blocking.tile.columns, LINE)
 
 
+def _reads_weights_in_place(blocking: Blocking) -> bool:
+    """Whether packing would only copy each weight to use it once, as in a stream's short step."""
+    layer, tile, spec = blocking.layer, blocking.tile, blocking.layer.spec
+    is_as_packed = (
+        tile.product is Product.OUTER
+        and spec.operand_formats[1] == spec.w_dtype == "float32"
+        and layer.w_strides.output == 1
+        and layer.outputs % tile.columns == layer.inputs % blocking.inputs == 0
+    )
+    return is_as_packed and layer.steps <= _FEW_STEPS and not blocking.winograd_axes
+
+
 def _run(blocking: Blocking) -> Run:
     """A run is one tap of every channel in the block."""
     tile = blocking.tile
     if tile.product is Product.DOT:
         return Run(blocking.inputs // DOT_LANES, DOT_LANES, DOT_LANES, blocking.inputs)
-    return Run(blocking.inputs, 1, tile.columns, tile.lanes)
+    b_step = blocking.layer.w_strides.input if _reads_weights_in_place(blocking) else tile.columns
+    return Run(blocking.inputs, blocking.window_strides[-1], b_step, tile.lanes)
 
 
 def _prefetched(blocking: Blocking) -> list[str]:
     """Returns the operands that are large, and are packed from many short rows."""
     layer, geometry = blocking.layer, blocking.layer.spec.geometry
     if blocking.halves * blocking.inputs >= layer.inputs or layer.spec.workspace_limit is not None:
+        return []
+    if _reads_weights_in_place(blocking):
         return []
     is_x_scattered = layer.x_strides[-1] == 1 and blocking.inputs <= 2 * LINE
     wanted = {
@@ -115,9 +131,7 @@ class _Task:
             return None
         spec, size = layer.spec, blocking.halves * blocking.inputs
         queue, following = prefetch.Queue(self.scratch["upcoming"]), block + size
-        groups, outputs = blocking.channels_of(
-            self.group, self.output, blocking.outputs, layer.outputs
-        )
+        groups, outputs = blocking.output_channels(self.group, self.output)
         queue.clear()
         with self.f.when(following < layer.inputs):
             inputs = part(following, size, layer.inputs)
@@ -164,7 +178,7 @@ class _Task:
             self._inputs(first),
             part(output, outputs, layer.outputs),
         ]
-        strides = dense_strides(shape)
+        strides = (blocking.inputs * blocking.tile.columns, 1, blocking.tile.columns, 1)
         if blocking.tile.product is Product.DOT:
             strides = (*strides[:2], 1, blocking.inputs)
         packing.clear_if_short(buffer, _panel_floats(blocking), extents, shape)
@@ -198,83 +212,81 @@ class _Task:
             blocking.tile.lanes,
         )
 
-    def _multiply(
-        self,
-        upcoming: prefetch.Queue | None,
-        rows: Table,
-        may_skip: Value,
-        block: Int,
-        group: Int,
-        output: Int,
-    ) -> None:
-        """Adds a panel's products, for each of Winograd's points and each phase of the strides."""
-        f, blocking, inner = self.f, self.blocking, self.blocking.transformed
-        tile, taps, strides = blocking.tile, tables.taps(inner), _sums_strides(inner)
-        tap_floats = inner.inputs * tile.columns
+    def _panel(self, block: Int, group: Int, output: Int) -> tuple[Pointer, Value | bool]:
+        """Returns where a panel's weights are, and whether their products may skip padding."""
+        blocking, scratch, floats = self.blocking, self.scratch, _panel_floats(self.blocking)
+        group, output = self.group + group, self.output + output
+        if _reads_weights_in_place(blocking):
+            w = View.of(self.buffers["w"], "float32", blocking.layer.w_strides)
+            return w.moved(0, group, block, output).pointer, False
+        pack = functools.partial(self._pack_panel, block, group, output)
+        packing.pack_halves(blocking, scratch["panel"], floats, pack)
+        # Zero times inf is NaN, so only finite weights may.
+        may_skip = packing.is_finite(blocking, scratch["panel"], floats, self.positions.has_masks())
+        if not blocking.winograd_axes:
+            return scratch["panel"], may_skip
+        self._transform_panel()
+        return scratch["transformed panel"], may_skip
+
+    def _runs_by_phase(self) -> Iterator[tuple[Sequence[Int], Table]]:
+        """Loops over the phases of the strides, each with the table of its taps."""
+        f, inner = self.f, self.blocking.transformed
+        taps, tap_floats = tables.taps(inner), inner.inputs * inner.tile.columns
+        if _reads_weights_in_place(self.blocking):
+            tap_floats = inner.layer.w_strides.tap
         runs = f.table([n for tap in taps for n in (tap.offset, tap.number * tap_floats, tap.mask)])
         phases = [slide.phases for slide in inner.slides]
-        counts = {key: len(list(same)) for key, same in itertools.groupby(t.phase for t in taps)}
-        every = (counts.get(phase, 0) for phase in itertools.product(*map(range, phases)))
-        bounds = f.table(list(itertools.accumulate(every, initial=0)))
-        prefix = "transformed " if blocking.winograd_axes else ""
-        for point, *phase in f.grid([blocking.points, *phases]):
-            number = ir.dot(phase, dense_strides(phases))
-            first, stop = (bounds + number).load(), (bounds + number + 1).load()
-            a = point * plane(inner.window_floats) + group * inner.inputs
-            c = point * plane(_sums_floats(inner)) + ir.dot((*phase, group, output), strides)
-            arrays = (
-                self.scratch[f"{prefix}window"] + a,
-                self.scratch[f"{prefix}panel"] + point * plane(_panel_floats(inner)),
-                self.scratch[f"{prefix}sums"] + c,
-            )
-            own = Table(runs + first * ENTRY, stop - first)
-            microkernel.multiply(
-                tile, _run(inner), arrays, upcoming, rows, own, may_skip, block < 1
-            )
+        counts = collections.Counter(tap.phase for tap in taps)
+        in_order = (counts[phase] for phase in itertools.product(*map(range, phases)))
+        bounds = f.table(list(itertools.accumulate(in_order, initial=0)))
+        for phase in f.grid(phases):
+            place = bounds + ir.dot(phase, dense_strides(phases))
+            first, stop = place.load(), (place + 1).load()
+            yield phase, Table(runs + first * ENTRY, stop - first)
+
+    def _add_block(self, rows: Table, block: Int) -> None:
+        """Adds the products of the input channels from `block` on."""
+        f, blocking, inner = self.f, self.blocking, self.blocking.transformed
+        pack = functools.partial(self._pack_window, block)
+        window, upcoming = (
+            packing.ready_window(blocking, self.scratch, pack, self.lanes),
+            self._prefetch(block),
+        )
+        sums = self.scratch["transformed sums" if blocking.winograd_axes else "sums"]
+        for group, output in blocking.panels_of(f, self.group, self.output):
+            panel, may_skip = self._panel(block, group, output)
+            for point in f.range(blocking.points):
+                a = window + point * plane(inner.window_floats) + group * inner.window_strides[-2]
+                b = panel + point * plane(_panel_floats(inner))
+                for phase, runs in self._runs_by_phase():
+                    c = sums + point * plane(_sums_floats(inner))
+                    c += ir.dot((*phase, group, output), _sums_strides(inner))
+                    arguments = (a, b, c), upcoming, rows, runs, may_skip, block < 1
+                    microkernel.multiply(blocking.tile, _run(inner), *arguments)
+
+    @functools.cached_property
+    def positions(self) -> TableWriter:
+        inner = self.blocking.transformed
+        pairs = zip(_sums_strides(inner), inner.slides, strict=False)
+        steps = [stride * slide.phases for stride, slide in pairs]
+        counts = [extent.length for extent in inner.steps_of(self.box)]
+        return tables.positions(inner, self.scratch["rows"], self.box, counts, steps)
 
     def write(self) -> None:
-        f, blocking, scratch = self.f, self.blocking, self.scratch
-        inner, layer, floats = blocking.transformed, blocking.layer, _panel_floats(blocking)
-        steps = [
-            s * slide.phases for s, slide in zip(_sums_strides(inner), inner.slides, strict=False)
-        ]
-        counts = [extent.length for extent in inner.steps_of(self.box)]
-        listed = tables.positions(inner, scratch["rows"], self.box, counts, steps)
-        rows = listed.padded(blocking.tile, _spare_row(inner))
-        groups, outputs = blocking.channels_of(
-            self.group, self.output, blocking.outputs, layer.outputs
-        )
-        for block in f.range(layer.inputs, step=blocking.halves * blocking.inputs):
-            pack = functools.partial(self._pack_window, block)
-            packing.pack_halves(blocking, scratch["window"], blocking.window_floats, pack)
-            upcoming = self._prefetch(block)
-            if blocking.winograd_axes:
-                packing.transform_window(
-                    blocking, scratch["transformed window"], scratch["window"], self.lanes
-                )
-            for group in f.range(groups.length, step=blocking.panel_shape[0]):
-                for output in f.range(outputs.length, step=blocking.panel_shape[1]):
-                    pack = functools.partial(
-                        self._pack_panel, block, self.group + group, self.output + output
-                    )
-                    packing.pack_halves(blocking, scratch["panel"], floats, pack)
-                    # Zero times inf is NaN, so only finite weights may skip the padding.
-                    may_skip = packing.is_finite(
-                        blocking, scratch["panel"], floats, listed.has_masks()
-                    )
-                    if blocking.winograd_axes:
-                        self._transform_panel()
-                    self._multiply(upcoming, rows, may_skip, block, group, output)
+        blocking, layer = self.blocking, self.blocking.layer
+        rows = self.positions.padded(blocking.tile, _spare_row(blocking.transformed))
+        for block in self.f.range(layer.inputs, step=blocking.halves * blocking.inputs):
+            self._add_block(rows, block)
         if blocking.winograd_axes:
             self._transform_sums()
         first, extents = blocking.outputs_of(self.box)
         epilogue.finish(
             layer,
             self.buffers,
-            View(scratch["sums"], _sums_strides(blocking)),
-            scratch["scales"],
+            View(self.scratch["sums"], _sums_strides(blocking)),
+            self.scratch["scales"],
             [*first, self.group, self.output],
-            [*extents, groups, outputs],
+            [*extents, *blocking.output_channels(self.group, self.output)],
             self.lanes,
         )
 

@@ -154,8 +154,11 @@ class Layer:
         return self.spec.geometry.out_channels // self.groups
 
     @property
-    def is_depthwise(self) -> bool:
-        return self.groups > 1 and self.inputs == self.outputs == 1
+    def has_narrow_groups(self) -> bool:
+        """Whether vectors are better filled with groups than with one group's channels."""
+        if self.inputs == self.outputs == 1:
+            return self.groups > 1
+        return self.groups >= 8 and max(self.inputs, self.outputs) <= 4
 
     @property
     def has_bfloat16_operands(self) -> bool:

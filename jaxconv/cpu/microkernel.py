@@ -43,7 +43,7 @@ class Product(enum.Enum):
 
     OUTER = "one input times a vector of output channels"
     BFLOAT16_PAIRS = "the same, with two bfloat16 terms in each 32 bits"
-    DEPTHWISE = "a vector of channels times a vector of weights"
+    BY_GROUP = "one channel of neighbouring groups, times a weight of each"
     DOT = "a vector of input channels, for layers with few outputs"
 
 
@@ -92,7 +92,7 @@ def _step(
 ) -> None:
     right = [each.load(tile.lanes) for each in b]
     for row, sums in zip(a, totals, strict=True):
-        if tile.product is Product.DEPTHWISE:
+        if tile.product is Product.BY_GROUP:
             left = [(row + i * tile.lanes).load(tile.lanes) for i in range(tile.vectors)]
         elif tile.product is Product.DOT:
             left = [row.load(tile.lanes)] * tile.vectors

@@ -1,6 +1,6 @@
 """Copies blocks of the operands into scratch as float32, with their padding and their rounding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from jaxconv.cpu import ir, scalar_jax, winograd
 from jaxconv.cpu.blocking import LINE, Blocking, plane
@@ -116,7 +116,7 @@ def pack_window(
     fill(0, View(buffer, blocking.window_strides), x, None)
 
 
-def transform_window(blocking: Blocking, target: Pointer, window: Pointer, lanes: int) -> None:
+def _transform_window(blocking: Blocking, target: Pointer, window: Pointer, lanes: int) -> None:
     """Applies Winograd's input transform to a packed window."""
     inner, rank = blocking.transformed, blocking.winograd_axes
     strides = blocking.window_strides[:-2]
@@ -147,6 +147,20 @@ def pack_halves(
         for offset in f.range(floats, step=LINE):
             words = buffer.to("i32") + offset
             words.store((words.load(LINE) >> 16) | (words + floats).load(LINE))
+
+
+def ready_window(
+    blocking: Blocking,
+    scratch: Mapping[str, Pointer],
+    pack: Callable[[Pointer, Int], None],
+    lanes: int,
+) -> Pointer:
+    """Packs a window, and returns the buffer that the micro-kernel is to read it from."""
+    pack_halves(blocking, scratch["window"], blocking.window_floats, pack)
+    if not blocking.winograd_axes:
+        return scratch["window"]
+    _transform_window(blocking, scratch["transformed window"], scratch["window"], lanes)
+    return scratch["transformed window"]
 
 
 def is_finite(blocking: Blocking, buffer: Pointer, floats: int, is_asked: Value) -> Value:

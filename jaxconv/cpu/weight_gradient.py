@@ -21,10 +21,10 @@ from collections.abc import Mapping
 
 from jaxconv.cpu import ir, microkernel, packing, tables, winograd
 from jaxconv.cpu.blocking import LINE, Blocking, allocate, plane, spread, table_floats
-from jaxconv.cpu.elementwise import elementwise, part, whole
+from jaxconv.cpu.elementwise import Extent, elementwise, part, whole
 from jaxconv.cpu.ir import Function, Int, Pointer, Value
 from jaxconv.cpu.layer import Layer, cdiv, round_up
-from jaxconv.cpu.microkernel import Run, Table, TableWriter
+from jaxconv.cpu.microkernel import Product, Run, Table, TableWriter
 from jaxconv.cpu.views import View, dense_strides
 
 # The elements of the gradient that one task of the second stage adds up.
@@ -38,7 +38,8 @@ def elements(layer: Layer) -> int:
 def _sums_strides(blocking: Blocking) -> tuple[int, ...]:
     """Those of the taps, the groups, the input channels and the output channels."""
     pitch = spread(blocking.groups * blocking.outputs)
-    return blocking.inputs * pitch, blocking.outputs, pitch, 1
+    group, output = blocking.channel_strides(blocking.outputs)
+    return blocking.inputs * pitch, group, pitch, output
 
 
 def _spare_row(blocking: Blocking) -> int:
@@ -96,11 +97,16 @@ class _Task:
     def _box(self, number: Int) -> list[Int]:
         return ir.unravel(number, self.blocking.boxes)
 
+    def _input_channels(self) -> list[Extent]:
+        blocking, layer = self.blocking, self.blocking.layer
+        groups = part(self.group, blocking.groups, layer.groups)
+        return [groups, part(self.input, blocking.inputs, layer.inputs)]
+
     def _pack_window(self, number: Int, buffer: Pointer, half: Int) -> None:
         blocking, layer = self.blocking, self.blocking.layer
         x = View.of(self.buffers["x"], layer.spec.x_dtype, layer.x_strides)
         x = x.moved(*[0] * len(layer.slides), self.group, self.input)
-        channels = blocking.channels_of(self.group, self.input, blocking.inputs, layer.inputs)
+        channels = self._input_channels()
         box = self._box(number + half)
         packing.pack_window(blocking, buffer, x, None, box, channels, self.lanes)
 
@@ -145,48 +151,45 @@ class _Task:
         listed = self.f.table([n for tap in taps for n in (tap.offset, tap.number, tap.mask)])
         for tap, channel in self.f.grid([len(taps), inner.inputs]):
             offset, number, mask = ((listed + (3 * tap + field)).load() for field in range(3))
-            writer.append(offset + channel, number * tap_stride + channel * input_stride, mask)
+            writer.append(
+                offset + channel * inner.window_strides[-1],
+                number * tap_stride + channel * input_stride,
+                mask,
+            )
         return writer.padded(inner.tile, _spare_row(inner))
+
+    def _runs(self, number: Int) -> TableWriter:
+        """A run is a row of the box. Two boxes that are packed together share all their rows."""
+        inner, box = self.blocking.transformed, self._box(number)
+        counts = inner.box if inner.halves > 1 else [each.length for each in inner.steps_of(box)]
+        strides = _panel_strides(inner)[:-2]
+        return tables.row_starts(inner, self.scratch["runs"], box, counts, strides)
 
     def _add_box(self, rows: Table, number: Int, is_first: Value | bool) -> None:
         f, blocking, scratch = self.f, self.blocking, self.scratch
-        inner, layer, tile = blocking.transformed, blocking.layer, blocking.tile
+        inner, tile, floats = blocking.transformed, blocking.tile, _panel_floats(blocking)
         pack = functools.partial(self._pack_window, number)
-        packing.pack_halves(blocking, scratch["window"], blocking.window_floats, pack)
-        if blocking.winograd_axes:
-            packing.transform_window(
-                blocking, scratch["transformed window"], scratch["window"], self.lanes
-            )
-        # A run is a row of the box. Two boxes that are packed together share all their rows.
-        box, is_paired = self._box(number), blocking.halves > 1
-        counts = inner.box if is_paired else [each.length for each in inner.steps_of(box)]
-        runs = tables.row_starts(inner, scratch["runs"], box, counts, _panel_strides(inner)[:-2])
+        window, runs = packing.ready_window(blocking, scratch, pack, self.lanes), self._runs(number)
         run = Run(inner.box[-1], tables.window_steps(inner)[-1], tile.columns, tile.lanes)
-        wants_to_skip = runs.has_masks() & (not is_paired and not layer.is_depthwise)
-        groups, outputs = blocking.channels_of(
-            self.group, self.output, blocking.outputs, layer.outputs
-        )
-        prefix, floats = "transformed " if blocking.winograd_axes else "", _panel_floats(blocking)
-        for group in f.range(groups.length, step=blocking.panel_shape[0]):
-            for output in f.range(outputs.length, step=blocking.panel_shape[1]):
-                pack = functools.partial(
-                    self._pack_panel, number, self.group + group, self.output + output
+        # Paired boxes have different padding, and narrow groups would not repay the check.
+        wants_to_skip = runs.has_masks() & (tile.product is Product.OUTER)
+        prefix = "transformed " if blocking.winograd_axes else ""
+        for group, output in blocking.panels_of(f, self.group, self.output):
+            pack = functools.partial(
+                self._pack_panel, number, self.group + group, self.output + output
+            )
+            packing.pack_halves(blocking, scratch["panel"], floats, pack)
+            may_skip = packing.is_finite(blocking, scratch["panel"], floats, wants_to_skip)
+            if blocking.winograd_axes:
+                self._transform_panel()
+            for point in f.range(blocking.points):
+                a = window + point * plane(inner.window_floats) + group * inner.window_strides[-2]
+                b = scratch[f"{prefix}panel"] + point * plane(_panel_floats(inner))
+                c = scratch[f"{prefix}sums"] + point * plane(_sums_floats(inner))
+                c += ir.dot((0, group, 0, output), _sums_strides(inner))
+                microkernel.multiply(
+                    tile, run, (a, b, c), None, rows, runs.table(), may_skip, is_first
                 )
-                packing.pack_halves(blocking, scratch["panel"], floats, pack)
-                may_skip = packing.is_finite(blocking, scratch["panel"], floats, wants_to_skip)
-                if blocking.winograd_axes:
-                    self._transform_panel()
-                for point in f.range(blocking.points):
-                    a = point * plane(inner.window_floats) + group * inner.inputs
-                    c = point * plane(_sums_floats(inner)) + group * inner.outputs + output
-                    arrays = (
-                        scratch[f"{prefix}window"] + a,
-                        scratch[f"{prefix}panel"] + point * plane(_panel_floats(inner)),
-                        scratch[f"{prefix}sums"] + c,
-                    )
-                    microkernel.multiply(
-                        tile, run, arrays, None, rows, runs.table(), may_skip, is_first
-                    )
 
     def write(self, first_box: Int, stop: Int, target: View) -> None:
         blocking, layer, rows = self.blocking, self.blocking.layer, self._rows()
@@ -196,7 +199,7 @@ class _Task:
             self._transform_sums()
         extents = [
             whole(blocking.taps),
-            *blocking.channels_of(self.group, self.input, blocking.inputs, layer.inputs),
+            *self._input_channels(),
             part(self.output, blocking.outputs, layer.outputs),
         ]
         target = target.moved(0, self.group, self.input, self.output)

@@ -15,6 +15,7 @@ from jaxconv.sharding import signature
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Axis, Geometry
+from jaxconv.spec.layout import Layout
 from jaxconv.sums import conv as sums
 from jaxconv.xla import history, storage
 
@@ -68,6 +69,9 @@ def _transposed_sums(
     numerics = spec.numerics.for_tangents()
     adjoint = spec.replace(numerics=numerics, x_dtype=x.dtype.name).adjoint()
     adjoint = adjoint.with_numerics(operands=(None, w_format if tangent == "x" else None))
+    if spec.weight_layout is Layout.CHANNELS_FIRST:  # These are the adjoint's weights as they are.
+        adjoint = adjoint.replace(weight_layout=Layout.CHANNELS_FIRST)
+        return bilinear.bind(x, w, produce="x", spec=adjoint, request=request)
     arrange = storage.rearranged_tangent if tangent == "w" else storage.rearranged
     own = signature.of_conv(spec).operands[1]
     entries = dict(zip(own, placement.entries(jax.typeof(w)), strict=True))
