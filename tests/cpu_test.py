@@ -224,8 +224,9 @@ class ChoiceTest(harness.TestCase):
 
     def test_large_layers_have_tasks_for_128_cores(self):
         machine = dataclasses.replace(host.detect(), cores=128)
-        for case in config.load("wan_cpu"):
-            if case.flop_share > 10 and case.dtype == "float32":
+        lines = ['dtype = "float32"', 'grid.numerics = [{}, { accumulate = "winograd" }]']
+        for case in config.load("wan_cpu", defaults=lines):
+            if case.flop_share > 10:
                 layer = Layer.of(case.spec())
                 for choose in (schedule.for_forward, schedule.for_weight_gradient):
                     self.assertGreaterEqual(choose(layer, machine).workers, 96, case.name)

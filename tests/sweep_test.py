@@ -223,6 +223,18 @@ class RunTest(commands.TestCase):
             [each["status"] for each in self.records()], ["pass", "error", "pass", "unsupported"]
         )
 
+    def test_defaults_on_the_command_line(self):
+        text = '[defaults]\ngrid.dtype = ["float16", "bfloat16"]\nimplementations = ["xla"]' + CASE
+        self.assertEqual(
+            self.sweep(text, "--defaults=dtype='float32'", "--defaults=kernel=5")[0], 0
+        )
+        (record,) = self.records()
+        self.assertEqual((record["case"]["dtype"], record["case"]["kernel"]), ("float32", 3))
+        for line, message in (("dtyp='float32'", "did you mean 'dtype'"), ("dtype", "TOML")):
+            status, printed = self.run_cli("sweep", self.write(text), f"--defaults={line}")
+            self.assertEqual(status, 2)
+            self.assertRegex(printed, f"--defaults=.*{message}")
+
     def test_a_mismatch_exits_1_and_the_rest_go_on(self):
         honest = IMPLEMENTATIONS["im2col"]
         faulty = dataclasses.replace(

@@ -12,7 +12,7 @@ from jaxconv.cpu.host import Host
 from jaxconv.cpu.layer import Layer, Slide, cdiv, round_up
 from jaxconv.cpu.microkernel import DOT_LANES, Product
 
-_TERMS_PER_BLOCK, _WINOGRAD_TERMS_PER_BLOCK = 432, 144
+_TERMS_PER_BLOCK, _WINOGRAD_TERMS_PER_BLOCK = 432, 72
 _MOST_INPUTS = 256
 _POSITIONS_PER_BOX = 448
 _TASKS_WANTED = 256

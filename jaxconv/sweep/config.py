@@ -8,7 +8,7 @@ import math
 import os
 import pathlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxconv.spec import checks
@@ -57,14 +57,17 @@ def find(name: str, suffix: str = ".toml") -> pathlib.Path:
     )
 
 
-def load(name: str, on_unsupported: problems.OnUnsupported = None) -> list[Case]:
+def load(
+    name: str, on_unsupported: problems.OnUnsupported = None, defaults: Sequence[str] = ()
+) -> list[Case]:
     """Every case of a config, given by path or bundled name, with grids expanded and checked.
 
-    It may instead be another tool's problems, or a file of them.
+    It may instead be another tool's problems, or a file of them. `defaults` are lines of TOML that
+    replace keys of its `[defaults]`.
     """
     if not os.path.exists(name) and not name.endswith(".toml") and problems.recognises(name):
         with located(name if len(name) < 60 else f"{name[:57]}..."):
-            return _cases({"case": [{"problem": name}]}, pathlib.Path(), on_unsupported)
+            return _cases({"case": [{"problem": name}]}, pathlib.Path(), on_unsupported, defaults)
     path = find(name)
     with located(str(path)):
         text = text_files.read(path)
@@ -72,7 +75,7 @@ def load(name: str, on_unsupported: problems.OnUnsupported = None) -> list[Case]
             path.suffix == ".toml" or _TOML_START.search(text) or not problems.recognises(text)
         )
         document = text_files.parse_toml(text) if is_toml else {"case": [{"problem": text}]}
-        return _cases(document, path.parent, on_unsupported)
+        return _cases(document, path.parent, on_unsupported, defaults)
 
 
 @contextlib.contextmanager
@@ -91,7 +94,10 @@ def located(where: str) -> Iterator[None]:
 
 
 def _cases(
-    document: dict[str, Any], folder: pathlib.Path, on_unsupported: problems.OnUnsupported
+    document: dict[str, Any],
+    folder: pathlib.Path,
+    on_unsupported: problems.OnUnsupported,
+    default_lines: Sequence[str],
 ) -> list[Case]:
     checks.known_keys(document, ("version", "defaults", *KINDS))
     version = document.get("version", FORMAT_VERSION)
@@ -108,9 +114,12 @@ def _cases(
     tables["case"] = [
         each for table in tables["case"] for each in _imported(table, folder, on_unsupported)
     ]
+    keys = _keys(*(kind for heading, kind in KINDS.items() if tables[heading]))
     with located("[defaults]"):
-        kinds = (kind for heading, kind in KINDS.items() if tables[heading])
-        defaults = _alternatives(document.get("defaults", {}), _keys(*kinds))
+        defaults = _alternatives(document.get("defaults", {}), keys)
+    for line in default_lines:
+        with located(f"--defaults={line!r}"):
+            defaults |= _alternatives(text_files.parse_toml(line), keys)
     grids = [
         (kind, _grid(kind, table, f"{heading} {number}", defaults))
         for heading, kind in KINDS.items()

@@ -26,6 +26,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list(
         "implementations", None, "Run these instead. Your own is module:function.", **here
     )
+    flags.DEFINE_multi_string("defaults", [], "A line of TOML for the config's [defaults].", **here)
     flags.DEFINE_bool("skip_unsupported", False, "Go on past such imported problems.", **here)
     flags.DEFINE_string("plot", None, "Draw --benchmark's ratios in this image file.", **here)
 
@@ -34,7 +35,7 @@ def _cases(name: str, options: flags.FlagValues) -> list[Case]:
     def tell(feature: str) -> None:
         print(f"Not supported, so not run: {feature}")
 
-    cases = config.load(name, tell if options.skip_unsupported else None)
+    cases = config.load(name, tell if options.skip_unsupported else None, options.defaults)
     if options.implementations is None:
         return cases
     with config.located("--implementations"):

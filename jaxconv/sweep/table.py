@@ -77,23 +77,12 @@ def _timings(records: Sequence[Record]) -> str:
     return columns([header + [f"vs {peer}" for peer in peers], *rows])
 
 
-def _variant(case: Record) -> str:
-    """Returns the words that tell one model's cases from the same model's in another form."""
-    numerics = case.get("numerics")
-    words = [
-        case["dtype"],
-        case.get("layout"),
-        isinstance(numerics, dict) and numerics.get("accumulate"),
-    ]
-    return " ".join(word for word in words if word and word != "channels_last")
-
-
 def _weighted(records: Sequence[Record]) -> str:
     """The speed-up of a model that spends each `flop_share` of its FLOPs in that case."""
     groups = collections.defaultdict(list)
     for record, name, each in _figures(records):
         if share := record["case"]["flop_share"]:
-            key = (_variant(record["case"]), record["implementation"], name)
+            key = (record["case"]["dtype"], record["implementation"], name)
             groups[key].append((share / each["flops_per_second"], each["speedup"]))
 
     def speedup(layers: list[tuple[float, dict[str, float]]], peer: str) -> str:
