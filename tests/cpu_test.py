@@ -143,6 +143,15 @@ class ReproducibilityTest(harness.TestCase):
         options = {"size": [12, 7, 9], "chunks": [2, 6, 4], "checks": ["whole"]}
         self.check(harness.case(CausalCase, **options, patterns=["normal"], **fields), "cpu")
 
+    def test_gradients_outside_a_history_survive_the_chunking(self):
+        whole = harness.case(CausalCase, size=[12, 9], in_channels=70, out_channels=90)
+        arrays, cotangent = whole.make_arrays("normal"), harness.normal(whole.spec().out_shape)
+        expected, chunked = (
+            np.delete(each.gradient_function("cpu")(arrays, cotangent)["x"], [3, 4], axis=1)
+            for each in (whole, dataclasses.replace(whole, chunks=[5, 7]))
+        )
+        self.assert_bitwise(chunked, expected)
+
     def test_bits_survive_steps_of_one_frame(self):
         options = {"size": [24], "chunks": [1, 2, 21], "checks": ["forward", "whole"]}
         self.check(harness.case(CausalCase, **options, in_channels=512, out_channels=96), "cpu")

@@ -230,7 +230,7 @@ class RunTest(commands.TestCase):
         )
         (record,) = self.records()
         self.assertEqual((record["case"]["dtype"], record["case"]["kernel"]), ("float32", 3))
-        for line, message in (("dtyp='float32'", "did you mean 'dtype'"), ("dtype", "TOML")):
+        for line, message in (("dtyp='float32'", "valid key is 'dtype'"), ("dtype", "TOML")):
             status, printed = self.run_cli("sweep", self.write(text), f"--defaults={line}")
             self.assertEqual(status, 2)
             self.assertRegex(printed, f"--defaults=.*{message}")

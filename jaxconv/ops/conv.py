@@ -65,8 +65,8 @@ def conv(
       numerics: Where to round, and to what.
       key: A random key, for stochastic rounding. The other modes do not read it.
       workspace_limit: The most temporary memory that the call may use, in bytes.
-      implementation: "reference", "im2col", "xla", "pallas", or None for the best one known to be
-        right. A named one never falls back to another.
+      implementation: "reference", "im2col", "xla", "cpu", "pallas", or None for the best one known
+        to be right. A named one never falls back to another.
       axis_names: Only inside `shard_map`: for each spatial axis, the mesh axis that splits it, or
         None. Devices then exchange halos, and the padding is that of the whole array.
 

@@ -82,7 +82,9 @@ def _why_portable(context: Any) -> str | None:
     """Returns why a program may be run by a process that never lowered its calls, if it may."""
     if context.module_context.lowering_parameters.for_export:
         return EXPORTED
-    is_cached = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
+    # The partitioner's callback makes the kernels, and its address usually keeps the cache out.
+    settings = ("jax_compilation_cache_dir", "jax_remove_custom_partitioning_ptr_from_cache_key")
+    is_cached = all(getattr(jax.config, name) for name in settings)
     if is_cached and _automatic_devices(context, placement.mesh_of(*context.avals_in)) > 1:
         return (
             "the persistent cache would load this automatically sharded call without making them; "
