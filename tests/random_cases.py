@@ -165,8 +165,11 @@ def random_cpu_case(seed):
         "in_channels": groups * inputs,
         "out_channels": groups * outputs,
     }
+    if pick(False, False, True):  # With nothing to do after the sums, they are made in the output.
+        changes |= {"bias": False, "residual": False, "activation": "none", "norm": False}
+        changes |= {"dtype": "float32", "numerics": {}, "layout": "channels_last"}
     if make is random_case and pick(False, True) and min(inputs, outputs) >= 16:
         rank = len(problem.size)
         changes |= {"kernel": 3, "stride": 1, "dilation": 1, "padding": [[2, 1]] * rank}
-        changes["numerics"] = problem.numerics | {"accumulate": "winograd"}
+        changes["numerics"] = changes.get("numerics", problem.numerics) | {"accumulate": "winograd"}
     return dataclasses.replace(problem, **changes)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from jaxconv.cpu import cost, winograd
 from jaxconv.cpu.blocking import window
 from jaxconv.cpu.layer import Layer, cdiv, round_up
+from jaxconv.spec.layout import Layout
 
 
 def _smaller(size: int, total: int, multiple: int = 1) -> int:
@@ -25,9 +26,12 @@ def shrinking(layer: Layer, winograd_axes: int) -> Iterator[tuple[int, ...]]:
     slides = layer.slides
     multiples = [1] * (len(slides) - winograd_axes) + [winograd.OUTPUTS] * winograd_axes
 
+    overheads = [0] * (len(slides) - 1) + [cost.row_overhead(layer)]
+    if layer.has_narrow_groups and layer.spec.layout is Layout.CHANNELS_FIRST:
+        overheads[-1] *= 8  # Its time goes on moving data, which is fastest in whole rows.
+
     def packed(axis: int, size: int) -> int:
-        row_overhead = cost.row_overhead(layer) if axis == len(slides) - 1 else 0
-        return cdiv(slides[axis].steps, size) * (window(slides[axis], size).slots + row_overhead)
+        return cdiv(slides[axis].steps, size) * (window(slides[axis], size).slots + overheads[axis])
 
     def growth(axis: int) -> float:
         size = _smaller(box[axis], slides[axis].steps, multiples[axis])

@@ -31,20 +31,34 @@ _FEW_STEPS = 4
 _LARGE_ARRAY = 2**19  # Elements, of which a core's own caches keep few.
 
 
+def _sums_in_place(blocking: Blocking) -> bool:
+    """Whether the sums are the results as they stand, and whole tiles fit in the output."""
+    layer, spec = blocking.layer, blocking.layer.spec
+    is_plain = spec.numerics == spec.numerics.unrounded("float32") and not spec.numerics.round_sum
+    groups, outputs = blocking.panel_shape
+    return (
+        is_plain
+        and spec == spec.without_epilogue()
+        and blocking.slides == layer.slides  # Not those of Winograd's products.
+        and not blocking.winograd_axes
+        and layer.y_strides[-1] == 1
+        and (groups == 1 or layer.outputs == 1)
+        and layer.groups % groups == layer.outputs % outputs == 0
+        and all(slide.outputs % slide.phases == 0 for slide in layer.slides)
+    )
+
+
 def _sums_strides(blocking: Blocking) -> tuple[int, ...]:
     """Those of a box's outputs along each axis, then of its groups and its channels."""
+    if _sums_in_place(blocking):
+        return blocking.layer.y_strides
     sizes = [n * slide.phases for n, slide in zip(blocking.box, blocking.slides, strict=True)]
     pitch = spread(blocking.groups * blocking.outputs)
     return (*dense_strides([*sizes, pitch])[:-1], *blocking.channel_strides(blocking.outputs))
 
 
-def _spare_row(blocking: Blocking) -> int:
-    return blocking.box[0] * _sums_strides(blocking)[0]
-
-
 def _sums_floats(blocking: Blocking) -> int:
-    strides, phases = _sums_strides(blocking), [slide.phases - 1 for slide in blocking.slides]
-    return _spare_row(blocking) + int(math.sumprod([*phases, 1], [*strides[:-2], strides[-3]]))
+    return 0 if _sums_in_place(blocking) else blocking.box[0] * _sums_strides(blocking)[0]
 
 
 def _panel_floats(blocking: Blocking) -> int:
@@ -95,7 +109,7 @@ def scratch_floats(blocking: Blocking) -> dict[str, int]:
         "sums": _sums_floats(blocking),
         "upcoming": prefetch.FLOATS if _prefetched(blocking) else 0,
         "rows": table_floats(math.prod(inner.box), blocking.tile),
-        "scales": _spare_row(blocking) // _sums_strides(blocking)[-3] if has_norm else 0,
+        "scales": _sums_floats(blocking) // _sums_strides(blocking)[-3] if has_norm else 0,
     }
     if blocking.winograd_axes:
         sizes = inner.window_floats, _panel_floats(inner), _sums_floats(inner)
@@ -253,6 +267,9 @@ class _Task:
             self._prefetch(block),
         )
         sums = self.scratch["transformed sums" if blocking.winograd_axes else "sums"]
+        if _sums_in_place(blocking):
+            y = View.of(self.buffers["y"], "float32", blocking.layer.y_strides)
+            sums = y.moved(*blocking.outputs_of(self.box)[0], self.group, self.output).pointer
         for group, output in blocking.panels_of(f, self.group, self.output):
             panel, may_skip = self._panel(block, group, output)
             for point in f.range(blocking.points):
@@ -274,9 +291,11 @@ class _Task:
 
     def write(self) -> None:
         blocking, layer = self.blocking, self.blocking.layer
-        rows = self.positions.padded(blocking.tile, _spare_row(blocking.transformed))
+        rows = self.positions.padded(blocking.tile)
         for block in self.f.range(layer.inputs, step=blocking.halves * blocking.inputs):
             self._add_block(rows, block)
+        if _sums_in_place(blocking):
+            return
         if blocking.winograd_axes:
             self._transform_sums()
         first, extents = blocking.outputs_of(self.box)

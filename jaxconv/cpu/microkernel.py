@@ -149,7 +149,8 @@ def _write(f: Function, tile: Tile, run: Run, prefetches: bool) -> None:
     a, b, c, upcoming = (Pointer(each, "float") for each in f.arguments[:4])
     rows, runs = (Pointer(each, "i64") for each in f.arguments[4:6])
     row_count, run_count, may_skip, is_first = f.arguments[6:]
-    vector = Type("float", tile.lanes)
+    vector, spare = Type("float", tile.lanes), f.stack("float", tile.columns).address
+    Pointer(spare, "float").clear(tile.columns)
     for first_row in f.range(row_count, step=tile.rows):
         entries = [rows + (first_row + row) * ENTRY for row in range(tile.rows)]
         starts = [a + entry.load() for entry in entries]
@@ -167,7 +168,13 @@ def _write(f: Function, tile: Tile, run: Run, prefetches: bool) -> None:
                 _add_terms(
                     tile, run, [each + offset for each in starts], b + (entry + 1).load(), totals
                 )
-        targets = [c + (entry + 1).load() for entry in entries]
+        targets = [
+            Pointer(
+                ir.select(first_row + row < row_count, (c + (entry + 1).load()).address, spare),
+                "float",
+            )
+            for row, entry in enumerate(entries)
+        ]
         _store(tile, targets, [each.get() for row in totals for each in row], is_first)
 
 
@@ -191,7 +198,7 @@ def multiply(
 ) -> None:
     """Adds the products of a and b to c, or with `is_first` overwrites c.
 
-    The table of rows must be padded to whole tiles, with rows whose results may be thrown away.
+    The table of rows must be `padded`. The results of the extra rows are thrown away.
     """
     f = rows.entries.address.function
     module: Module = f.module
@@ -224,11 +231,11 @@ class TableWriter:
     def table(self) -> Table:
         return Table(self._entries, self._count.get())
 
-    def padded(self, tile: Tile, spare_row: int) -> Table:
-        """Returns a table of rows. The extra ones write to the offset `spare_row`."""
+    def padded(self, tile: Tile) -> Table:
+        """Returns a table of rows, with entries past its end for the last tile to read."""
         table = self.table()
         for extra in self.function.range(tile.rows - 1):
             entry = self._entries + (table.count + extra) * ENTRY
-            for field, value in enumerate((0, spare_row, -1)):
+            for field, value in enumerate((0, 0, -1)):
                 (entry + field).store(value)
         return table

@@ -42,12 +42,8 @@ def _sums_strides(blocking: Blocking) -> tuple[int, ...]:
     return blocking.inputs * pitch, group, pitch, output
 
 
-def _spare_row(blocking: Blocking) -> int:
-    return blocking.taps * _sums_strides(blocking)[0]
-
-
 def _sums_floats(blocking: Blocking) -> int:
-    return _spare_row(blocking) + _sums_strides(blocking)[2]
+    return blocking.taps * _sums_strides(blocking)[0]
 
 
 def _panel_strides(blocking: Blocking) -> tuple[int, ...]:
@@ -156,7 +152,7 @@ class _Task:
                 number * tap_stride + channel * input_stride,
                 mask,
             )
-        return writer.padded(inner.tile, _spare_row(inner))
+        return writer.padded(inner.tile)
 
     def _runs(self, number: Int) -> TableWriter:
         """A run is a row of the box. Two boxes that are packed together share all their rows."""
