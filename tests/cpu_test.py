@@ -75,6 +75,12 @@ class ResultsTest(harness.TestCase):
         with np.errstate(invalid="ignore"):
             self.assert_values(y, expected)
 
+    def test_a_nan_survives_the_rounding_of_operands(self):
+        x = np.ones((1, 1, 32), "float32")
+        x.view("uint32")[0, 0, 3] = 0x7F800001  # In bfloat16, its top bits alone would be inf.
+        w, numerics = np.ones((1, 32, 32), "float32"), Numerics(operands="bfloat16")
+        self.assertTrue(np.isnan(jaxconv.conv(x, w, numerics=numerics, implementation="cpu")).all())
+
     @parameterized.parameters("silu", "gelu")
     def test_smooth_activations_are_within_eight_ulps(self, activation):
         sizes = np.geomspace(1e-30, 1e30, 20_000)

@@ -103,17 +103,17 @@ def outside_xla(make_pool, cut=0):
 
 
 def other_hosts(cores):
-    """Returns this CPU with the registers of AVX-512, AVX2 and NEON. LLVM splits wide vectors."""
-    here = host.detect()
+    """Returns hosts with the registers of AVX-512, AVX2 and NEON, whose code this CPU can run.
+
+    LLVM splits vectors that are too wide for it.
+    """
+    here = dataclasses.replace(host.detect(), cores=cores)
+    plain = dataclasses.replace(here, has_bfloat16_dot=False)
+    oldest = plain if here.is_arm else dataclasses.replace(plain, name="haswell", features="")
     return [
-        dataclasses.replace(
-            here,
-            lanes=lanes,
-            registers=registers,
-            cores=cores,
-            has_bfloat16_dot=here.has_bfloat16_dot and lanes == 16,
-        )
-        for lanes, registers in ((16, 32), (8, 16), (4, 32))
+        dataclasses.replace(here, lanes=16, registers=32),
+        dataclasses.replace(oldest, lanes=8, registers=16),
+        dataclasses.replace(plain, lanes=4, registers=32),
     ]
 
 

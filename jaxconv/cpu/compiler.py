@@ -20,12 +20,18 @@ def _initialised() -> Any:
     return binding
 
 
-def _optimised(text: str, host: Host) -> tuple[Any, Any]:
-    """Returns the module and its target machine. The generator unrolls and vectorises itself."""
-    binding = _initialised()
-    machine = binding.Target.from_triple(host.triple).create_target_machine(
-        cpu=host.name, features=host.features, opt=2, jit=True
-    )
+def _new_machine(host: Host) -> Any:
+    target = _initialised().Target.from_triple(host.triple)
+    return target.create_target_machine(cpu=host.name, features=host.features, opt=2, jit=True)
+
+
+# One that has generated code holds about a megabyte, so all kernels share it.
+_code_generator = functools.cache(_new_machine)
+
+
+def _optimised(text: str, host: Host) -> Any:
+    """Returns the module. The generator does its own unrolling and vectorising."""
+    binding, machine = _initialised(), _code_generator(host)
     module = binding.parse_assembly(text, binding.create_context())
     module.triple, module.data_layout = host.triple, str(machine.target_data)
     module.verify()
@@ -34,16 +40,18 @@ def _optimised(text: str, host: Host) -> tuple[Any, Any]:
     options.slp_vectorization = False
     builder = binding.create_pass_builder(machine, options)
     builder.getModulePassManager().run(module, builder)
-    return module, machine
+    return module
 
 
 def load(text: str, host: Host, symbols: Mapping[str, int] | None = None) -> Any:
     """Compiles IR that may call `symbols`. The result has `get_function_address(name)`."""
     with _lock:
         binding = _initialised()
+        code = _code_generator(host).emit_object(_optimised(text, host))
         for name, address in (symbols or {}).items():
             binding.add_symbol(name, address)
-        engine = binding.create_mcjit_compiler(*_optimised(text, host))
+        engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _new_machine(host))
+        engine.add_object_file(binding.ObjectFileRef.from_data(code))
         engine.finalize_object()
         _engines.append(engine)
         return engine
@@ -51,5 +59,4 @@ def load(text: str, host: Host, symbols: Mapping[str, int] | None = None) -> Any
 
 def assembly(text: str, host: Host) -> str:
     with _lock:
-        module, machine = _optimised(text, host)
-        return machine.emit_assembly(module)
+        return _code_generator(host).emit_assembly(_optimised(text, host))

@@ -52,8 +52,8 @@ def merged_axes(extents: Sequence[Extent], views: Sequence[View], leader: int) -
     )
     merged: list[_Axis] = []
     for axis in sorted(axes, key=lambda axis: -axis.strides[leader]):
-        spans = tuple(stride * axis.most for stride in axis.strides)
-        if merged and isinstance(axis.length, int) and merged[-1].strides == spans:
+        is_whole = isinstance(axis.length, int) and axis.length == axis.most
+        if merged and is_whole and merged[-1].strides == tuple(s * axis.most for s in axis.strides):
             outer = merged.pop()
             axis = _Axis(outer.length * axis.length, outer.most * axis.most, axis.strides)
         merged.append(axis)

@@ -1,5 +1,6 @@
 """Copies blocks of the operands into scratch as float32, with their padding and their rounding."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 from jaxconv.cpu import ir, scalar_jax, winograd
@@ -21,7 +22,10 @@ def copy(target: View, source: View, extents: Sequence[Extent], lanes: int, to: 
     """Copies a block, and rounds it if `to` names a format."""
 
     def rounded(values: list[Value], _: Int) -> list[Value]:
-        return [scalar_jax.apply(rounding.round_to, *values, target=to)] if to else values
+        if to is None:
+            return values
+        value = scalar_jax.apply(rounding.round_to, *values, target=to)
+        return [ir.select(value.equals(value), value, math.nan)]  # A payload might not fit.
 
     elementwise(target.base.address.function, [target], [source], extents, lanes, rounded, source)
 
