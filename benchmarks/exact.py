@@ -33,7 +33,9 @@ def widest(dtype: str) -> list[np.ndarray]:
 
 def timer(accumulate: str, arrays: list[np.ndarray]):
     numerics = jaxconv.Numerics(accumulate=accumulate)
-    call = jax.jit(functools.partial(jaxconv.conv, padding="causal", numerics=numerics))
+    call = jax.jit(
+        functools.partial(jaxconv.conv, padding="causal", numerics=numerics, implementation="xla")
+    )
     compiled = call.lower(*arrays).compile()
     return functools.partial(benchmark.seconds_per_call, compiled, *jax.device_put(arrays))
 

@@ -13,7 +13,7 @@ from jaxconv.sweep import benchmark
 
 STEPS = 16
 LAYERS = {
-    "jaxconv": functools.partial(jaxconv.conv, layout="channels_first"),
+    "xla": functools.partial(jaxconv.conv, layout="channels_first", implementation="xla"),
     "lax": lambda x, w: lax.conv(x, w, (1,), "VALID", precision="highest"),
 }
 
