@@ -27,7 +27,7 @@ from jaxconv.cpu.layer import cdiv, round_up
 from jaxconv.cpu.microkernel import DOT_LANES, ENTRY, Product, Run, Table, TableWriter
 from jaxconv.cpu.views import View, dense_strides
 
-_FEW_STEPS = 4
+_FEW_STEPS = 4  # So few that one register tile covers them.
 _LARGE_ARRAY = 2**19  # Elements, of which a core's own caches keep few.
 
 

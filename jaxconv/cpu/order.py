@@ -53,11 +53,8 @@ def input_block(layer: Layer, product: Product, winograd_axes: int) -> int:
     taps = math.prod(cdiv(axis.kernel, axis.stride if is_transposed else 1) for axis in axes)
     terms, multiple = _TERMS_PER_BLOCK, DOT_LANES if product is Product.DOT else 1
     if winograd_axes:
-        taps, terms, multiple = (
-            taps // winograd.TAPS**winograd_axes,
-            _WINOGRAD_TERMS_PER_BLOCK,
-            LINE,
-        )
+        taps //= winograd.TAPS**winograd_axes
+        terms, multiple = _WINOGRAD_TERMS_PER_BLOCK, LINE
     elif product is Product.DOT:
         terms *= DOT_LANES
     channels = cdiv(layer.inputs, 2 if product is Product.BFLOAT16_PAIRS else 1)
