@@ -15,7 +15,7 @@ from random_cases import random_cpu_case
 
 import jaxconv
 from jaxconv import Numerics
-from jaxconv.cpu import ffi, host, packing, runtime, schedule
+from jaxconv.cpu import ffi, host, packing, runtime, schedule, tables
 from jaxconv.cpu.layer import Layer
 from jaxconv.sweep import config
 from jaxconv.sweep.causal_case import CausalCase
@@ -236,6 +236,12 @@ class ChoiceTest(harness.TestCase):
     def test_an_unknown_version_of_the_interface(self):
         with mock.patch.object(ffi, "version", lambda: (1, 0)):
             self.assert_passed_over("FFI version is 1.0")
+
+    def test_no_work_is_spent_on_inserted_zeros(self):
+        layer = Layer.of(config.load("inverse_stft")[1].spec())
+        taps = tables.taps(schedule.for_forward(layer, host.detect()).blocking)
+        by_phase = collections.Counter(tap.phase for tap in taps)
+        self.assertEqual(list(by_phase.values()), [512 // 128] * 128)
 
     def test_large_layers_have_tasks_for_128_cores(self):
         machine = dataclasses.replace(host.detect(), cores=128)

@@ -95,7 +95,7 @@ class TransposedTest(harness.TestCase):
         defaults = {"size": [5], "stride": 3, "kernel": 4, "checks": ["forward", "gradients"]}
         self.check(case(**defaults | fields, bias=True, padding=1))
 
-    @parameterized.parameters(*harness.ALL_BUT_PALLAS)
+    @parameterized.parameters(*harness.PURE_JAX)
     def test_no_work_is_spent_on_inserted_zeros(self, implementation):
         problem = config.load("inverse_stft")[1]
         needed = 2 * 128 * 512 * 257
