@@ -1,4 +1,4 @@
-"""Rung 4: checks and tunes the kernels on a Hopper GPU, from a checkout, within ten minutes.
+"""Checks and tunes the kernels on a Hopper GPU, from a checkout, within ten minutes.
 
 python -m benchmarks.hopper FOLDER             Writes each stage's log and the record there.
 python -m benchmarks.hopper FOLDER --rehearse  The same stages on a CPU, on tiny shapes.
@@ -14,7 +14,8 @@ import time
 
 from jaxconv.dispatch import records
 from jaxconv.spec.target import Target
-from jaxconv.sweep import candidates, config, tune_table
+from jaxconv.sweep import config
+from jaxconv.sweep.tune import candidates, table
 
 ROOT = pathlib.Path(__file__).parents[1]
 SECONDS = 570
@@ -39,7 +40,7 @@ class Stages:
         return SECONDS - (time.monotonic() - self.start)
 
     def run(self, name, limit, *module):
-        """Each has a process group of its own, so that a hung kernel can be ended."""
+        """Runs a stage in a process group of its own, so that a hung kernel can be ended."""
         with (self.folder / f"{name.replace(' ', '_')}.log").open("w") as log:
             options = {"cwd": ROOT, "env": self.environment, "stdout": log, "stderr": log}
             command = [sys.executable, "-m", *map(str, module)]
@@ -60,30 +61,31 @@ class Stages:
 
 
 def tuned(path, name):
-    """The config's candidates that have a record, each with it."""
-    found = {(r.problem, r.config): r for r in records.read(path)[0]} if path.exists() else {}
+    """Returns each of the config's candidates that has a record, with that record."""
+    saved = records.FORMAT.read(path)[0] if path.exists() else []
+    found = {(record.problem, record.config): record for record in saved}
     every = (c for case in config.load(name) for c in candidates.of(case, Target("cuda"), 10_000))
-    return [(c, found[c.problem, c.config]) for c in every if (c.problem, c.config) in found]
+    return [(c, found[c.key, c.config]) for c in every if (c.key, c.config) in found]
 
 
 def targets(fused, plain):
-    """What the kernels are meant to reach, beside what they did."""
+    """Yields each target's name, its goal, and what was reached."""
     forward, norms, both = (
-        [row for row in tune_table.best(results) if row.kind == kind]
+        [row for row in table.best(results) if row.kind == kind]
         for results, kind in (
             (fused, "forward"),
             (fused, "rms_norm"),
             (plain, "forward and backward"),
         )
     )
-    cases = ((row.rate, row.candidate.case) for row in forward)
+    cases = ((row.rate, row.candidate.problem) for row in forward)
     wide = [rate for rate, case in cases if case.out_channels >= 192 and case.flop_share > 10]
     yield (
         "fused forward, over the faster peer",
         1.25,
-        forward and tune_table.weighted_speedup(forward),
+        forward and table.weighted_speedup(forward),
     )
-    yield "forward and backward, likewise", 1.1, both and tune_table.weighted_speedup(both)
+    yield "forward and backward, likewise", 1.1, both and table.weighted_speedup(both)
     yield "least TFLOP/s of the main 192- and 384-channel layers", 550, wide and min(wide)
     yield "least TB/s of rms_norm", 2.4, norms and min(row.rate for row in norms)
 
@@ -123,7 +125,7 @@ def main(folder, *flags):
         stages.run(f"{kind} tuning", seconds, *command)
 
     results = [tuned(record, layers) for layers in configs]
-    lines = [tune_table.render(each, each[0][1].device) + "\n" for each in results if each]
+    lines = [table.render(each, each[0][1].device) + "\n" for each in results if each]
     for name, goal, reached in targets(*results):
         lines.append(f"{name}: {f'{reached:.4g}' if reached else 'not measured'}, of {goal}")
     lines += [f"{name}: {'pass' if ok else 'FAIL'}" for name, ok in stages.passed.items()]

@@ -1,4 +1,4 @@
-from jaxconv.sweep import cli
+from jaxconv.cli import main
 
 if __name__ == "__main__":
-    cli.run()
+    main.run()

@@ -9,13 +9,10 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxconv
+from jaxconv.check.problems import CausalProblem, NormProblem, TransposedProblem
 from jaxconv.dispatch import implementations
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS
-from jaxconv.sweep.causal_case import CausalCase
-from jaxconv.sweep.contraction_trial import ContractionTrial
-from jaxconv.sweep.norm_case import NormCase
-from jaxconv.sweep.runner import trial_of
-from jaxconv.sweep.transposed_case import TransposedCase
+from jaxconv.sweep.checks import Checks
 from jaxconv.testing import ValidationReport, oracle
 
 
@@ -80,7 +77,7 @@ class PlantedFaultTest(harness.TestCase):
 
     def failures_of(self, case, pattern="normal"):
         report = ValidationReport()
-        trial_of(case, pattern).run("xla", report)
+        Checks(case, pattern).run("xla", report)
         return [error.name for error in report.errors]
 
     def plant(self, fault):
@@ -115,7 +112,7 @@ class PlantedFaultTest(harness.TestCase):
         )
         honest, report = jaxconv.contract, ValidationReport()
         with mock.patch.object(jaxconv, "contract", lambda *a, **k: honest(*a, **k) * 1.0001):
-            ContractionTrial(case, "normal").run("xla", report)
+            Checks(case, "normal").run("xla", report)
         self.assertLen(report.errors, 3)
 
     @parameterized.parameters({"channels": 97}, {"eps": 1e-3}, {"eps": 0.7, "clamp": True})
@@ -129,13 +126,15 @@ class PlantedFaultTest(harness.TestCase):
         self.assertEqual(self.failures("prenorm", norm=True), ["normal prenorm"])
 
     def test_the_norm_bounds_see_one_part_in_ten_thousand(self):
-        case = NormCase(name="test", size=[5], channels=96, checks=["forward", "gradients"])
+        case = NormProblem(name="test", size=[5], channels=96, checks=["forward", "gradients"])
         honest = jaxconv.rms_norm
         with mock.patch.object(jaxconv, "rms_norm", lambda **a: honest(**a) * 1.0001):
             self.assertLen(self.failures_of(case), 3)
 
     def test_a_norm_that_rounds_twice(self):
-        case = NormCase(name="test", size=[50], channels=96, out_dtype="bfloat16", checks=["fused"])
+        case = NormProblem(
+            name="test", size=[50], channels=96, out_dtype="bfloat16", checks=["fused"]
+        )
         honest = jaxconv.rms_norm
 
         def twice(out_dtype, **arguments):
@@ -147,7 +146,7 @@ class PlantedFaultTest(harness.TestCase):
 
     def test_a_transposed_kernel_that_is_flipped(self):
         self.plant(lambda run, operands, *rest: run(operands._replace(w=operands.w[::-1]), *rest))
-        self.assertLen(self.failures("forward", kind=TransposedCase, stride=2), 1)
+        self.assertLen(self.failures("forward", kind=TransposedProblem, stride=2), 1)
 
     def test_whole_sees_a_forgotten_history(self):
         honest, fields = (
@@ -155,7 +154,7 @@ class PlantedFaultTest(harness.TestCase):
             {"chunks": [5, 7], "numerics": {"accumulate": "exact"}},
         )
         with mock.patch.object(jaxconv, "causal_conv", lambda history=None, **a: honest(**a)):
-            self.assertEqual(self.failures("whole", kind=CausalCase, **fields), ["normal whole"])
+            self.assertEqual(self.failures("whole", kind=CausalProblem, **fields), ["normal whole"])
 
     def test_batch(self):
         self.plant(swapped_batch_and_channel)

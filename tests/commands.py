@@ -4,19 +4,24 @@ import contextlib
 import io
 import json
 import pathlib
+import shlex
 import tempfile
 from unittest import mock
 
 import harness
 
-from jaxconv.sweep import cli
+from jaxconv.cli import main
+from jaxconv.sweep import runner
 from jaxconv.sweep.worker import Worker
+
+ROOT = pathlib.Path(__file__).parents[1]
 
 
 class TestCase(harness.TestCase):
     def setUp(self):
         super().setUp()
         self.folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.addCleanup(runner.forget)
         self.out = self.folder / "results.jsonl"
 
     def write(self, text):
@@ -34,7 +39,7 @@ class TestCase(harness.TestCase):
                 Worker, "call", lambda _, function, *rest, **__: self.call(function, *rest)
             ),
         ):
-            return cli.main(["jaxconv", *map(str, arguments)]), printed.getvalue()
+            return main.main(["jaxconv", *map(str, arguments)]), printed.getvalue()
 
     def call(self, function, *arguments):
         return function(*arguments)
@@ -44,3 +49,14 @@ class TestCase(harness.TestCase):
 
     def records(self):
         return [json.loads(line) for line in self.out.read_text().splitlines()]
+
+
+class InFolder(TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(contextlib.chdir(self.folder))
+
+    def expect(self, status, pattern, command):
+        actual, printed = self.run_cli(*shlex.split(command))
+        self.assertRegex(printed, pattern or "^")
+        self.assertEqual(actual, status, printed)

@@ -10,8 +10,9 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from jaxconv import Numerics
+from jaxconv.check.judge import Judge
+from jaxconv.check.problems import TransposedProblem, base, conv
 from jaxconv.testing import ValidationReport, contraction_error_bound, error_bound, oracle
-from jaxconv.verify import subject, verdict
 
 HALF_SUM = {"round_sum": "float16"}
 
@@ -46,10 +47,8 @@ def half(values):
 
 
 def judged(case, y, arrays, samples=None):
-    under_test = case.subject(arrays, np.asarray(y).astype(case.spec().numerics.out_dtype))
-    return verdict.judge(
-        under_test, under_test.sample(samples) if samples else np.arange(under_test.rows)
-    )
+    judge = Judge(case.with_arrays(arrays), case.rows.sample(samples) if samples else None)
+    return judge.verdict(np.asarray(y).astype(case.spec().numerics.out_dtype))
 
 
 def layer(**fields):
@@ -108,7 +107,7 @@ class PlantedFaultTest(parameterized.TestCase):
     def expect(self, patterns, fault, samples=None, **fields):
         case, arrays, operands = layer(**fields)
         result = judged(case, fault(*operands), arrays, samples)
-        self.assertFalse(result.passed)
+        self.assertFalse(result.ok)
         self.assertLen(result.causes, len(patterns), str(result))
         for cause, pattern in zip(result.causes, patterns, strict=True):
             self.assertRegex(str(cause), f"^{pattern}")
@@ -185,7 +184,7 @@ class PlantedFaultTest(parameterized.TestCase):
     def test_contractions(self, pattern, fault):
         case = harness.contraction("ik,kj->ij", [11, 20], [20, 9], beta=1)
         arrays = case.make_arrays("normal")
-        self.assertTrue(judged(case, arrays["a"] @ arrays["b"] + arrays["c"], arrays).passed)
+        self.assertTrue(judged(case, arrays["a"] @ arrays["b"] + arrays["c"], arrays).ok)
         self.assertRegex(str(judged(case, fault(**arrays), arrays)), f"Cause: {pattern}")
 
 
@@ -203,7 +202,7 @@ class NoFalseDiagnosisTest(parameterized.TestCase):
             for size in (1e-5, 3e-4, 3e-3, 10):
                 result = judged(case, y + size * rng.standard_normal(y.shape), arrays)
                 self.assertEmpty(result.causes, (shape, numerics, size))
-            self.assertFalse(result.passed)
+            self.assertFalse(result.ok)
 
     @parameterized.parameters(
         (np.s_[1], r"only in batch item 1 \(of 3\)\."),
@@ -221,7 +220,7 @@ class NoFalseDiagnosisTest(parameterized.TestCase):
     def test_a_narrow_output_is_no_sign_of_a_narrow_accumulator(self):
         case, _, (x, w, _) = layer(dtype="bfloat16", numerics={"rounding": "stochastic"})
         y = kernel(x, w) + 1e-3 * np.random.default_rng(0).standard_normal(case.spec().out_shape)
-        self.assertEmpty(judged(case, y, {"x": x, "w": w}).causes)
+        self.assertEmpty(judged(case.changed(bias=False), y, {"x": x, "w": w}).causes)
 
     def test_inputs_of_zeros_are_no_pass(self):
         case, arrays, (x, w, _) = layer()
@@ -233,14 +232,14 @@ class ExpectedTest(harness.TestCase):
     @parameterized.parameters(
         (harness.case(size=[5, 4], groups=2, padding=1, dtype="bfloat16", numerics=HALF_SUM),),
         (harness.contraction("ik,kj->ij", [6, 9], [9, 7], alpha=0.3, every=2),),
+        (harness.case(TransposedProblem, size=[9], stride=2, bias=True),),
     )
     def test_large_problems_get_the_oracles_exact_bits(self, case):
-        y = case.output_type()
-        under_test = case.subject(case.make_arrays("cancelling"), np.empty(y.shape, y.dtype))
-        picks = under_test.sample(5)
-        by_oracle = under_test.expected(picks)
-        self.enter_context(mock.patch.multiple(subject, _FEW_PRODUCTS=0, _PATCH_ELEMENTS=300))
-        self.assert_bitwise(under_test.expected(picks), by_oracle)
+        problem, chosen = case.with_arrays(case.make_arrays("cancelling")), case.rows.sample(5)
+        by_oracle = problem.exact_result(chosen)
+        self.enter_context(mock.patch.object(base, "_FEW_PRODUCTS", 0))
+        self.enter_context(mock.patch.object(conv, "_PATCH_ELEMENTS", 300))
+        self.assert_bitwise(problem.exact_result(chosen), by_oracle)
 
 
 class BoundTest(parameterized.TestCase):

@@ -13,9 +13,10 @@ from absl.testing import absltest, parameterized
 
 import jaxconv
 from jaxconv import Numerics
+from jaxconv.check import data
 from jaxconv.numerics import ieee
 from jaxconv.spec.formats import FP8_DTYPES, HALF_DTYPES
-from jaxconv.testing import data, oracle
+from jaxconv.testing import oracle
 
 FORMATS = (*HALF_DTYPES, *FP8_DTYPES, "tf32", "xf32")
 MODES = [

@@ -18,12 +18,12 @@ import numpy as np
 import pytest
 from absl.testing import parameterized
 
+from jaxconv.check import data
+from jaxconv.check.problems import ContractionProblem, ConvProblem
 from jaxconv.dispatch import target
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS
-from jaxconv.sweep.contraction_case import ContractionCase
-from jaxconv.sweep.conv_case import ConvCase
-from jaxconv.sweep.runner import trial_of
-from jaxconv.testing import ValidationReport, data, hopper, interpret_pallas
+from jaxconv.sweep.checks import Checks
+from jaxconv.testing import ValidationReport, hopper, interpret_pallas
 
 # NVIDIA's plugin can compile with no GPU, but only registers itself if JAX is not looking for one.
 if not shutil.which("nvidia-smi") and importlib.util.find_spec("jax_cuda13_plugin"):
@@ -114,13 +114,13 @@ def recorded(script, name):
         return {key.split("/")[1]: file[key] for key in file if key.startswith(f"{name}/")}
 
 
-def case(kind=ConvCase, **fields):
+def case(kind=ConvProblem, **fields):
     defaults = {"name": "test", "in_channels": 8, "out_channels": 8, "kernel": 3}
     return kind(**defaults | fields)
 
 
 def contraction(subscripts, a_shape, b_shape, **fields):
-    return ContractionCase(
+    return ContractionProblem(
         name="test", subscripts=subscripts, a_shape=a_shape, b_shape=b_shape, **fields
     )
 
@@ -181,13 +181,13 @@ class TestCase(chex.TestCase):
         report = ValidationReport()
         with jax.enable_x64(problem.needs_x64):
             for pattern in problem.patterns:
-                trial, outputs = trial_of(problem, pattern, transform=transform), []
+                checks, outputs = Checks(problem, pattern, transform=transform), []
                 for backend in backends(implementation):
                     with backend:
-                        outputs.append(trial.run(implementation, report))
+                        outputs.append(checks.run(implementation, report).y)
                 if pattern not in data.EXTREME_PATTERNS:
                     self.assertTrue(np.isfinite(outputs[0]).all())
-                for output in outputs[1:] if trial.is_exact else ():
+                for output in outputs[1:] if checks.judge.is_exact(True) else ():
                     # Adding zero settles the sign of a zero sum, which fast mode leaves open.
                     cpu, other = (each + np.zeros((), each.dtype) for each in (outputs[0], output))
                     report.check_bitwise("accelerator against CPU", other, cpu, allow_all_zero=True)

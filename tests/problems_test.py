@@ -8,7 +8,9 @@ import commands
 import numpy as np
 from absl.testing import absltest, parameterized
 
-from jaxconv.sweep import config, user_function
+from jaxconv.check import user_function
+from jaxconv.check.errors import InputError
+from jaxconv.sweep import config
 
 SHORT = (
     "./bin/MIOpenDriver convfp16 -n 2 -c 4 -H 9 -W 8 -k 6 -y 3 -x 2 -p 1 -q 0 -u 2 -v 1 -l 1 -j 3"
@@ -102,7 +104,7 @@ class GrammarTest(commands.TestCase):
         ("--batch=shapes", "includes itself"),
     )
     def test_what_is_refused_is_named(self, text, message):
-        with self.assertRaisesRegex(config.ConfigError, message):
+        with self.assertRaisesRegex(InputError, message):
             config.load(self.file(text))
 
     def test_the_rest_can_run(self):
@@ -141,7 +143,7 @@ class GrammarTest(commands.TestCase):
             text = good[:at] + pieces[rng.integers(len(pieces))] + good[at + rng.integers(4) :]
             try:
                 outcomes.add(bool(config.load(text)))
-            except config.ConfigError as error:
+            except InputError as error:
                 outcomes.add(False)
                 self.assertRegex(str(error), "[;.] |does not support")
         self.assertEqual(outcomes, {True, False})

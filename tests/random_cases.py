@@ -5,10 +5,8 @@ import dataclasses
 import harness
 import numpy as np
 
+from jaxconv.check.problems import CausalProblem, NormProblem, TransposedProblem
 from jaxconv.spec.geometry import PADDING_MODES
-from jaxconv.sweep.causal_case import CausalCase
-from jaxconv.sweep.norm_case import NormCase
-from jaxconv.sweep.transposed_case import TransposedCase
 
 ACTIVATIONS = ("none", "none", "relu", "silu", "gelu", ["leaky_relu", 0.2])
 
@@ -86,7 +84,7 @@ def random_transposed_case(seed, accumulate="fast", *, for_kernel=False):
         high = min(pick(0, 1, 3, -2), whole - 1 - low)
         fields["padding"].append(pick([low, high], [low, high], "same", "causal"))
         fields["output_padding"].append(pick(*range(max(stride, dilation))))
-    return TransposedCase(**fields)
+    return TransposedProblem(**fields)
 
 
 def random_causal_case(seed, accumulate="fast", *, for_kernel=False):
@@ -99,13 +97,13 @@ def random_causal_case(seed, accumulate="fast", *, for_kernel=False):
     if accumulate == "fast" and fields["dtype"] == "float32" and not for_kernel:
         fields["checks"].append("gradients")
     length = max(dilation * (kernel - 1) - pick(0, stride - 1), 0)
-    return CausalCase(**fields, chunks=chunks, history_length=length)
+    return CausalProblem(**fields, chunks=chunks, history_length=length)
 
 
 def random_norm_case(seed):
     pick = picker([seed, 3])
     norm = random_norm(pick)
-    return NormCase(
+    return NormProblem(
         name="test",
         seed=seed,
         batch=pick(1, 3),

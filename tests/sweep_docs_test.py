@@ -4,24 +4,18 @@ import dataclasses
 import pathlib
 import re
 
-from absl import flags
 from absl.testing import absltest, parameterized
 
+from jaxconv.check import data
+from jaxconv.check.dumps import Dump
+from jaxconv.check.problems import KINDS
+from jaxconv.cli import main
 from jaxconv.dispatch import records
 from jaxconv.spec.numerics import Numerics
-from jaxconv.sweep import (
-    config,
-    generate_command,
-    problem_flags,
-    results,
-    sweep_command,
-    tune_command,
-    verify_command,
-)
-from jaxconv.testing import data
-from jaxconv.verify.dumps import Dump
+from jaxconv.sweep import config, results
 
 DOCS = pathlib.Path(__file__).parents[1] / "docs"
+PARSERS = main.build_parsers()[1]
 
 
 def section(page, heading):
@@ -51,12 +45,15 @@ def fields(kind):
 
 
 def keys(heading):
-    kind = config.KINDS[heading]
-    return fields(kind) - {*kind.UNUSED_KEYS} | ({"problem"} if heading == "case" else set())
+    return {*KINDS[heading].config_keys()} | ({"problem"} if heading == "case" else set())
+
+
+def flags_of(command):
+    return PARSERS[command].flags.keys() - {"h", "help"}
 
 
 class ManualTest(parameterized.TestCase):
-    @parameterized.parameters(*config.KINDS)
+    @parameterized.parameters(*KINDS)
     def test_keys(self, heading):
         own_sections = {"case": "Configs", "rms_norm": "Norms", "contraction": "Contractions"}
         documented = listed(section("sweeps", own_sections.get(heading, "Configs")), "Key")
@@ -68,30 +65,26 @@ class ManualTest(parameterized.TestCase):
 
     @parameterized.parameters(("rms_norm", "Norms"), ("contraction", "Contractions"))
     def test_the_values_that_a_kind_of_case_takes(self, heading, title):
-        kind, values = config.KINDS[heading], dict(rows(section("sweeps", title), "Key"))
+        kind, values = KINDS[heading], dict(rows(section("sweeps", title), "Key"))
         self.assertEqual(names(values["`checks`"]), {*kind.CHECKS})
         self.assertEqual(names(values["`implementations`"]), {*kind.IMPLEMENTATIONS})
 
     def test_checks_and_patterns(self):
-        checks = {check for kind in config.KINDS.values() for check in kind.CHECKS}
+        checks = {check for kind in KINDS.values() for check in kind.CHECKS}
         self.assertEqual(listed(section("sweeps", "Configs"), "Check"), checks)
         self.assertEqual(listed(section("sweeps", "Data"), "Pattern"), {*data.PATTERNS})
 
-    @parameterized.parameters(
-        (sweep_command, "sweeps", "Sweeps"), (tune_command, "tuning", "Tuning")
-    )
+    @parameterized.parameters(("sweep", "sweeps", "Sweeps"), ("tune", "tuning", "Tuning"))
     def test_flags(self, command, page, heading):
-        command.define_flags(options := flags.FlagValues())
-        self.assertEqual(listed(section(page, heading), "Flag"), {*options})
+        self.assertEqual(listed(section(page, heading), "Flag"), flags_of(command))
 
-    @parameterized.parameters((verify_command, "`verify`"), (generate_command, "`generate`"))
-    def test_the_flags_of_a_command_that_takes_a_problem(self, command, heading):
-        command.define_flags(options := flags.FlagValues())
-        from_keys = {*problem_flags.define(options)}
-        own = listed(section("validation", heading), "Flag")
-        self.assertEqual(own, {*options} - from_keys)
+    @parameterized.parameters("verify", "generate")
+    def test_the_flags_of_a_command_that_takes_a_problem(self, command):
+        from_keys = {*PARSERS[command].get_default("keys")}
+        own = listed(section("validation", f"`{command}`"), "Flag")
+        self.assertEqual(own, flags_of(command) - from_keys)
         left_out = re.search(r"have no such flag:([^.]+)", section("validation", "`verify`"))[1]
-        every_key = keys("case") | keys("contraction") | fields(Numerics)
+        every_key = fields(Numerics).union(*map(keys, KINDS))
         self.assertEqual(from_keys, every_key - names(left_out) - own)
 
     def test_the_options_of_a_file(self):
@@ -100,7 +93,9 @@ class ManualTest(parameterized.TestCase):
 
     def test_stored_fields(self):
         record = results.record(config.load("quick")[0], "xla", results.Outcome("pass"), {})
-        self.assertEqual(listed(section("sweeps", "Results"), "Field"), {*record})
+        self.assertEqual(
+            listed(section("sweeps", "Results"), "Field"), {"format", "version", *record}
+        )
         tuning = {"format", "version", *fields(records.Record)}
         self.assertEqual(listed(section("tuning", "Records"), "Field"), tuning)
 

@@ -16,6 +16,8 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxconv
+from jaxconv.check.errors import InputError
+from jaxconv.check.problems import ContractionProblem, ConvProblem
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.sweep import benchmark, config, peers, runner, table
 from jaxconv.sweep.worker import Worker, WorkerDied
@@ -110,8 +112,8 @@ class ConfigTest(commands.TestCase):
     @parameterized.parameters(
         (["sweep", "quikc"], "bundled ones are .*quick"),
         (["sweep", "elsewhere/quick.toml"], "not a file"),
-        (["sweep"], "expected `sweep CONFIG`"),
-        (["sweep", "quick", "--bench"], "Unknown command line flag 'bench'"),
+        (["sweep"], "arguments are required: CONFIG"),
+        (["sweep", "quick", "--bench"], "no flag --bench, and the nearest is --benchmark"),
         (["sweep", "quick", "--resume"], "--resume needs --out"),
         (["sweep", "quick", "--rounds=3"], "add --benchmark"),
         (["sweep", "quick", "--benchmark", "--torch_python=/no/such/python"], "cannot run PyTorch"),
@@ -159,7 +161,7 @@ class ConfigTest(commands.TestCase):
             sum(case.flop_share for case in config.load("wan_full")), 100, delta=0.01
         )
 
-    @parameterized.parameters((CASE, config.ConvCase), (CONTRACTION, config.ContractionCase))
+    @parameterized.parameters((CASE, ConvProblem), (CONTRACTION, ContractionProblem))
     def test_mangled_configs_load_or_get_a_config_error(self, good, kind):
         rng, outcomes = np.random.default_rng(0), set()
         values = [
@@ -177,12 +179,12 @@ class ConfigTest(commands.TestCase):
             "[1, 'a']",
         ]
         for _ in range(400):
-            key = rng.choice([field.name for field in dataclasses.fields(kind)])
+            key = rng.choice(kind.config_keys())
             kept = [line for line in good.splitlines() if not line.startswith(key + " ")]
             text = "\n".join([*kept, f"{rng.choice(['', 'grid.'])}{key} = {rng.choice(values)}"])
             try:
                 outcomes.add(all(case.digest() for case in config.load(self.write(text))))
-            except config.ConfigError as error:
+            except InputError as error:
                 outcomes.add(False)
                 self.assertRegex(str(error), f"{key}|padded input|^.*: [ab] has shape")
         self.assertEqual(outcomes, {True, False})
@@ -213,7 +215,7 @@ class RunTest(commands.TestCase):
 
     def test_a_crash_is_blamed_on_the_implementation_that_caused_it(self):
         def call(function, *arguments):
-            if len(arguments) == 3 and "im2col" in arguments[1]:
+            if arguments[1:] == ("im2col",):
                 raise WorkerDied("killed")
             return function(*arguments)
 
@@ -280,11 +282,11 @@ class RunTest(commands.TestCase):
 
     @parameterized.parameters(
         ("notes", [], "pass --resume"),
-        ("notes", ["--resume"], "line 1 is not a sweep's record"),
-        ('{"format": "jaxconv-sweep", "version": 2}\n', ["--resume"], "version 2"),
-        ('{"format": "jaxconv-sweep", "version": 1}\n', ["--resume"], "line 1 is damaged"),
-        (STORED.replace("temporary_bytes", "bytes"), ["--resume"], "line 1 is damaged"),
-        (STORED.replace('"seconds": ', '"seconds": -'), ["--resume"], "line 1 is damaged"),
+        ("notes", ["--resume"], "line 1 is not JSON"),
+        ('{"format": "jaxconv-sweep", "version": 2}\n', ["--resume"], "version=2"),
+        ('{"format": "jaxconv-sweep", "version": 1}\n', ["--resume"], "line 1 lacks the key"),
+        (STORED.replace("temporary_bytes", "bytes"), ["--resume"], "line 1 has benchmark="),
+        (STORED.replace('"seconds": ', '"seconds": -'), ["--resume"], "line 1 has benchmark="),
     )
     def test_an_existing_file_is_never_overwritten(self, content, flags, message):
         self.out.write_text(content)

@@ -18,12 +18,13 @@ from absl.testing import absltest, parameterized
 from jax.experimental import io_callback
 
 import jaxconv
+from jaxconv.check.problems import NormProblem
 from jaxconv.dispatch import records, target
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.pallas import choice
 from jaxconv.pallas.tiling import TileConfig
-from jaxconv.sweep import config, tuner
-from jaxconv.sweep.norm_case import NormCase
+from jaxconv.sweep import config
+from jaxconv.sweep.tune import attempt as tuner
 from jaxconv.sweep.worker import Worker, WorkerDied, WorkerHung
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -44,7 +45,7 @@ PASSED = {"status": "pass", "seconds": 1.0, "peer_seconds": {"xla": 3.0, "lax": 
 
 class TuneTest(commands.TestCase):
     def tune(self, text, *flags):
-        self.enter_context(mock.patch("jaxconv.sweep.timing_flags.torch_python", lambda _: None))
+        self.enter_context(mock.patch("jaxconv.cli.parser.torch_python", lambda _: None))
         return self.run_cli("tune", self.write(text), f"--out={self.out}", "--interpret", *flags)
 
     def plant(self, fault):
@@ -54,7 +55,7 @@ class TuneTest(commands.TestCase):
             io_callback(lambda: None, None, ordered=True)  # The effect that a kernel declares.
             return [fault(IMPLEMENTATIONS["xla"].forward(operands, spec, at)[0], operands)]
 
-        self.enter_context(mock.patch.dict(tuner._trials, clear=True))
+        self.enter_context(mock.patch.dict(tuner._shared, clear=True))
         self.enter_context(
             mock.patch.dict(IMPLEMENTATIONS, pallas=dataclasses.replace(honest, forward=forward))
         )
@@ -97,10 +98,9 @@ class TuneTest(commands.TestCase):
             with self.out.open("a") as file:
                 file.write('{"format": "jaxconv-tuning", "vers')
             status, printed = self.tune(CASE, "--candidates=4")
-        found, faults = records.read(self.out)
+        found, faults = records.FORMAT.read(self.out)
         self.assertEqual([each.status for each in found], ["error", "timeout", "pass", "pass"])
-        self.assertEqual((status, len(faults)), (1, 1))
-        self.assertStartsWith(faults[0], "line 4 is not JSON (Unterminated string")
+        self.assertEqual((status, faults), (1, []))  # The line that was cut short is dropped.
         self.assertIn("2.00x lax", printed)
 
     @parameterized.parameters(
@@ -127,7 +127,7 @@ class TuneTest(commands.TestCase):
 
         with (
             mock.patch.object(tuner, "attempt", attempt),
-            mock.patch("jaxconv.sweep.tune_command.time", mock.Mock(monotonic=lambda: clock[0])),
+            mock.patch("jaxconv.sweep.tune.schedule.time", mock.Mock(monotonic=lambda: clock[0])),
         ):
             _, printed = self.tune(text, "--budget=10")
         self.assertEqual([each["name"] for each in self.records()], ["main", "main"])
@@ -161,7 +161,7 @@ class TuneTest(commands.TestCase):
         )
 
     @harness.exhaustive
-    def test_a_rehearsal_of_rung_four(self):
+    def test_a_rehearsal_of_the_run_on_a_gpu(self):
         command = [sys.executable, "-m", "benchmarks.hopper", self.folder, "--rehearse"]
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
         logs = "".join(path.read_text()[-2000:] for path in self.folder.glob("*.log"))
@@ -212,7 +212,7 @@ class DispatchTest(commands.TestCase):
         self.assertEqual(self.chosen(), "xla")
 
     def test_gradients_and_norms_follow_their_own_records(self):
-        norm = NormCase(name="norm", size=[9], channels=16)
+        norm = NormProblem(name="norm", size=[9], channels=16)
         problems = (records.problem_of(self.case.spec(), True), records.problem_of(norm.spec()))
         arguments = (self.case.gradient_function(None), self.case.shapes(), self.case.output_type())
         self.save({})
@@ -260,7 +260,7 @@ class DispatchTest(commands.TestCase):
     )
     def test_a_line_that_is_no_record_says_why(self, content, message):
         self.out.write_bytes(content)
-        found, (fault,) = records.read(self.out)
+        found, (fault,) = records.FORMAT.read(self.out)
         self.assertEmpty(found)
         self.assertIn(message, fault)
 
@@ -277,8 +277,9 @@ class DispatchTest(commands.TestCase):
             self.assertEqual(self.chosen(), "xla")
 
     def test_version_one_opens_whole(self):
-        (record,), faults = records.read(ROOT / "tests/fixtures/tuning_v1.jsonl")
-        self.assertEqual((json.loads(record.line()), faults), (STORED, []))
+        (record,), faults = records.FORMAT.read(ROOT / "tests/fixtures/tuning_v1.jsonl")
+        header = {"format": "jaxconv-tuning", "version": 1}
+        self.assertEqual((header | dataclasses.asdict(record), faults), (STORED, []))
 
 
 if __name__ == "__main__":

@@ -16,8 +16,8 @@ import safetensors.numpy
 from absl.testing import absltest, parameterized
 
 from jaxconv import Numerics
+from jaxconv.check import dumps
 from jaxconv.testing import error_bound, oracle
-from jaxconv.verify import dumps
 
 ROOT = pathlib.Path(__file__).parents[1]
 FILES = "--x x.npy --w w.npy --y y.npy"
@@ -28,16 +28,7 @@ class Unpickled:
         return pathlib.Path("unpickled").touch, ()
 
 
-class InFolder(commands.TestCase):
-    def setUp(self):
-        super().setUp()
-        self.enter_context(contextlib.chdir(self.folder))
-
-    def expect(self, status, pattern, command):
-        actual, printed = self.run_cli(*shlex.split(command))
-        self.assertRegex(printed, pattern)
-        self.assertEqual(actual, status, printed)
-
+class InFolder(commands.InFolder):
     def save(self, dtype="float32"):
         arrays = {"x": harness.normal((2, 9, 4), dtype), "w": harness.normal((3, 4, 5), dtype)}
         arrays["y"] = oracle.conv(**arrays)

@@ -1,10 +1,7 @@
 """Tuning records: what `jaxconv tune` found on a GPU, and what a call takes from them."""
 
-import codecs
 import dataclasses
 import functools
-import json
-import math
 import os
 import pathlib
 import warnings
@@ -12,11 +9,11 @@ from typing import Any
 
 import jax
 
+from jaxconv import store
 from jaxconv.pallas.tiling import TileConfig
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.norm import RmsNormSpec
 
-FORMAT, FORMAT_VERSION = "jaxconv-tuning", 1
 # Raise it whenever a kernel changes so that what was measured no longer holds.
 KERNEL_VERSION = 1
 STATUSES = ("pass", "fail", "error", "timeout")
@@ -30,7 +27,7 @@ class TuningWarning(UserWarning):
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """One candidate on one problem. The manual describes the fields."""
+    """The outcome of one candidate on one problem. docs/tuning.md describes the fields."""
 
     device: str
     jax: str
@@ -48,13 +45,12 @@ class Record:
     def is_current(self) -> bool:
         return (self.jax, self.kernel_version) == (jax.__version__, KERNEL_VERSION)
 
-    def line(self) -> str:
-        fields = {"format": FORMAT, "version": FORMAT_VERSION} | dataclasses.asdict(self)
-        return json.dumps(fields, allow_nan=False) + "\n"
-
 
 def problem_of(spec: ConvSpec | RmsNormSpec, backward: bool = False) -> str:
-    """What a record must share with a call. A history counts as padding, or backward as input."""
+    """Returns the description that a record must share with a call.
+
+    A history counts as padding in the forward pass, and as input in the backward one.
+    """
     if isinstance(spec, RmsNormSpec):
         words = [f"rms_norm {spec.rows}x{spec.norm.channels}", spec.x_dtype, spec.out_dtype]
         return " ".join([*words, spec.layout.value, *filter(None, [_activation(spec)])])
@@ -91,84 +87,42 @@ def user_folder() -> pathlib.Path:
     return pathlib.Path(cache, "jaxconv", "tuning")
 
 
-def _is_whole_number(value: Any) -> bool:
-    return isinstance(value, int | float) and value.is_integer()
+def _is_whole_number(value: object) -> bool:
+    return isinstance(value, int | float) and value.is_integer()  # Some programs save 8 as 8.0.
 
 
-def _is_seconds(value: Any) -> bool:
-    return type(value) in (int, float) and 0 < value < math.inf
-
-
-def _is_config(value: Any) -> bool:
-    has_keys = isinstance(value, dict) and value.keys() == TileConfig.__dataclass_fields__.keys()
-    return has_keys and all(map(_is_whole_number, value.values()))
-
-
-def _check_values(fields: dict[str, Any]) -> None:
-    def require(key: str, holds: bool, wanted: str) -> None:
-        if not holds:
-            raise ValueError(f"has {key}={fields[key]!r:.200}, not {wanted}")
-
-    for key in ("device", "jax", "name", "problem"):
-        require(key, isinstance(fields[key], str), "text")
-    require("kernel_version", _is_whole_number(fields["kernel_version"]), "an integer")
-    require("status", fields["status"] in STATUSES, f"one of {', '.join(STATUSES)}")
-    require("beats_xla", isinstance(fields["beats_xla"], bool), "true or false")
-    config, peers = fields["config"], fields["peer_seconds"]
-    keys = ", ".join(TileConfig.__dataclass_fields__)
-    require("config", config is None or _is_config(config), f"null or an object of {keys}")
-    if fields["status"] == "pass":
-        require("seconds", _is_seconds(fields["seconds"]), "a positive number")
-        are_times = isinstance(peers, dict) and all(map(_is_seconds, peers.values()))
-        require("peer_seconds", are_times and not peers.keys() <= {"xla"}, "each peer's seconds")
-
-
-def _parse(line: bytes) -> Record:
-    """For anything but a whole record, raises ValueError with what to say of the line."""
-    try:
-        fields = json.loads(line.decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise ValueError("is not UTF-8 text") from None
-    except (RecursionError, ValueError) as error:
-        reason = str(error)
-        if isinstance(error, json.JSONDecodeError):  # Its own text would say line 1.
-            reason = f"{error.msg}: column {error.colno}, {error.doc[error.pos :][:20]!r}"
-        raise ValueError(f"is not JSON ({reason})") from None
-    if not isinstance(fields, dict):
-        raise ValueError(f"is not a JSON object but {fields!r:.20}")
-    for key, wanted in (("format", FORMAT), ("version", FORMAT_VERSION)):
-        if (value := fields.pop(key, None)) != wanted:
-            raise ValueError(f"has {key}={value!r:.60}, not {wanted!r}")
-    if unknown := fields.keys() - Record.__dataclass_fields__:
+def _parse(fields: dict[str, Any]) -> Record:
+    if unknown := fields.keys() - Record.__dataclass_fields__ - {"format", "version"}:
         raise ValueError(f"has the unknown key {min(unknown)!r}")
-    for field in dataclasses.fields(Record):
-        is_required = field.default is field.default_factory is dataclasses.MISSING
-        if is_required and field.name not in fields:
-            raise ValueError(f"lacks the key {field.name!r}")
-    record = Record(**fields)
-    _check_values(vars(record))
-    if fields["config"] is None:
-        return record
-    # Some programs save 8 as 8.0.
-    config: Any = {k: int(v) if isinstance(v, float) else v for k, v in fields["config"].items()}
-    return dataclasses.replace(record, config=TileConfig(**config))
+    fields = {"message": None, "seconds": None, "peer_seconds": {}, "beats_xla": False} | fields
+    tile = dict.fromkeys(TileConfig.__dataclass_fields__, _is_whole_number)
+    for key in ("device", "jax", "name", "problem"):
+        store.require(fields, key, str, "text")
+    store.require(fields, "kernel_version", _is_whole_number, "an integer")
+    store.require(fields, "status", STATUSES, f"one of {', '.join(STATUSES)}")
+    store.require(fields, "beats_xla", bool, "true or false")
+    store.require(fields, "config", (None, tile), f"null or an object of {', '.join(tile)}")
+    if fields["status"] == "pass":
+        store.require(fields, "seconds", store.is_positive, "a positive number")
+        store.require(fields, "peer_seconds", _has_a_peer, "each peer's seconds")
+    if (config := fields["config"]) is not None:
+        if unknown := config.keys() - tile:
+            raise ValueError(f"has the unknown key {min(unknown)!r} in its config")
+        config = {key: int(each) if type(each) is float else each for key, each in config.items()}
+        fields["config"] = TileConfig(**config)
+    return Record(**{key: fields[key] for key in Record.__dataclass_fields__})
 
 
-def read(path: pathlib.Path) -> tuple[list[Record], list[str]]:
-    """The whole records in a file, and what is wrong with its other lines."""
-    records, faults = [], []
-    lines = path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
-    for number, line in enumerate(lines, start=1):
-        try:
-            records += [_parse(line)] if line.strip() else []
-        except ValueError as error:
-            faults.append(f"line {number} {error}")
-    return records, faults
+def _has_a_peer(value: Any) -> bool:
+    return store.matches(value, {str: store.is_positive}) and not value.keys() <= {"xla"}
+
+
+FORMAT = store.Format("jaxconv-tuning", 1, _parse)
 
 
 def _usable(path: pathlib.Path, device: str) -> list[Record]:
     try:
-        records, faults = read(path)
+        records, faults = FORMAT.read(path)
     except OSError as error:
         records, faults = [], [f"it cannot be read ({error})"]
     records = [record for record in records if record.device == device]
@@ -190,7 +144,7 @@ def _usable(path: pathlib.Path, device: str) -> list[Record]:
 
 @functools.cache
 def passed(device: str) -> dict[str, list[Record]]:
-    """By problem, fastest first. A user's record of a candidate replaces a shipped one."""
+    """Returns the passing records by problem, fastest first. A user's replace shipped ones."""
     if (given := os.environ.get(_FOLDER_VARIABLE)) and not os.path.isdir(given):
         warnings.warn(
             f"{_FOLDER_VARIABLE}={given!r} is not a folder, so none of your tuning records are "
@@ -212,5 +166,5 @@ def passed(device: str) -> dict[str, list[Record]]:
 
 
 def of_call(device: str, spec: ConvSpec | RmsNormSpec, backward: bool) -> list[Record]:
-    """The candidates that passed for this call on this device, fastest first."""
+    """Returns the candidates that passed for this call on this device, fastest first."""
     return passed(device).get(problem_of(spec, backward), [])

@@ -1,1 +1,1 @@
-"""The commands. A config becomes cases, which are checked, timed, tuned or written out."""
+"""Runs many problems: checks them, times them, tunes kernels for them, or writes them out."""

@@ -1,9 +1,8 @@
-"""Finding and reading a sweep's TOML config."""
+"""Finds, reads and writes configs: TOML files whose cases are problems."""
 
 import collections
-import contextlib
-import dataclasses
 import itertools
+import json
 import math
 import os
 import pathlib
@@ -11,94 +10,81 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jaxconv.check.errors import InputError, located
+from jaxconv.check.problems import KINDS, Keywords, Problem
+from jaxconv.importers import reader, text_files
 from jaxconv.spec import checks
-from jaxconv.sweep import problems, text_files
-from jaxconv.sweep.case import Case
-from jaxconv.sweep.causal_case import CausalCase
-from jaxconv.sweep.contraction_case import ContractionCase
-from jaxconv.sweep.conv_case import ConvCase
-from jaxconv.sweep.norm_case import NormCase
-from jaxconv.sweep.transposed_case import TransposedCase
 
 FORMAT_VERSION = 1
 MOST_CASES = 10_000
-KINDS: dict[str, type[Case]] = {
-    "case": ConvCase,
-    "conv_transpose": TransposedCase,
-    "causal_conv": CausalCase,
-    "rms_norm": NormCase,
-    "contraction": ContractionCase,
-}
 _TOML_START = re.compile(rf"^[ \t]*(\[+ *|)({'|'.join(KINDS)}|defaults)s? *[]=]", re.M)
 type Grid = dict[str, list[Any]]
 
 
-class ConfigError(Exception):
-    """The sweep cannot start. The message is for the user."""
-
-
 def bundled(suffix: str = ".toml") -> dict[str, pathlib.Path]:
-    """Configs are inside an installed package, and beside it in a checkout."""
-    package = pathlib.Path(__file__).parents[1]
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.name.removesuffix(suffix): path for path in sorted(folder.glob(f"*{suffix}"))}
+    """Returns the package's configs, or its files with another suffix, by name."""
+    paths = pathlib.Path(__file__).parents[1].glob(f"configs/*{suffix}")
+    return {path.name.removesuffix(suffix): path for path in sorted(paths)}
 
 
 def find(name: str, suffix: str = ".toml") -> pathlib.Path:
+    """Returns the file that has this path, or else the bundled one that has this name."""
     path, configs = pathlib.Path(name), bundled(suffix)
     if os.path.exists(name) and not path.is_dir():
         return path
     # A missing file in some other folder is a mistake, not a request for a bundled one.
     if path.parent.name in ("", "configs") and path.name.removesuffix(suffix) in configs:
         return configs[path.name.removesuffix(suffix)]
-    raise ConfigError(
+    raise InputError(
         f"{name!r} is not a file or a bundled {suffix} file; the bundled ones are "
         f"{', '.join(configs)}."
     )
 
 
 def load(
-    name: str, on_unsupported: problems.OnUnsupported = None, defaults: Sequence[str] = ()
-) -> list[Case]:
-    """Every case of a config, given by path or bundled name, with grids expanded and checked.
+    name: str, on_unsupported: reader.OnUnsupported = None, defaults: Sequence[str] = ()
+) -> list[Problem]:
+    """Returns every case of a config, given by path or bundled name, with its grids expanded.
 
     It may instead be another tool's problems, or a file of them. `defaults` are lines of TOML that
     replace keys of its `[defaults]`.
     """
-    if not os.path.exists(name) and not name.endswith(".toml") and problems.recognises(name):
+    if not os.path.exists(name) and not name.endswith(".toml") and reader.recognises(name):
         with located(name if len(name) < 60 else f"{name[:57]}..."):
             return _cases({"case": [{"problem": name}]}, pathlib.Path(), on_unsupported, defaults)
     path = find(name)
     with located(str(path)):
         text = text_files.read(path)
-        is_toml = (
-            path.suffix == ".toml" or _TOML_START.search(text) or not problems.recognises(text)
-        )
+        is_toml = path.suffix == ".toml" or _TOML_START.search(text) or not reader.recognises(text)
         document = text_files.parse_toml(text) if is_toml else {"case": [{"problem": text}]}
         return _cases(document, path.parent, on_unsupported, defaults)
 
 
-@contextlib.contextmanager
-def located(where: str) -> Iterator[None]:
-    try:
-        yield
-    except (
-        ConfigError,
-        NotImplementedError,
-        OSError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as error:
-        raise ConfigError(f"{where}: {error}") from None
+def as_toml(problem: Problem) -> str:
+    """Returns a config that holds just this problem."""
+    heading = next(name for name, kind in KINDS.items() if type(problem) is kind)
+    lines = (f"{key} = {_toml(value)}" for key, value in stated_keys(problem).items())
+    return "\n".join([f"version = {FORMAT_VERSION}", "", f"[[{heading}]]", *lines, ""])
+
+
+def stated_keys(problem: Problem) -> Keywords:
+    """Returns the keys of its definition that a config can hold, as TOML has no null."""
+    keys = problem.definition().items()
+    return {key: value for key, value in keys if value is not None and key in problem.config_keys()}
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, dict):  # Anything else is written as in JSON.
+        return "{" + ", ".join(f"{key} = {_toml(each)}" for key, each in value.items()) + "}"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _cases(
-    document: dict[str, Any],
+    document: Keywords,
     folder: pathlib.Path,
-    on_unsupported: problems.OnUnsupported,
+    on_unsupported: reader.OnUnsupported,
     default_lines: Sequence[str],
-) -> list[Case]:
+) -> list[Problem]:
     checks.known_keys(document, ("version", "defaults", *KINDS))
     version = document.get("version", FORMAT_VERSION)
     if not checks.is_integer(version) or version != FORMAT_VERSION:
@@ -114,7 +100,7 @@ def _cases(
     tables["case"] = [
         each for table in tables["case"] for each in _imported(table, folder, on_unsupported)
     ]
-    keys = _keys(*(kind for heading, kind in KINDS.items() if tables[heading]))
+    keys = [key for name, kind in KINDS.items() if tables[name] for key in kind.config_keys()]
     with located("[defaults]"):
         defaults = _alternatives(document.get("defaults", {}), keys)
     for line in default_lines:
@@ -142,9 +128,9 @@ def _cases(
 
 
 def _imported(
-    table: Any, folder: pathlib.Path, on_unsupported: problems.OnUnsupported
-) -> list[Any]:
-    """A table for each problem that its `problem` key gives. Its other keys override theirs."""
+    table: object, folder: pathlib.Path, on_unsupported: reader.OnUnsupported
+) -> list[object]:
+    """Returns a table for each problem in its `problem` key. Its own keys override theirs."""
     if not isinstance(table, dict) or "problem" not in table:
         return [table]
     own = {key: value for key, value in table.items() if key not in ("problem", "name")}
@@ -153,38 +139,25 @@ def _imported(
         {key: value for key, value in fields.items() if key not in varied}
         | own
         | {"name": f"{table.get('name', '')} {fields['name']}".strip()}
-        for fields in problems.tables(table["problem"], folder, MOST_CASES, on_unsupported)
+        for fields in reader.tables(table["problem"], folder, MOST_CASES, on_unsupported)
     ]
 
 
-def _keys(*kinds: type[Case]) -> list[str]:
-    fields = ((kind, field.name) for kind in kinds for field in dataclasses.fields(kind))
-    return [name for kind, name in fields if name not in kind.UNUSED_KEYS]
-
-
-def required_keys(kind: type[Case]) -> list[str]:
-    return [
-        field.name
-        for field in dataclasses.fields(kind)
-        if field.default is field.default_factory is dataclasses.MISSING
-    ]
-
-
-def _grid(kind: type[Case], table: Any, name: str, defaults: Grid) -> Grid:
-    """A default that only other kinds of case have is left for them."""
+def _grid(kind: type[Problem], table: object, name: str, defaults: Grid) -> Grid:
+    """Returns a case's alternatives for each key, with those defaults that its kind has."""
     name = table.get("name", name) if isinstance(table, dict) else name
     with located(f"case {name!r}"):
         if not isinstance(name, str):
             raise TypeError("name must be a string; put it in quotes.")
-        grid = {key: values for key, values in defaults.items() if key in _keys(kind)}
-        grid |= _alternatives(table, _keys(kind)) | {"name": [name]}
-        if missing := [key for key in required_keys(kind) if key not in grid]:
+        grid = {key: values for key, values in defaults.items() if key in kind.config_keys()}
+        grid |= _alternatives(table, kind.config_keys()) | {"name": [name]}
+        if missing := [key for key in kind.required_keys() if key not in grid]:
             raise ValueError(f"{', '.join(missing)} must be given, here or in [defaults].")
     return grid
 
 
-def _alternatives(table: Any, keys: list[str]) -> Grid:
-    """Each key's list of values: one for a plain key, and several for a key under `grid`."""
+def _alternatives(table: object, keys: list[str]) -> Grid:
+    """Returns each key's values: one for a plain key, and several for a key under `grid`."""
     if not isinstance(table, dict) or not isinstance(grid := table.get("grid", {}), dict):
         raise TypeError("expected a table of keys, with lists of values in its `grid` table.")
     checks.known_keys(table, [*keys, "grid"])
@@ -197,7 +170,7 @@ def _alternatives(table: Any, keys: list[str]) -> Grid:
     return {key: [value] for key, value in table.items() if key != "grid"} | grid
 
 
-def _expand(kind: type[Case], grid: Grid) -> Iterator[Case]:
+def _expand(kind: type[Problem], grid: Grid) -> Iterator[Problem]:
     for values in itertools.product(*grid.values()):
         fields = dict(zip(grid, values, strict=True))
         varied = [f"{key}={_label(value)}" for key, value in fields.items() if len(grid[key]) > 1]
@@ -207,7 +180,7 @@ def _expand(kind: type[Case], grid: Grid) -> Iterator[Case]:
         yield case
 
 
-def _label(value: Any) -> str:
+def _label(value: object) -> str:
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{_label(each)}" for key, each in value.items()) + "}"
     if isinstance(value, list):

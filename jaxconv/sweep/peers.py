@@ -1,4 +1,4 @@
-"""What a benchmark compares with in JAX."""
+"""The peers in JAX that a benchmark times beside jaxconv."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,18 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxconv.check.problems import Arrays, ContractionProblem, Problem
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.layout import Layout
 from jaxconv.spec.norm import RmsNormSpec
-from jaxconv.sweep.case import Arrays, Case
-from jaxconv.sweep.contraction_case import ContractionCase
 from jaxconv.xla import padding
 
 
-def is_plain_layer(case: Case) -> bool:
-    """Whether `lax` and PyTorch can run it."""
-    return not isinstance(case, ContractionCase) and not case.spec().numerics.has_one_sum
+def is_plain_layer(problem: Problem) -> bool:
+    """Returns whether `lax` and PyTorch can run it."""
+    return not isinstance(problem, ContractionProblem) and not problem.spec().numerics.has_one_sum
 
 
 def operand_dtype(spec: ConvSpec | RmsNormSpec) -> str:
@@ -27,25 +26,25 @@ def operand_dtype(spec: ConvSpec | RmsNormSpec) -> str:
     return formats.promote(*operands)
 
 
-def in_jax(case: Case) -> dict[str, Callable[[Arrays], jax.Array]]:
-    """The portable modes are timed beside the fast one, and samples beside the whole output."""
-    spec = case.spec()
-    if is_plain_layer(case):
+def in_jax(problem: Problem) -> dict[str, Callable[[Arrays], jax.Array]]:
+    """Returns the peers by name. A portable mode's is the fast mode, and `every`'s the whole."""
+    spec = problem.spec()
+    if is_plain_layer(problem):
         return {"lax": plain_lax(spec)}
     if spec.numerics.is_portable:
         wide = formats.widened(spec.numerics.accumulator)
         fast = dataclasses.replace(spec.numerics, accumulate="fast", accumulator=wide)
-        return {"fast": case.function("xla", numerics=fast)}
-    if not isinstance(case, ContractionCase):
+        return {"fast": problem.function("xla", numerics=fast)}
+    if not isinstance(problem, ContractionProblem):
         return {}
-    if case.every is not None:
-        return {"whole": case.function("xla", every=None)}
-    return {} if spec.sum.rules or spec.packed_int8 else {"einsum": plain_einsum(case)}
+    if problem.every is not None:
+        return {"whole": problem.function("xla", every=None)}
+    return {} if spec.sum.rules or spec.packed_int8 else {"einsum": plain_einsum(problem)}
 
 
-def plain_einsum(case: ContractionCase) -> Callable[[Arrays], jax.Array]:
-    """The contraction as people write it, with the same accumulator and no TF32."""
-    numerics, options = case.spec().numerics, case.options
+def plain_einsum(problem: ContractionProblem) -> Callable[[Arrays], jax.Array]:
+    """Returns the contraction as people write it, with the same accumulator and no TF32."""
+    numerics, options = problem.spec().numerics, problem.options
 
     def function(arrays: Arrays) -> jax.Array:
         a, b = (
@@ -54,7 +53,11 @@ def plain_einsum(case: ContractionCase) -> Callable[[Arrays], jax.Array]:
         if a.dtype != b.dtype:  # JAX does not promote fp8.
             a, b = a.astype("bfloat16"), b.astype("bfloat16")
         y = options["alpha"] * jnp.einsum(
-            case.subscripts, a, b, precision="highest", preferred_element_type=numerics.accumulator
+            problem.subscripts,
+            a,
+            b,
+            precision="highest",
+            preferred_element_type=numerics.accumulator,
         )
         if options["beta"] != 0:
             y = y + options["beta"] * arrays["c"].astype(y.dtype)
@@ -92,7 +95,9 @@ def _plain_conv(x: jax.Array, w: jax.Array, spec: ConvSpec) -> jax.Array:
     )
 
 
-def _plain_step_six(y: jax.Array, arrays: Arrays, spec: ConvSpec | RmsNormSpec) -> jax.Array:
+def _plain_norm_and_activation(
+    y: jax.Array, arrays: Arrays, spec: ConvSpec | RmsNormSpec
+) -> jax.Array:
     if norm := spec.norm:
         y, axes = y.astype(spec.epilogue_dtype), (spec.channel_axis,)
         mean = jnp.mean(y * y, axes, keepdims=True)
@@ -108,7 +113,7 @@ def _plain_step_six(y: jax.Array, arrays: Arrays, spec: ConvSpec | RmsNormSpec) 
 
 
 def plain_lax(spec: ConvSpec | RmsNormSpec) -> Callable[[Arrays], jax.Array]:
-    """The layer as people write it: one convolution in the operands' type, then the epilogue."""
+    """Returns the layer as people write it: a convolution in the operands' type, and so on."""
 
     def layer(arrays: Arrays) -> jax.Array:
         y = arrays["x"]
@@ -119,6 +124,6 @@ def plain_lax(spec: ConvSpec | RmsNormSpec) -> Callable[[Arrays], jax.Array]:
             y = y + lax.broadcast_in_dim(arrays["bias"], y.shape, (spec.channel_axis,))
         if "residual" in arrays:
             y = y + arrays["residual"]
-        return _plain_step_six(y, arrays, spec)
+        return _plain_norm_and_activation(y, arrays, spec)
 
     return layer

@@ -1,33 +1,30 @@
-"""A sweep's results, and their JSON Lines file: one record for each case and implementation."""
+"""A sweep's results: one record for each case and implementation."""
 
 import dataclasses
-import json
 import math
-import os
-import pathlib
 from typing import Any
 
-from jaxconv.sweep import user_function
-from jaxconv.sweep.case import Case
-from jaxconv.sweep.config import ConfigError
-from jaxconv.testing.report import ValidationReport
+from jaxconv import store
+from jaxconv.check import user_function
+from jaxconv.check.problems import Problem
+from jaxconv.check.report import ValidationReport
 
-FORMAT = "jaxconv-sweep"
-FORMAT_VERSION = 1
 STATUSES = ("pass", "fail", "error", "unsupported")
+PASSES = {"forward": "fwd", "forward_backward": "fwd+bwd"}  # With their names in a table.
 type Record = dict[str, Any]
+type Environment = dict[str, Any]
 
 
 @dataclasses.dataclass
 class Outcome:
-    """What happened to one implementation on one case."""
+    """What happened to one implementation on one case. docs/sweeps.md describes the fields."""
 
     status: str
     message: str | None = None
     interpreted: bool = False
     checks_run: int = 0
-    errors: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    benchmark: dict[str, Any] | None = None
+    errors: list[Record] = dataclasses.field(default_factory=list)
+    benchmark: Record | None = None
     case_seconds: float | None = None
     digests: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     diagnosis: str | None = None
@@ -41,117 +38,57 @@ class Outcome:
             self.status, self.message = "fail", str(report.errors[0])
 
 
-def record(
-    case: Case, implementation: str, outcome: Outcome, environment: dict[str, Any]
-) -> Record:
+def record(problem: Problem, name: str, outcome: Outcome, environment: Environment) -> Record:
     return {
-        "format": FORMAT,
-        "version": FORMAT_VERSION,
-        "name": case.name,
-        "implementation": implementation,
+        "name": problem.name,
+        "implementation": name,
         **dataclasses.asdict(outcome),
-        "digest": case.digest(),
-        "case": case.definition(),
+        "digest": problem.digest(),
+        "case": problem.definition(),
         "environment": environment,
     }
 
 
-class ResultsFile:
-    """Only ever grows, apart from dropping a last line that an interruption cut short."""
-
-    def __init__(self, path: pathlib.Path, *, resume: bool) -> None:
-        self.path = path
-        self.earlier: list[Record] = []
-        try:
-            content = path.read_bytes() if path.exists() else b""
-            if content and not resume:
-                raise ConfigError(
-                    f"--out={path} already has content; pass --resume to continue it, or name "
-                    "another file."
-                )
-            whole = self._read(content)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("ab") as file:
-                file.truncate(whole)
-                if whole and not content[:whole].endswith(b"\n"):
-                    file.write(b"\n")
-        except OSError as error:
-            raise ConfigError(f"--out={path} cannot be used: {error}") from None
-
-    def _read(self, content: bytes) -> int:
-        """Fills `earlier`, and returns the length of the whole records."""
-        opening = json.dumps({"format": FORMAT})[:-1].encode()
-        lines = content.splitlines(keepends=True)
-        for number, line in enumerate(lines, start=1):
-            if not line.removeprefix(b"\xef\xbb\xbf").strip():
-                continue
-            try:
-                entry = json.loads(line)
-            except ValueError:
-                unfinished = number == len(lines) and not line.endswith(b"\n")
-                if unfinished and line[: len(opening)] == opening[: len(line)]:
-                    return len(content) - len(line)
-                entry = None
-            self.earlier.append(_checked(entry, f"{self.path}, line {number}"))
-        return len(content)
-
-    def append(self, entry: Record) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(entry, allow_nan=False) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+def _is_benchmark(value: Any) -> bool:
+    figures = {
+        "seconds": store.is_positive,
+        "flops_per_second": store.is_positive,
+        "temporary_bytes": (None, 0, store.is_positive),
+        "speedup": {str: store.is_positive},
+        "peer_errors": {str: str},
+    }
+    return store.matches(value, {str: figures}) and value.keys() <= PASSES.keys()
 
 
-def _checked(entry: Any, where: str) -> Record:
-    if not isinstance(entry, dict) or entry.get("format") != FORMAT:
-        raise ConfigError(f"{where} is not a sweep's record; remove it, or name another file.")
-    if entry.get("version") != FORMAT_VERSION:
-        raise ConfigError(
-            f"{where} has version {entry.get('version')!r}, but this jaxconv reads version "
-            f"{FORMAT_VERSION}; upgrade jaxconv, or name another file."
-        )
-    entry = {"digests": {}, "diagnosis": None} | entry  # The first of this version had neither.
-    if not _is_whole(entry):
-        raise ConfigError(f"{where} is damaged; remove that line, and its case will run again.")
-    return entry
+def _parse(fields: Record) -> Record:
+    """Checks all that resuming and printing will read."""
+    fields = {"digests": {}, "diagnosis": None} | fields  # The first records had neither.
+    for key in ("name", "implementation", "digest"):
+        store.require(fields, key, str, "text")
+    for key in ("message", "diagnosis"):
+        store.require(fields, key, (str, None), "text or null")
+    store.require(fields, "status", STATUSES, f"one of {', '.join(STATUSES)}")
+    store.require(fields, "interpreted", bool, "true or false")
+    store.require(fields, "digests", {str: {str: str}}, "digests by pattern and array")
+    store.require(fields, "benchmark", (None, _is_benchmark), "null or each pass's figures")
+    case = {"dtype": str, "flop_share": (None, store.is_positive)}
+    store.require(fields, "case", case, "a case's keys")
+    store.require(fields, "environment", {"versions": dict}, "a device and versions")
+    return fields
 
 
-def _is_whole(entry: Record) -> bool:
-    """Whether a record has all that resuming and printing will read."""
-    try:
-        outcome = Outcome(
-            **{field.name: entry[field.name] for field in dataclasses.fields(Outcome)}
-        )
-        texts = [entry["name"], entry["implementation"], entry["digest"], entry["case"]["dtype"]]
-        rates = [
-            rate
-            for each in (outcome.benchmark or {}).values()
-            for rate in (each["seconds"], each["flops_per_second"], *each["speedup"].values())
-        ]
-        texts += [digest for each in outcome.digests.values() for digest in each.values()]
-        for each in (outcome.benchmark or {}).values():
-            rates.append(1 + (each["temporary_bytes"] or 0))
-            texts += each["peer_errors"].values()
-        rates.append(entry["case"]["flop_share"] or 1)
-        return (
-            outcome.status in STATUSES
-            and isinstance(entry["environment"]["versions"], dict)
-            and all(isinstance(text, str) for text in texts)
-            and all(0 < rate < math.inf for rate in rates)
-        )
-    except (AttributeError, KeyError, TypeError):
-        return False
+FORMAT = store.Format("jaxconv-sweep", 1, _parse)
 
 
 def reusable(
-    records: list[Record], environment: dict[str, Any], benchmark: bool, needs_digests: bool
+    records: list[Record], environment: Environment, benchmark: bool, needs_digests: bool
 ) -> dict[tuple[str, str], Record]:
-    """The records that `--resume` keeps, by case digest and implementation.
+    """Returns the records that `--resume` keeps, by case digest and implementation.
 
     Errors are retried, and so is a user's function, which may have changed.
     """
 
-    def setting(environment: dict[str, Any]) -> Any:
+    def setting(environment: Environment) -> object:
         versions = dict(environment["versions"])
         if not benchmark:
             versions.pop("torch", None)

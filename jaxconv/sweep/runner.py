@@ -1,58 +1,53 @@
-"""Running one case: the part of a sweep that uses a device."""
+"""The part of a sweep that uses a device. A `Worker` calls these functions in its process."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import importlib.metadata
 import os
 import pathlib
 import platform
-import time
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
-import numpy as np
 
 import jaxconv
-from jaxconv.sweep import benchmark, user_function
-from jaxconv.sweep.case import Case
-from jaxconv.sweep.contraction_trial import ContractionTrial
-from jaxconv.sweep.conv_case import ConvCase
-from jaxconv.sweep.conv_trial import ConvTrial
-from jaxconv.sweep.norm_case import NormCase
-from jaxconv.sweep.norm_trial import NormTrial
-from jaxconv.sweep.results import Outcome
+from jaxconv.check import user_function
+from jaxconv.check.problems import ConvProblem, NormProblem, Problem
+from jaxconv.check.report import ValidationReport
+from jaxconv.sweep import benchmark
+from jaxconv.sweep.checks import Checks
+from jaxconv.sweep.results import Environment, Outcome
 from jaxconv.sweep.torch_process import Torch
-from jaxconv.sweep.trial import Trial
-from jaxconv.testing import ValidationReport, interpret_pallas
+from jaxconv.testing import interpret_pallas
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
-    """`rounds` is 0 unless the sweep is a benchmark."""
+class Timing:
+    """How to time: the turns that each contender gets, and a Python that has PyTorch."""
 
-    rounds: int = 0
-    torch_python: str | None = None
+    rounds: int
+    torch_python: str | None
+
+    def torch(self) -> Torch | None:
+        if self.torch_python is None:
+            return None
+        if not _start_torch(self.torch_python).is_alive:
+            _start_torch.cache_clear()
+        return _start_torch(self.torch_python)
 
 
 _start_torch = functools.cache(Torch)
 
 
-def torch_of(settings: Settings) -> Torch | None:
-    if settings.torch_python is None:
-        return None
-    if not _start_torch(settings.torch_python).alive:
-        _start_torch.cache_clear()
-    return _start_torch(settings.torch_python)
-
-
-def environment(settings: Settings) -> dict[str, Any]:
+def environment(timing: Timing | None) -> Environment:
+    """Returns the device and the library versions, as a result records them."""
     device = jax.local_devices()[0]
     versions = {"jaxconv": jaxconv.__version__, "python": platform.python_version()}
     for package in ("jax", "jaxlib", "numpy"):
         versions[package] = importlib.metadata.version(package)
-    if torch := torch_of(settings):
+    if timing and (torch := timing.torch()):
         versions["torch"] = torch.version
     kind = _processor() if device.platform == "cpu" else device.device_kind
     return {
@@ -69,91 +64,121 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def trial_of(case: Case, pattern: str, **options: Any) -> Trial:
-    if isinstance(case, NormCase):
-        return NormTrial(case, pattern, **options)
-    return (ConvTrial if isinstance(case, ConvCase) else ContractionTrial)(case, pattern, **options)
+class _Shared:
+    """What the implementations of one problem share, from one call of the worker to the next."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.checks = functools.cache(functools.partial(Checks, problem))
+        self.is_in_jax = functools.cache(self._is_in_jax)
+
+    def _is_in_jax(self, name: str) -> bool:
+        """Returns whether it gives JAX arrays. A user's function is called once to find out."""
+        if not user_function.is_named(name):
+            return True
+        return isinstance(self.problem.function(name)(self.problem.make_arrays("ones")), jax.Array)
 
 
-def oracle_digests(case: Case) -> dict[str, dict[str, str]]:
-    return {pattern: trial_of(case, pattern).expected_digests() for pattern in case.patterns}
+_current: list[_Shared] = []
 
 
-def run_case(case: Case, implementations: Sequence[str], settings: Settings) -> dict[str, Outcome]:
-    """Never raises for a case's own faults: they become outcomes."""
-    start = time.perf_counter()
-    with jax.enable_x64(case.needs_x64):
-        outcomes = {name: _outcome_before_running(case, name) for name in implementations}
-        for pattern in case.patterns:
-            _check_pattern(case, pattern, outcomes)
-        timed = [
-            name
-            for name, each in outcomes.items()
-            if each.status == "pass" and not each.interpreted
-        ]
-        if settings.rounds and timed:
-            with _recording_errors([outcomes[name] for name in timed]):
-                figures = benchmark.measure(case, timed, settings.rounds, torch_of(settings))
-                for name in timed:
-                    outcomes[name].benchmark = figures[name]
-    jax.clear_caches()  # Thousands of compiled cases would otherwise fill the memory.
-    for outcome in outcomes.values():
-        outcome.case_seconds = round(time.perf_counter() - start, 3)
-    return outcomes
+def _shared(problem: Problem) -> _Shared:
+    if not _current or _current[0].problem != problem:
+        forget()
+        _current.append(_Shared(problem))
+    return _current[0]
 
 
-def _outcome_before_running(case: Case, name: str) -> Outcome:
-    outcome = Outcome("pass")
-    with _recording_errors([outcome]):
+def forget() -> None:
+    """Frees the last problem's arrays and programs, of which thousands would fill the memory."""
+    if _current:
+        _current.clear()
+        jax.clear_caches()
+
+
+def prepare(problem: Problem, name: str) -> None:
+    """Does the work that should not count against an implementation's timeout."""
+    # An error here comes again in `check`, which records it.
+    with contextlib.suppress(Exception), jax.enable_x64(problem.needs_x64):
+        if user_function.is_named(name):
+            user_function.load(name)
+        for checks in map(_shared(problem).checks, problem.patterns):
+            if "forward" in problem.checks:
+                _ = checks.judge.expected, checks.judge.bound(is_builtin=True)
+            if "gradients" in problem.checks:
+                _ = checks.gradients
+
+
+def check(problem: Problem, name: str) -> Outcome:
+    """Checks one implementation on each pattern. What it raises becomes the outcome."""
+    shared, outcome = _shared(problem), Outcome("pass")
+    with _recording_errors([outcome]), jax.enable_x64(shared.problem.needs_x64):
         try:
-            reason = case.why_unsupported(name)
-            if not reason and user_function.is_named(name):
-                case.is_in_jax(name)  # The first call, in which it may refuse.
-                unchecked = case.unchecked(name).items()
-                outcome.message = (
-                    "; ".join(f"no {check} check: {why}" for check, why in unchecked) or None
-                )
+            is_users = user_function.is_named(name)
+            skipped = _skipped(shared, name) if is_users else {}
+            outcome.interpreted = not is_users and _must_interpret(problem, name)
         except NotImplementedError as error:
-            reason = str(error) or "it raised NotImplementedError"
-        if reason and name == "pallas" and isinstance(case, ConvCase | NormCase):
-            with interpret_pallas():
-                reason = case.why_unsupported(name)
-            outcome.interpreted = reason is None and case.interpret
-            if reason is None and not case.interpret:
-                reason = "it needs a Hopper GPU, or interpret = true in the config"
-        if reason:
-            outcome.status, outcome.message = "unsupported", reason
+            return Outcome("unsupported", str(error) or "it raised NotImplementedError")
+        outcome.message = "; ".join(f"no {k} check: {why}" for k, why in skipped.items()) or None
+        for pattern in problem.patterns:
+            report = ValidationReport()
+            with interpret_pallas() if outcome.interpreted else contextlib.nullcontext():
+                run = shared.checks(pattern).run(name, report, skipped)
+            outcome.add(report)
+            outcome.digests[pattern] = run.digests
+            if run.verdict and not outcome.diagnosis:
+                outcome.diagnosis = " ".join(run.verdict.findings()) or None
     return outcome
 
 
-def _check_pattern(case: Case, pattern: str, outcomes: dict[str, Outcome]) -> None:
-    running = {name: each for name, each in outcomes.items() if each.status in ("pass", "fail")}
-    if not running:
-        return
-    with _recording_errors(list(running.values())):
-        trial = trial_of(case, pattern)
-        for name, outcome in running.items():
-            report = ValidationReport()
-            simulator = interpret_pallas() if outcome.interpreted else contextlib.nullcontext()
-            with _recording_errors([outcome]), simulator:
-                y = trial.run(name, report)
-                outcome.add(report)
-                if user_function.is_named(name) and "forward" in case.checks:
-                    _explain(trial, y, outcome)
-            outcome.digests[pattern] = trial.digests
+def _must_interpret(problem: Problem, name: str) -> bool:
+    """Returns whether only the interpreter can run it. Raises NotImplementedError if none may."""
+    if (reason := problem.why_unsupported(name)) is None:
+        return False
+    with interpret_pallas():
+        reason = problem.why_unsupported(name)
+    if reason or not (isinstance(problem, ConvProblem | NormProblem) and problem.interpret):
+        raise NotImplementedError(
+            reason or "it needs a Hopper GPU, or interpret = true in the config"
+        )
+    return True
 
 
-def _explain(trial: Trial, y: np.ndarray, outcome: Outcome) -> None:
-    """Adds the first diagnosis. One that finds a cause fails a result that is within its bound."""
-    if outcome.diagnosis is None and (verdict := trial.verdict(y)):
-        outcome.diagnosis = " ".join(verdict.findings()) or None
-        if verdict.causes and outcome.status == "pass":
-            outcome.status = "fail"
-            outcome.message = f"{trial.pattern} forward: within the bound, but a fault fits better"
+def _skipped(shared: _Shared, name: str) -> dict[str, str]:
+    """Returns why a user's function cannot get some checks. Raises NotImplementedError for all."""
+    problem = shared.problem
+    if isinstance(problem, ConvProblem) and problem.packed:
+        raise NotImplementedError("only jaxconv reads packed weights")
+    if missing := user_function.not_taken(name, problem.essential_keywords()):
+        raise NotImplementedError(f"it takes no {' or '.join(missing)}")
+    reasons = dict.fromkeys(("im2col", "prenorm", "whole"), "that check is of jaxconv's own")
+    if not shared.is_in_jax(name):
+        reasons["gradients"] = "it is not a JAX function"
+    keyword = "out_dtype" if isinstance(problem, NormProblem) else "numerics"
+    if user_function.not_taken(name, [keyword]):
+        reasons["fused"] = f"it takes no {keyword}"
+    skipped = {check: reasons[check] for check in problem.checks if check in reasons}
+    if len(skipped) == len(problem.checks):
+        raise NotImplementedError(skipped[problem.checks[0]])
+    return skipped
+
+
+def time_together(
+    problem: Problem, outcomes: dict[str, Outcome], timing: Timing
+) -> dict[str, Outcome]:
+    """Returns these implementations' outcomes with their figures added."""
+    shared, outcomes = _shared(problem), copy.deepcopy(outcomes)
+    shared.checks.cache_clear()
+    with _recording_errors(list(outcomes.values())), jax.enable_x64(problem.needs_x64):
+        is_in_jax = {name: shared.is_in_jax(name) for name in outcomes}
+        figures = benchmark.measure(shared.problem, is_in_jax, timing.rounds, timing.torch())
+        for name, outcome in outcomes.items():
+            outcome.benchmark = figures[name]
+    return outcomes
 
 
 @contextlib.contextmanager
-def _recording_errors(outcomes: list[Outcome]) -> Iterator[None]:
+def _recording_errors(outcomes: Sequence[Outcome]) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -3,9 +3,7 @@
 import collections
 from collections.abc import Sequence
 
-from jaxconv.sweep.results import STATUSES, Record
-
-_PASSES = {"forward": "fwd", "forward_backward": "fwd+bwd"}
+from jaxconv.sweep.results import PASSES, STATUSES, Record
 
 
 def status(record: Record) -> str:
@@ -24,6 +22,7 @@ def render(records: Sequence[Record]) -> str:
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
+    """Returns rows aligned in columns, or nothing if there is only a header."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return "\n".join(lines) if len(rows) > 1 else ""
@@ -40,14 +39,14 @@ def _statuses(records: Sequence[Record]) -> str:
 
 def _figures(records: Sequence[Record]) -> list[tuple[Record, str, Record]]:
     return [
-        (record, _PASSES[name], figures)
+        (record, PASSES[name], figures)
         for record in records
         for name, figures in (record["benchmark"] or {}).items()
     ]
 
 
 def speedups(records: Sequence[Record]) -> dict[str, dict[str, float]]:
-    """For each timing, its ratio to each peer."""
+    """Returns each timing's ratio to each peer."""
     return {
         f"{record['name']}, {record['implementation']}, {name}": each["speedup"]
         for record, name, each in _figures(records)
@@ -78,7 +77,7 @@ def _timings(records: Sequence[Record]) -> str:
 
 
 def _weighted(records: Sequence[Record]) -> str:
-    """The speed-up of a model that spends each `flop_share` of its FLOPs in that case."""
+    """Returns the speed-up of a model that spends each `flop_share` of its FLOPs in that case."""
     groups = collections.defaultdict(list)
     for record, name, each in _figures(records):
         if share := record["case"]["flop_share"]:

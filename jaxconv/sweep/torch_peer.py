@@ -12,11 +12,14 @@ from typing import Any
 
 import torch
 
+Layer = dict[str, Any]  # This file may run in a Python that has no `type` statement.
 F = torch.nn.functional
 SAMPLE_SECONDS = 0.05
 
 
-def convolve(x: Any, w: Any, bias: Any, layer: Any) -> Any:
+def convolve(
+    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, layer: Layer
+) -> torch.Tensor:
     axes = layer["axes"]
     rank = len(axes)
     built_in = [axis["mode"] == "zeros" and axis["low"] == axis["high"] >= 0 for axis in axes]
@@ -27,7 +30,7 @@ def convolve(x: Any, w: Any, bias: Any, layer: Any) -> Any:
         "groups": layer["groups"],
     }
 
-    def pad(x: Any, sign: int) -> Any:
+    def pad(x: torch.Tensor, sign: int) -> torch.Tensor:
         for index, axis in enumerate(axes):
             if not built_in[index]:
                 amounts, at = [0] * 2 * rank, 2 * (rank - 1 - index)  # The last axis comes first.
@@ -40,7 +43,7 @@ def convolve(x: Any, w: Any, bias: Any, layer: Any) -> Any:
     return getattr(F, f"conv{rank}d")(pad(x, 1), w, bias, **options)
 
 
-def normalise(x: Any, gamma: Any, norm: Any) -> Any:
+def normalize(x: torch.Tensor, gamma: torch.Tensor, norm: Layer) -> torch.Tensor:
     x = x.movedim(1, -1)
     if norm["clamp"]:
         x = F.normalize(x, dim=-1, eps=norm["eps"]) * (len(gamma) ** 0.5 * gamma)
@@ -49,7 +52,7 @@ def normalise(x: Any, gamma: Any, norm: Any) -> Any:
     return x.movedim(-1, 1)
 
 
-def input_shapes(layer: Any) -> dict[str, tuple[int, ...]]:
+def input_shapes(layer: Layer) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {}
     if layer["norm"]:
         shapes["gamma"] = (layer["norm"]["channels"],)
@@ -63,8 +66,10 @@ def input_shapes(layer: Any) -> dict[str, tuple[int, ...]]:
     return shapes | ({"bias": (layer["out_channels"],)} if layer["bias"] else {})
 
 
-def prepare(layer: Any, dtype: str, device: str, backward: bool, last: bool) -> Callable[[], None]:
-    def tensor(shape: tuple[int, ...]) -> Any:
+def prepare(
+    layer: Layer, dtype: str, device: str, backward: bool, last: bool
+) -> Callable[[], None]:
+    def tensor(shape: tuple[int, ...]) -> torch.Tensor:
         values = torch.randn(shape, device=device).to(getattr(torch, dtype))
         if last and len(shape) > 3:
             memory_format = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
@@ -73,17 +78,18 @@ def prepare(layer: Any, dtype: str, device: str, backward: bool, last: bool) -> 
 
     inputs = {name: tensor(shape) for name, shape in input_shapes(layer).items()}
 
-    def forward() -> Any:
+    def forward() -> torch.Tensor:
         y = inputs["x"]
         if "w" in inputs:
             y = convolve(y, inputs["w"], inputs.get("bias"), layer)
         if "residual" in inputs:
             y = y + inputs["residual"]
         if layer["norm"]:
-            y = normalise(y, inputs["gamma"], layer["norm"])
+            y = normalize(y, inputs["gamma"], layer["norm"])
         if activation := layer["activation"]:
-            slope = [activation["negative_slope"]] * (activation["name"] == "leaky_relu")
-            y = getattr(F, activation["name"])(y, *slope)
+            function = getattr(F, activation["name"])
+            has_slope = "negative_slope" in function.__doc__
+            y = function(y, activation["negative_slope"]) if has_slope else function(y)
         return y
 
     cotangent = tensor(forward().shape).detach()
@@ -120,8 +126,8 @@ def main() -> None:
                 layers[request["dtype"]] = min(
                     calls, key=lambda call: min(seconds_per_call(call) for _ in range(2))
                 )
-            reply: Any = {"value": seconds_per_call(layers[request["dtype"]])}
-        except (RuntimeError, ValueError, MemoryError) as error:
+            reply: dict[str, float | str] = {"value": seconds_per_call(layers[request["dtype"]])}
+        except (AttributeError, RuntimeError, ValueError, MemoryError) as error:
             reply = {"error": f"{type(error).__name__}: {error}"}
         print(json.dumps(reply), flush=True)
 

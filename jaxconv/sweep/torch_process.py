@@ -13,18 +13,18 @@ from jaxconv.spec.norm import RmsNormSpec
 
 
 def _layer(spec: ConvSpec | RmsNormSpec) -> dict[str, Any]:
-    step_six = {
+    epilogue = {
         "norm": spec.norm and dataclasses.asdict(spec.norm),
         "activation": spec.activation and dataclasses.asdict(spec.activation),
     }
     if isinstance(spec, RmsNormSpec):
-        return step_six | {"rows": spec.rows}
+        return epilogue | {"rows": spec.rows}
     return dataclasses.asdict(spec.geometry) | {
         "sizes": spec.geometry.x_shape[1:-1],
         "transposed": spec.is_transposed,
         "bias": spec.bias_dtype is not None,
         "residual": spec.residual_dtype is not None,
-        **step_six,
+        **epilogue,
     }
 
 
@@ -39,12 +39,14 @@ class Torch:
         )
         self.version, self.has_cuda = self._read()
 
-    def timer(self, spec: Any, dtype: str, device: str, backward: bool) -> Callable[[], float]:
+    def timer(
+        self, spec: ConvSpec | RmsNormSpec, dtype: str, device: str, backward: bool
+    ) -> Callable[[], float]:
         """Prepares a layer, and returns a function that times it. It replaces one of that dtype."""
         self._ask(dtype=dtype, device=device, backward=backward, layer=_layer(spec))
         return functools.partial(self._ask, dtype=dtype)
 
-    def _ask(self, **request: Any) -> Any:
+    def _ask(self, **request: object) -> Any:
         print(json.dumps(request), file=self._process.stdin, flush=True)
         return self._read()
 
@@ -58,5 +60,5 @@ class Torch:
         return reply["value"]
 
     @property
-    def alive(self) -> bool:
+    def is_alive(self) -> bool:
         return self._process.poll() is None

@@ -1,33 +1,42 @@
-"""A child process for the cases, so that a sweep outlives a crash or the out-of-memory killer."""
+"""A child process for kernels, so that a command outlives one that crashes or hangs."""
 
 import concurrent.futures
+import contextlib
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any
 
 
 class WorkerDied(Exception):
-    pass
+    """The child process ended during a call."""
 
 
 class WorkerHung(WorkerDied):
-    pass
+    """A call ran past its timeout, so the child process was killed."""
 
 
 def _follow_parent() -> None:
     """Leaves Ctrl-C to the parent, and ends when the parent does, however it is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    parent: Any = multiprocessing.parent_process()
+    parent = multiprocessing.parent_process()
+    assert parent is not None
 
     def watch() -> None:
         parent.join()
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def _call_and_flush[T](function: Callable[..., T], *arguments: object) -> T:
+    try:
+        return function(*arguments)
+    finally:
+        sys.stdout.flush()  # The process will be killed, with whatever it has not written.
 
 
 class Worker:
@@ -38,28 +47,31 @@ class Worker:
         self._pid = 0
 
     def call[T](
-        self, function: Callable[..., T], *arguments: Any, timeout: float | None = None
+        self, function: Callable[..., T], *arguments: object, timeout: float | None = None
     ) -> T:
         try:
             if self._pool is None:
                 spawn = multiprocessing.get_context("spawn")  # JAX's threads do not survive a fork.
                 self._pool = concurrent.futures.ProcessPoolExecutor(1, spawn, _follow_parent)
                 self._pid = self._pool.submit(os.getpid).result()
-            future = self._pool.submit(function, *arguments)
-            if not concurrent.futures.wait([future], timeout).done:
-                os.kill(self._pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+            future = self._pool.submit(_call_and_flush, function, *arguments)
+            if not concurrent.futures.wait([future], timeout and min(timeout, 2**22)).done:
                 self.stop()
-                raise WorkerHung(f"it had not finished after {timeout} seconds")
+                raise WorkerHung(
+                    f"it had not finished after {timeout:g} seconds; if it is only slow, raise "
+                    "--timeout"
+                )
             return future.result()
         except BrokenProcessPool:
+            self._pid = 0
             self.stop()
             raise WorkerDied("the process died: it ran out of memory, or crashed") from None
-        except KeyboardInterrupt:
-            if self._pid:
-                os.kill(self._pid, signal.SIGTERM)
-            raise
 
     def stop(self) -> None:
+        """Kills the child. Asked to exit, it would wait for any thread that a kernel left."""
+        if self._pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, getattr(signal, "SIGKILL", signal.SIGTERM))
         if self._pool is not None:
             self._pool.shutdown()
         self._pool, self._pid = None, 0

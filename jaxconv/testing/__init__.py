@@ -1,10 +1,10 @@
-"""Tools for checking convolutions: an oracle, error bounds, a report and a GPU simulator."""
+"""Tools for checking convolutions: an oracle, error bounds, a report and a GPU interpreter."""
 
+from jaxconv.check.report import CheckError, ValidationReport
 from jaxconv.testing import oracle
 from jaxconv.testing.bounds import contraction_error_bound, error_bound, rms_norm_error_bound
 from jaxconv.testing.interpreter import interpret_pallas
 from jaxconv.testing.matching import assert_matches_reference
-from jaxconv.testing.report import CheckError, ValidationReport
 
 __all__ = [
     "CheckError",

@@ -1,10 +1,10 @@
-"""`assert_matches_reference`."""
+"""Compares two pytrees of arrays in one assertion."""
 
 from typing import Any
 
 import jax
 
-from jaxconv.testing.report import ValidationReport
+from jaxconv.check.report import ValidationReport
 
 _CHECKS = {
     "bitwise": ValidationReport.check_bitwise,
@@ -14,7 +14,7 @@ _CHECKS = {
 }
 
 
-def assert_matches_reference(actual: Any, expected: Any, **options: Any) -> None:
+def assert_matches_reference(actual: object, expected: object, **options: Any) -> None:
     """Compares two pytrees of arrays, and raises one AssertionError that lists every failure.
 
     By default each pair gets `ValidationReport.check`. One of `bitwise=True`, `ulps=`, `nmse=` and
@@ -49,7 +49,7 @@ def assert_matches_reference(actual: Any, expected: Any, **options: Any) -> None
         raise AssertionError("\n  ".join([summary, *map(str, report.errors)]))
 
 
-def _named(tree: Any) -> dict[str, Any]:
+def _named(tree: object) -> dict[str, object]:
     leaves = jax.tree.leaves_with_path(tree)
     names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
     if len(set(names)) < len(names):  # A key may itself hold a dot.
@@ -57,7 +57,7 @@ def _named(tree: Any) -> dict[str, Any]:
     return {name or "output": leaf for name, (_, leaf) in zip(names, leaves, strict=True)}
 
 
-def _for_each_leaf(name: str, value: Any, structure: Any) -> list[Any]:
+def _for_each_leaf(name: str, value: object, structure: Any) -> list[object]:
     if jax.tree_util.treedef_is_leaf(jax.tree.structure(value)):
         return [value] * structure.num_leaves
     try:

@@ -8,14 +8,14 @@ accurate than float32 for any other.
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from jaxconv.spec import checks, conv_arguments
-from jaxconv.testing.contraction import contract, contract_gradients
-from jaxconv.testing.convolution import Problem
-from jaxconv.testing.normalised import NormProblem
-from jaxconv.testing.rounding import format_limits, round_to, store
-from jaxconv.testing.step_six import activate, activation_slope
-from jaxconv.testing.transposed import TransposedProblem
+from jaxconv.oracle import activations
+from jaxconv.oracle.contraction import Contraction
+from jaxconv.oracle.norm import RmsNorm
+from jaxconv.oracle.rounding import format_limits, round_to, store, widen
+from jaxconv.oracle.transposed import Op, convolution_of
+from jaxconv.spec.activation import Activation, parse_activation
 
 __all__ = [
     "activate",
@@ -31,75 +31,114 @@ __all__ = [
     "round_to",
     "store",
 ]
-
-
-def problem_of(x: Any, w: Any, bias: Any, positions: Any, op: Any, **options: Any) -> Problem:
-    if options.get("return_prenorm"):
-        raise ValueError(
-            "return_prenorm=True asks for two results, and the oracle gives one; for the second, "
-            "leave out norm and activation."
-        )
-    is_transposed = checks.choice("op", op, conv_arguments.BUILDERS) == "conv_transpose"
-    kind = TransposedProblem if is_transposed else Problem
-    return kind.build(x, w, bias, positions, op, **options)
+type ActivationLike = Activation | str | tuple[str, float] | None
 
 
 def conv(
-    x: Any, w: Any, bias: Any = None, *, positions: Any = None, op: str = "conv", **options: Any
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    positions: ArrayLike | None = None,
+    op: Op = "conv",
+    **options: Any,
 ) -> np.ndarray:
-    """The result of `jaxconv.conv(x, w, bias, **options)`.
+    """Returns the result of `jaxconv.conv(x, w, bias, **options)`.
 
     Args:
       positions: An integer array of shape (P, 1 + rank), each row a batch index and then a spatial
         position of the output. Only those are computed, and the result is (P, Cout).
       op: "conv_transpose" or "causal_conv" for that function's result, without the history.
     """
-    problem = problem_of(x, w, bias, positions, op, **options)
-    return problem.as_output(problem.result())
+    call = convolution_of(x, w, bias, positions, op, **options)
+    return call.as_output(call.result())
 
 
 def conv_gradients(
-    cotangent: Any,
-    x: Any,
-    w: Any,
-    bias: Any = None,
+    cotangent: ArrayLike,
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
     *,
-    positions: Any = None,
-    op: str = "conv",
+    positions: ArrayLike | None = None,
+    op: Op = "conv",
     **options: Any,
 ) -> dict[str, np.ndarray]:
-    """The cotangents of "x", "w", "bias", "residual", "gamma" and "history", where they are given.
+    """Returns the gradients of those of "x", "w", "bias", "residual", "gamma" and "history" given.
 
     `cotangent` has the shape that `conv` returns. With `positions`, it is zero everywhere else.
     """
-    problem = problem_of(x, w, bias, positions, op, **options)
-    gradients = problem.gradients(problem.as_rows(cotangent))
+    call = convolution_of(x, w, bias, positions, op, **options)
+    gradients = call.gradients(call.as_rows(cotangent))
     if options.get("history") is not None:
-        time = problem.spec.time_axis
+        time = call.spec.time_axis
         length = np.shape(options["history"])[time]
         gradients["history"], gradients["x"] = np.split(gradients["x"], [length], time)
     return gradients
 
 
-def rms_norm(x: Any, gamma: Any, **options: Any) -> np.ndarray:
-    """The result of `jaxconv.rms_norm`, from float64."""
-    return NormProblem.build(x, gamma, **options).result()
+def contract(
+    subscripts: str, a: ArrayLike, b: ArrayLike, c: ArrayLike | None = None, **options: Any
+) -> np.ndarray:
+    """Returns the result of `jaxconv.contract` with these arguments."""
+    return Contraction.build(subscripts, a, b, c, **options).result()
 
 
-def rms_norm_gradients(cotangent: Any, x: Any, gamma: Any, **options: Any) -> dict[str, np.ndarray]:
-    """The cotangents of "x" and "gamma"."""
-    problem = NormProblem.build(x, gamma, **options)
-    return problem.gradients(problem.as_rows(cotangent))
+def contract_gradients(
+    cotangent: ArrayLike,
+    subscripts: str,
+    a: ArrayLike,
+    b: ArrayLike,
+    c: ArrayLike | None = None,
+    **options: Any,
+) -> dict[str, np.ndarray]:
+    """Returns the gradients of "a", "b" and, if it is given, "c", as `jax.vjp` defines them."""
+    call = Contraction.build(subscripts, a, b, c, **options)
+    if (shape := np.shape(cotangent)) != call.spec.out_shape:
+        raise ValueError(f"cotangent has shape {shape}; pass the result's, {call.spec.out_shape}.")
+    return call.gradients(widen(cotangent))
+
+
+def rms_norm(x: ArrayLike, gamma: ArrayLike, **options: Any) -> np.ndarray:
+    """Returns the result of `jaxconv.rms_norm`, computed in float64."""
+    call = RmsNorm.build(x, gamma, **options)
+    return call.as_output(call.result())
+
+
+def rms_norm_gradients(
+    cotangent: ArrayLike, x: ArrayLike, gamma: ArrayLike, **options: Any
+) -> dict[str, np.ndarray]:
+    """Returns the gradients of "x" and "gamma"."""
+    call = RmsNorm.build(x, gamma, **options)
+    return call.gradients(call.as_rows(cotangent))
 
 
 def im2col(
-    x: Any, kernel_shape: tuple[int, ...], *, out_dtype: Any = None, **options: Any
+    x: ArrayLike,
+    kernel_shape: tuple[int, ...],
+    *,
+    out_dtype: DTypeLike | None = None,
+    **options: Any,
 ) -> np.ndarray:
-    """The result of `jaxconv.im2col`, by an index gather and a cast."""
+    """Returns the result of `jaxconv.im2col`, by an index gather and a cast."""
     x = np.asarray(x)
     first = options.get("layout") == "channels_first"
     shape = (1, x.shape[1], *kernel_shape) if first else (*kernel_shape, x.shape[-1], 1)
-    problem = Problem.build(x, np.zeros(shape, x.dtype), None, None, **options)
-    columns = np.stack([window for *_, window in problem.windows()], axis=2 if first else 1)
-    columns = columns.reshape(*problem.spec.geometry.y_shape[:-1], problem.spec.geometry.terms)
+    call = convolution_of(x, np.zeros(shape, x.dtype), None, None, "conv", **options)
+    columns = np.stack([window for *_, window in call.windows()], axis=2 if first else 1)
+    columns = columns.reshape(*call.spec.geometry.y_shape[:-1], call.spec.geometry.terms)
     return store(columns, np.dtype(x.dtype if out_dtype is None else out_dtype).name)
+
+
+def activate(z: ArrayLike, activation: ActivationLike, dtype: DTypeLike) -> np.ndarray:
+    """Returns an activation of z in float64. A negative slope is first rounded to `dtype`."""
+    return activations.activate(widen(z), _parsed(activation), np.dtype(dtype).name)
+
+
+def activation_slope(z: ArrayLike, activation: ActivationLike) -> np.ndarray:
+    """Returns an activation's derivative at z, in float64."""
+    return activations.activation_slope(widen(z), _parsed(activation))
+
+
+def _parsed(activation: ActivationLike) -> Activation | None:
+    return activation if isinstance(activation, Activation) else parse_activation(activation)

@@ -1,0 +1,1 @@
+"""Describes a problem, and judges what a kernel computed for it."""

@@ -1,0 +1,121 @@
+"""Faults that round somewhere else, or in another way."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxconv.check.diagnosis.hypothesis import Cause, Hypothesis
+from jaxconv.check.problems import Problem
+from jaxconv.oracle import rounding
+from jaxconv.oracle.contraction import Contraction
+from jaxconv.oracle.convolution import Convolution
+from jaxconv.spec import formats
+
+
+def hypotheses(problem: Problem) -> Iterator[Hypothesis]:
+    yield from _of_the_sum(problem)
+    yield from _truncations(problem)
+    yield from _of_operands(problem)
+
+
+def products_of(problem: Problem, chosen: np.ndarray) -> np.ndarray:
+    """Returns the terms of each sum in these rows, as (row, column, channel, tap)."""
+    return _summing_oracle(problem, chosen).products()
+
+
+def finish(problem: Problem, sums: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """Returns these rows of the output, given their rounded sums."""
+    return _summing_oracle(problem, chosen).result(sums)
+
+
+def _summing_oracle(problem: Problem, chosen: np.ndarray) -> Convolution | Contraction:
+    oracle = problem.oracle(chosen)
+    assert isinstance(oracle, Convolution | Contraction)
+    return oracle
+
+
+def narrower_than(name: str) -> list[str]:
+    return [each for each in (*formats.HALF_DTYPES, "float32") if not formats.fits(name, each)]
+
+
+def _of_the_sum(problem: Problem) -> Iterator[Hypothesis]:
+    numerics = problem.spec().numerics
+    addend = next((name for name in ("bias", "residual", "c") if name in problem.arrays), None)
+    if numerics.round_sum and addend:
+        cause = Cause(
+            f"{addend} added before a rounding",
+            f"the sum is not rounded to {numerics.round_sum} before the {addend} is added",
+        )
+        yield Hypothesis(cause, problem.changed(round_sum=None))
+        if formats.fits(numerics.round_sum, numerics.out_dtype):
+            yield Hypothesis(
+                cause, problem.changed(round_sum=None, round_result=numerics.round_sum)
+            )
+    elif numerics.round_sum:
+        detail = f"the sum is not rounded to {numerics.round_sum}"
+        yield Hypothesis(Cause("rounding missing", detail), problem.changed(round_sum=None))
+    last = numerics.round_result or numerics.out_dtype
+    for name in dict.fromkeys([last, *narrower_than(numerics.accumulator)]):
+        if name != numerics.round_sum:
+            kind = f"{addend} added after a rounding" if addend else "extra rounding"
+            cause = Cause(kind, f"the sum is rounded to {name} first")
+            yield Hypothesis(cause, problem.changed(round_sum=name))
+            if name == numerics.round_result:
+                yield Hypothesis(cause, problem.changed(round_sum=name, round_result=None))
+    for name in narrower_than(last):
+        if formats.fits(name, numerics.out_dtype):
+            cause = Cause("extra rounding", f"the result is rounded to {name}")
+            yield Hypothesis(cause, problem.changed(round_result=name))
+
+
+def _truncations(problem: Problem) -> Iterator[Hypothesis]:
+    numerics = problem.spec().numerics
+    if numerics.rounding == "nearest":
+        last = numerics.round_result or numerics.out_dtype
+        cause = Cause("truncation", f"the result is rounded to {last} toward zero, not to nearest")
+        yield Hypothesis(cause, problem.changed(rounding="toward_zero"))
+    if numerics.round_sum:
+
+        def simulate(chosen: np.ndarray) -> np.ndarray:
+            sums = products_of(problem, chosen).sum(axis=(2, 3))
+            return finish(
+                problem, rounding.round_to(sums, numerics.round_sum, "toward_zero"), chosen
+            )
+
+        detail = f"the sum is rounded to {numerics.round_sum} toward zero, not to nearest"
+        yield Hypothesis(Cause("truncation", detail), problem, simulate)
+
+
+def _of_operands(problem: Problem) -> Iterator[Hypothesis]:
+    operands = {name: problem.arrays[name] for name in problem.ARRAYS[:2]}
+
+    def rounded(name: str, mode: str, nudge: float = 1.0) -> Problem:
+        with np.errstate(all="ignore"):
+            arrays = {
+                key: rounding.round_to(rounding.widen(each) * nudge, name, mode).astype(each.dtype)
+                for key, each in operands.items()
+            }
+        return problem.with_arrays(arrays)
+
+    # tf32 and float16 differ only in range, so a type that the problem already has goes first.
+    in_use = [each.dtype.name for each in operands.values()]
+    for name in sorted(
+        ("tf32", *formats.HALF_DTYPES, "float32"), key=lambda n: n not in in_use or n == "float32"
+    ):
+        if all(formats.fits(dtype, name) for dtype in in_use):
+            continue
+        kind = "TF32 operands" if name == "tf32" else f"{name} operands"
+        shown = "tf32, or else to float16" if name == "tf32" else name
+        cause = Cause(kind, f"they are rounded to {shown}. If that is meant, set operands={name}")
+        yield Hypothesis(cause, problem.changed(operands=name))
+        if name == "tf32":  # NVIDIA's conversion rounds ties away from zero.
+            yield Hypothesis(cause, rounded(name, "nearest", 1 + 2.0**-40))
+        cause = Cause(
+            kind if name == "tf32" else "truncation",
+            f"the operands are rounded to {name} toward zero",
+        )
+        yield Hypothesis(cause, rounded(name, "toward_zero"))
+    if any(problem.spec().numerics.operands):
+        cause = Cause("rounding missing", "the operands are not rounded")
+        if "float64" not in in_use:
+            yield Hypothesis(cause, problem.changed(operands=None))

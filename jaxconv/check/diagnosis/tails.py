@@ -1,0 +1,53 @@
+"""Output that was never written: the end of an axis still holds what the buffer was filled with."""
+
+import numpy as np
+
+from jaxconv.check.diagnosis.hypothesis import Cause
+from jaxconv.check.problems import ConvProblem, Problem
+from jaxconv.oracle import rounding
+
+
+def _runs(problem: Problem) -> dict[str, tuple[int, ...]]:
+    """Returns the axes that a kernel may flatten into one, and then cut into tiles."""
+    names = problem.rows.axis_names
+    runs: dict[str, tuple[int, ...]] = {f"{name}s": (axis,) for axis, name in enumerate(names)}
+    in_memory = tuple(range(len(names)))
+    if isinstance(problem, ConvProblem):
+        order = problem.layout_orders["y"]
+        spatial = tuple(order.index(axis) for axis in order if axis not in "nc")
+        runs |= {"positions of each item": spatial, "positions of the batch": (0, *spatial)}
+        in_memory = tuple(order.index(axis) for axis in problem.orders["y"])
+    return runs | {"elements in memory": in_memory}
+
+
+def unwritten(
+    problem: Problem, output: np.ndarray, chosen: np.ndarray, wrong: np.ndarray
+) -> Cause | None:
+    """Returns the cause if every wrong element is in the end of an axis that holds one value."""
+    values = problem.rows.gather(output, chosen)[wrong]
+    fill = rounding.widen(values[0])
+
+    def holds_fill(array: np.ndarray) -> np.ndarray:
+        return array != array if np.isnan(fill) else array == values[0]
+
+    is_blank = fill == 0 or not np.isfinite(fill)
+    if not holds_fill(values).all() or (len(values) < 4 and not is_blank):
+        return None
+    filled = holds_fill(np.atleast_1d(output))
+    if filled.all():
+        return Cause("nothing written", f"every element is {fill:g}")
+    indices, tails = [each[wrong] for each in problem.rows.indices(chosen)], {}
+    for name, axes in _runs(problem).items():
+        front = np.moveaxis(filled, axes, range(len(axes)))
+        whole = front.all(axis=tuple(range(len(axes), filled.ndim)))
+        count = int(whole.ravel()[::-1].argmin())
+        flat = np.ravel_multi_index([indices[axis] for axis in axes], whole.shape)
+        tails[f"the last {count:,} of {whole.size:,} {name}"] = flat >= whole.size - count
+    left, found = np.ones(len(values), bool), []
+    while left.any():
+        best = max(tails, key=lambda name: (tails[name] & left).sum())
+        if not (tails[best] & left).any():
+            return None
+        left &= ~tails[best]
+        found.append(best)
+    return Cause("unwritten tail tile", f"{' and '.join(found)} hold only {fill:g}")

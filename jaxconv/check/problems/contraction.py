@@ -1,0 +1,158 @@
+"""A problem for `contract`."""
+
+import dataclasses
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+import jaxconv
+from jaxconv.check import exactness, user_function
+from jaxconv.check.problems.base import Arrays, Keywords, PerAxis, SumProblem, shaped, sizes
+from jaxconv.check.rows import Rows
+from jaxconv.oracle.contraction import Contraction
+from jaxconv.spec.contract import ContractSpec, build_contract_spec, check_scalar
+
+_OPTIONS = (
+    *("conjugate_a", "conjugate_b", "mirror_a", "mirror_b", "stride", "padding", "dilation"),
+    *("packed_int8", "every", "workspace_limit"),
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ContractionProblem(SumProblem[ContractSpec]):
+    NOUN: ClassVar = "a contraction"
+    ARRAYS: ClassVar = ("a", "b", "c")
+    CHECKS: ClassVar = ("forward", "gradients", "repeat")
+    IMPLEMENTATIONS: ClassVar = ("xla",)
+
+    subscripts: str
+    a_shape: Sequence[int]
+    b_shape: Sequence[int]
+    b_dtype: str | None = None
+    alpha: PerAxis[float] = 1
+    beta: PerAxis[float] = 0
+    conjugate_a: bool = False
+    conjugate_b: bool = False
+    mirror_a: str = ""
+    mirror_b: str = ""
+    packed_int8: bool = False
+    every: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key in ("alpha", "beta"):
+            check_scalar(key, self.options[key], self.spec().epilogue_dtype)
+
+    @property
+    def _spec_options(self) -> Keywords:
+        return {key: getattr(self, key) for key in _OPTIONS} | {"numerics": self.parsed_numerics}
+
+    @property
+    def options(self) -> Keywords:
+        """Keyword arguments for `contract` and for the oracle."""
+        scalars = {key: _scalar(key, getattr(self, key)) for key in ("alpha", "beta")}
+        return self._spec_options | scalars | {"key": self.key}
+
+    def _operand_shapes(self) -> Arrays:
+        return {
+            "a": shaped("dtype", _shape("a_shape", self.a_shape), self.dtype),
+            "b": shaped("b_dtype", _shape("b_shape", self.b_shape), self.b_dtype or self.dtype),
+        }
+
+    def shapes(self) -> Arrays:
+        spec = self.spec()
+        c = {} if self.options["beta"] == 0 else {"c": shaped("c", *spec.type_of("y"))}
+        return self._operand_shapes() | c
+
+    def _build_spec(self) -> ContractSpec:
+        return build_contract_spec(self.subscripts, **self._operand_shapes(), **self._spec_options)
+
+    @property
+    def terms(self) -> int:
+        return self.spec().sum.terms * (4 if self.packed_int8 else 1)
+
+    @property
+    def flops(self) -> int:
+        per_term = 8 if self.dtype.startswith("complex") else 2
+        return max(per_term * self.terms * math.prod(self.spec().out_shape), 1)
+
+    def summed_axes(self) -> tuple[int | None, int | None]:
+        loops = self.spec().sum
+        for label in reversed(loops.summed):
+            if label in loops.x and label in loops.w:
+                return loops.x.index(label), loops.w.index(label)
+        return None, None
+
+    @property
+    def rows(self) -> Rows:
+        labels = self.spec().sum.y if self.every is None else ()
+        names = tuple(f"{label} value" for label in labels) or ("element",)
+        return Rows(self.spec().out_shape or (1,), None, names)
+
+    def oracle(self, chosen: np.ndarray) -> Contraction:
+        call = Contraction.build(self.subscripts, **self.arrays, **self.options)
+        return dataclasses.replace(call, chosen=chosen[:, None])
+
+    @property
+    def _backward_terms(self) -> int:
+        return max(self.spec().sum.producing(name).terms for name in "xw")
+
+    def make_cotangent(self, pattern: str, chosen: np.ndarray) -> np.ndarray:
+        return self._cotangent_data(pattern, self.spec().out_shape, self._backward_terms)
+
+    def has_exact_sums(self, *, with_epilogue: bool) -> bool:
+        arrays, options, accumulator = self.arrays, self.options, self.spec().numerics.accumulator
+        terms: list[exactness.Terms] = [(self.terms, [arrays["a"], arrays["b"]])]
+        if with_epilogue or accumulator.startswith("complex"):  # A complex product may use an FMA.
+            terms[0][1].append(options["alpha"])
+            if "c" in arrays:
+                terms.append((1, [arrays["c"], options["beta"]]))
+        return exactness.is_exact(accumulator, *terms)
+
+    def has_exact_gradients(self, cotangent: np.ndarray) -> bool:
+        alpha, beta = self.options["alpha"], self.options["beta"]
+        sums = [(self._backward_terms, [cotangent, alpha, self.arrays[name]]) for name in "ab"]
+        return all(
+            exactness.is_exact(self.spec().numerics.accumulator, each)
+            for each in (*sums, (1, [cotangent, beta]))
+        )
+
+    def _compiled_result(self, chosen: np.ndarray) -> np.ndarray:
+        step = max(int(np.gcd.reduce(chosen)), 1)
+        every = step * (self.every or 1)
+        call = self.function("xla", every=every if every > 1 else None, workspace_limit=None)
+        return np.asarray(call(self.arrays)).ravel()[chosen[:, None] // step]
+
+    def essential_keywords(self) -> list[str]:
+        keys = [key for key in (*_OPTIONS, "alpha", "beta") if key != "workspace_limit"]
+        return [*list(self.shapes())[2:], *(k for k in keys if not self.is_default(k))]
+
+    def function(self, implementation: str, **changes: Any) -> Callable[[Arrays], Any]:
+        options = self.options | changes
+        if not user_function.is_named(implementation):
+            return lambda arrays: jaxconv.contract(self.subscripts, **arrays, **options)
+        return lambda arrays: user_function.call(
+            implementation,
+            (self.subscripts, arrays["a"], arrays["b"]),
+            options | {"c": arrays.get("c")},
+        )
+
+
+def _shape(key: str, value: object) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"{key}={value!r}; pass a list with the size of each axis.")
+    return sizes(key, value)
+
+
+def _scalar(key: str, value: object) -> complex:
+    """Returns alpha or beta. TOML has no complex numbers, so they are [real, imaginary]."""
+    match value:
+        case [int() | float() as real, int() | float() as imaginary]:
+            if all(abs(part) <= sys.float_info.max for part in (real, imaginary)):
+                return complex(real, imaginary)
+        case int() | float() | complex() if abs(value) <= sys.float_info.max:
+            return value
+    raise TypeError(f"{key}={value!r:.60}; pass a finite number, or [real, imaginary].")

@@ -1,0 +1,280 @@
+"""A problem for `conv`, which is a `[[case]]` in a config."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+import jaxconv
+from jaxconv.check import exactness, orders, user_function
+from jaxconv.check.problems.base import Arrays, Keywords, PerAxis, SumProblem, shaped, sizes
+from jaxconv.check.rows import Rows
+from jaxconv.dispatch.implementations import IMPLEMENTATIONS
+from jaxconv.oracle import activations, rounding, winograd
+from jaxconv.oracle.convolution import Convolution
+from jaxconv.oracle.transposed import Op, convolution_of
+from jaxconv.spec import checks, conv_arguments, formats
+from jaxconv.spec.conv import ConvSpec
+from jaxconv.spec.layout import parse_layout
+
+_CHECKS = ("forward", "gradients", "fused", "repeat", "batch", "im2col", "prenorm")
+_GEOMETRY_OPTIONS = ("stride", "padding", "padding_mode", "dilation", "layout")
+_PATCH_ELEMENTS = 2**24
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ConvProblem(SumProblem[ConvSpec]):
+    NOUN: ClassVar = "a convolution"
+    ARRAYS: ClassVar = ("x", "w", "bias", "residual", "gamma")
+    CHECKS: ClassVar[tuple[str, ...]] = _CHECKS
+    IMPLEMENTATIONS: ClassVar = tuple(IMPLEMENTATIONS)
+    OP: ClassVar[Op] = "conv"
+
+    size: PerAxis[int]
+    in_channels: int
+    out_channels: int
+    kernel: PerAxis[int]
+    batch: int = 1
+    padding_mode: PerAxis[str] = "zeros"
+    groups: int = 1
+    layout: str = "channels_last"
+    weight_dtype: str | None = None
+    packed: bool = False
+    bias: bool | str = False
+    residual: bool | str = False
+    norm: bool | Keywords = False
+    activation: PerAxis[str | float] | None = "none"
+    implementations: Sequence[str] = IMPLEMENTATIONS
+    samples: int | None = None
+    interpret: bool = False
+    x_order: str | None = None
+    w_order: str | None = None
+    y_order: str | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("batch", "in_channels", "out_channels", "groups"):
+            checks.integer(key, getattr(self, key), least=1)
+        if self.samples is not None:
+            checks.integer("samples", self.samples, least=0)
+        for key in ("packed", "interpret"):
+            checks.boolean(key, getattr(self, key))
+        if self.in_channels % self.groups:
+            raise ValueError(
+                f"groups={self.groups} does not divide in_channels={self.in_channels}; pass a "
+                "common divisor of in_channels and out_channels."
+            )
+        super().__post_init__()
+        if "prenorm" in self.checks and self.norm is False:
+            raise ValueError("checks has 'prenorm', but norm=false; set norm = true, or drop it.")
+        _ = self.orders  # Checks them.
+
+    @property
+    def geometry_options(self) -> Keywords:
+        return {key: getattr(self, key) for key in _GEOMETRY_OPTIONS}
+
+    @property
+    def options(self) -> Keywords:
+        """The keyword arguments that are not arrays."""
+        return self.geometry_options | {
+            "groups": self.groups,
+            "activation": None if self.activation == "none" else self.activation,
+            "numerics": self.parsed_numerics,
+            "workspace_limit": self.workspace_limit,
+        }
+
+    @property
+    def _norm_table(self) -> Keywords:
+        if not isinstance(self.norm, bool | dict):
+            raise TypeError(f"norm={self.norm!r}; pass true, or a table of eps, clamp and dtype.")
+        table = self.norm if isinstance(self.norm, dict) else {}
+        checks.known_keys(table, ("eps", "clamp", "dtype"))
+        return {"dtype": self.dtype} | table
+
+    def arguments(self, arrays: Arrays) -> Keywords:
+        """Returns the keyword arguments of the function, `explain` and the oracle."""
+        arguments = arrays | self.options
+        if "gamma" in arrays:
+            fields = {key: value for key, value in self._norm_table.items() if key != "dtype"}
+            arguments["norm"] = jaxconv.Norm(arguments.pop("gamma"), **fields)
+        return arguments
+
+    def _weight_shape(self, kernel: tuple[int, ...]) -> tuple[int, ...]:
+        shape = (*kernel, self.in_channels // self.groups, self.out_channels)
+        return parse_layout(self.layout).stored_weights(shape)
+
+    def shapes(self) -> Arrays:
+        size = sizes("size", self.size)
+        if not 1 <= len(size) <= 3:
+            raise ValueError(f"size={self.size!r}; pass the sizes of 1 to 3 spatial axes.")
+        kernel = sizes("kernel", checks.per_axis("kernel", self.kernel, len(size)))
+        layout, dtype = parse_layout(self.layout), self.dtype
+        w_dtype = dtype if self.weight_dtype is None else self.weight_dtype
+        shapes: Arrays = {
+            "x": shaped("dtype", layout.stored((self.batch, *size, self.in_channels)), dtype),
+            "w": shaped("weight_dtype", self._weight_shape(kernel), w_dtype),
+        }
+        out_shape = conv_arguments.BUILDERS[self.OP](**shapes, **self.options).out_shape
+        for key, shape in (("bias", (self.out_channels,)), ("residual", out_shape)):
+            if (value := getattr(self, key)) is not False:
+                shapes[key] = shaped(key, shape, dtype if value is True else value)
+        if self.norm is not False:
+            shapes["gamma"] = shaped("norm.dtype", (self.out_channels,), self._norm_table["dtype"])
+        return shapes
+
+    def _build_spec(self) -> ConvSpec:
+        return conv_arguments.BUILDERS[self.OP](**self.arguments(self.shapes()))
+
+    @property
+    def terms(self) -> int:
+        return self.spec().geometry.terms
+
+    @property
+    def flops(self) -> int:
+        return self.spec().geometry.flops
+
+    def summed_axes(self) -> tuple[int | None, int | None]:
+        spec = self.spec()
+        ndim = spec.geometry.rank + 2
+        return spec.layout.data_axes(ndim)[-1], spec.layout.weight_axes(ndim)[-2]
+
+    def prepared(self, arrays: Arrays) -> Arrays:
+        if not self.packed:
+            return arrays
+        return arrays | {"w": jaxconv.pack_weights(arrays["w"], layout=self.layout)}
+
+    @functools.cached_property
+    def layout_orders(self) -> dict[str, str]:
+        """The axis order of each array as the function takes or returns it."""
+        return orders.of_layout(parse_layout(self.layout), self.spec().geometry.rank)
+
+    @functools.cached_property
+    def orders(self) -> dict[str, str]:
+        found = {}
+        for name, usual in self.layout_orders.items():
+            given = getattr(self, key := f"{'y' if name == 'residual' else name}_order")
+            found[name] = usual if given is None else orders.parse(key, given, usual)
+        return found
+
+    def to_memory(self, name: str, array: Any) -> Any:
+        if name not in self.orders:
+            return array
+        return orders.moved(array, self.layout_orders[name], self.orders[name])
+
+    def from_memory(self, name: str, array: Any) -> Any:
+        if name not in self.orders or array.ndim != len(self.orders[name]):
+            return array  # The judge reports a wrong number of axes.
+        return orders.moved(array, self.orders[name], self.layout_orders[name])
+
+    @property
+    def rows(self) -> Rows:
+        spec, rank = self.spec(), self.spec().geometry.rank
+        spatial = ("position",) if rank == 1 else ("frame", "row", "column")[-rank:]
+        names = spec.layout.stored(("batch item", *spatial, "channel"))
+        return Rows(spec.out_shape, spec.channel_axis, names)
+
+    def checked_rows(self) -> np.ndarray:
+        if self.samples is None:
+            return super().checked_rows()
+        return self.rows.sample(self.samples, self.seed, 2)
+
+    def oracle(self, chosen: np.ndarray) -> Convolution:
+        is_whole = len(chosen) == self.rows.count and self.samples is None
+        positions = None if is_whole else self.rows.positions(chosen)
+        arguments: Keywords = {"bias": None} | self.arguments(self.arrays)
+        return convolution_of(**arguments, positions=positions, op=self.OP, key=self.key)
+
+    def in_parts(self, chosen: np.ndarray) -> list[np.ndarray]:
+        parts = math.ceil(len(chosen) * self.terms * self.groups / _PATCH_ELEMENTS)
+        return np.array_split(chosen, min(parts, len(chosen)))
+
+    def make_cotangent(self, pattern: str, chosen: np.ndarray) -> np.ndarray:
+        rows = self._cotangent_data(pattern, (len(chosen), self.out_channels), len(chosen))
+        return self.oracle(chosen).scatter(rows)
+
+    def has_exact_sums(self, *, with_epilogue: bool) -> bool:
+        spec, arrays = self.spec(), self.arrays
+        if winograd.axis_counts(spec) or not spec.with_numerics(accumulate="exact").is_bitwise:
+            return False
+        terms: list[exactness.Terms] = [(self.terms, [arrays["x"], arrays["w"]])]
+        if with_epilogue:
+            terms += [(1, [arrays[name]]) for name in ("bias", "residual") if name in arrays]
+        return exactness.is_exact(spec.numerics.accumulator, *terms)
+
+    def has_exact_gradients(self, cotangent: np.ndarray) -> bool:
+        spec, geometry = self.spec(), self.spec().geometry
+        scaled = [cotangent, activations.activation_slope(np.array([-1.0, 1.0]), spec.activation)]
+        copies = (1 + abs(a.low) + abs(a.high) for a in geometry.axes if a.mode != "zeros")
+        sums: list[exactness.Terms] = [
+            (geometry.taps * self.out_channels * math.prod(copies), [*scaled, self.arrays["w"]]),
+            (len(cotangent), [*scaled, self.arrays["x"]]),
+            (len(cotangent), [*scaled]),
+        ]
+        return self.has_exact_sums(with_epilogue=False) and all(
+            exactness.is_exact(spec.numerics.accumulator, each) for each in sums
+        )
+
+    def _compiled_result(self, chosen: np.ndarray) -> np.ndarray:
+        """Computes only these rows: each one's window becomes a batch item with one output."""
+        spec, results = self.spec(), []
+        bare = spec.numerics.unrounded(formats.widened(spec.numerics.accumulator))
+        bare = dataclasses.replace(bare, operands=(None, bare.operands[1]))  # Windows come rounded.
+        dtype = formats.widened(spec.operand_formats[0])
+        for part in self.in_parts(chosen):
+            call = self.oracle(part)
+            windows = np.stack([window.astype(dtype) for *_, window in call.windows()], axis=1)
+            windows = windows.reshape(len(part), *call.w.shape[:-2], -1)
+            sums = jaxconv.conv(windows, call.w, groups=self.groups, numerics=bare)
+            results.append(call.result(rounding.widen(sums).reshape(len(part), -1)))
+        return np.concatenate(results)
+
+    def _user_keywords(self) -> Keywords:
+        """Returns the options with an entry for each axis, so that a user has nothing to parse."""
+        axes, norm = self.spec().geometry.axes, self.spec().norm
+        return {key: value for key, value in self.options.items() if key != "workspace_limit"} | {
+            **({"eps": norm.eps, "clamp": norm.clamp} if norm else {}),
+            "stride": tuple(axis.stride for axis in axes),
+            "dilation": tuple(axis.dilation for axis in axes),
+            "padding": tuple((axis.low, axis.high) for axis in axes),
+            "padding_mode": tuple(axis.mode for axis in axes),
+            "key": self.key,
+        }
+
+    def essential_keywords(self) -> list[str]:
+        axes = self.spec().geometry.axes
+        needs = {
+            "stride": any(axis.stride > 1 for axis in axes),
+            "dilation": any(axis.dilation > 1 for axis in axes),
+            "padding": any(axis.low or axis.high for axis in axes),
+            "padding_mode": any(axis.mode != "zeros" for axis in axes),
+            "groups": self.groups > 1,
+            "eps": isinstance(self.norm, dict) and "eps" in self.norm,
+            "clamp": self._norm_table.get("clamp", False),
+            "activation": self.spec().activation is not None,
+        }
+        return [*list(self.shapes())[2:], *filter(needs.get, needs)]
+
+    def _call_user(self, name: str, changes: Keywords, arrays: Arrays) -> Any:
+        keywords = {"bias": None} | {key: self.to_memory(key, each) for key, each in arrays.items()}
+        operands = keywords.pop("x"), keywords.pop("w")
+        y = user_function.call(name, operands, keywords | self._user_keywords() | changes)
+        return self.from_memory("y", y)
+
+    def function(self, implementation: str, **changes: Any) -> Callable[[Arrays], Any]:
+        if user_function.is_named(implementation):
+            return functools.partial(self._call_user, implementation, changes)
+        changes = {"key": self.key, "implementation": implementation} | changes
+        return lambda arrays: self._call(self.arguments(arrays) | changes)
+
+    def _call(self, arguments: Keywords) -> Any:
+        return getattr(jaxconv, self.OP)(**arguments)
+
+    def explain(self, implementation: str | None, **changes: Any) -> jaxconv.Explanation:
+        arguments = self.arguments(jax.eval_shape(self.prepared, self.shapes())) | changes
+        return jaxconv.explain(**arguments, op=self.OP, implementation=implementation)
+
+    def why_unsupported(self, implementation: str) -> str | None:
+        return self.explain(implementation).why_not.get(implementation)

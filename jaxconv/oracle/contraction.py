@@ -1,0 +1,211 @@
+"""The oracle's contraction: a loop over the summed indices, for all the wanted outputs at once."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxconv.oracle.rounding import Key, finish, round_to, store, widen
+from jaxconv.oracle.sums import empty_sums, multiply
+from jaxconv.spec.contract import ContractSpec, build_contract_spec, check_needed, check_scalar
+from jaxconv.spec.numerics import Numerics, plain_mode
+from jaxconv.spec.summation import Window
+
+type Indices = Mapping[str, np.ndarray | int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Contraction:
+    """One call of `contract`. `arrays` holds those of "a", "b" and "c" that are given.
+
+    If `chosen` holds flat indices of the output, results have its shape and only those elements.
+    """
+
+    spec: ContractSpec
+    arrays: dict[str, np.ndarray]
+    alpha: np.ndarray
+    beta: np.ndarray
+    key: Key
+    chosen: np.ndarray | None = None
+
+    @classmethod
+    def build(
+        cls,
+        subscripts: str,
+        a: ArrayLike | None,
+        b: ArrayLike | None,
+        c: ArrayLike | None = None,
+        *,
+        alpha: ArrayLike = 1,
+        beta: ArrayLike = 0,
+        key: Key = None,
+        **options: Any,
+    ) -> Self:
+        given = {
+            name: None if each is None else np.asarray(each)
+            for name, each in zip("abc", (a, b, c), strict=True)
+        }
+        spec = build_contract_spec(subscripts, *given.values(), **options)
+        for name, scalar in (("alpha", alpha), ("beta", beta)):
+            check_scalar(name, scalar, spec.epilogue_dtype)
+            check_needed(name, scalar, given)
+        alpha, beta = (round_to(each, spec.epilogue_dtype) for each in (alpha, beta))
+        arrays = {name: each for name, each in given.items() if each is not None}
+        return cls(spec, arrays, alpha, beta, key)
+
+    @functools.cached_property
+    def _outputs(self) -> np.ndarray:
+        """Returns the flat index of each wanted output."""
+        size = math.prod(self.spec.whole_shape)
+        step = min(self.spec.every or 1, size + 1)
+        if self.chosen is not None:
+            return self.chosen * step
+        return np.arange(0, size, step).reshape(self.spec.out_shape)
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return self._outputs.shape
+
+    def _axes(self, name: str) -> tuple[str, ...]:
+        return self.spec.sum.x if name == "a" else self.spec.sum.w
+
+    def _operand(self, name: str, of: np.ufunc) -> np.ndarray:
+        """Returns an operand rounded and flattened, with a zero at the end for the padding."""
+        values, position = self.arrays[name].ravel(), "ab".index(name)
+        if self.spec.packed_int8:
+            lanes = (values[:, None] >> np.array([0, 8, 16, 24], values.dtype)).astype(np.int8)
+            return np.pad(widen(lanes), [(0, 1), (0, 0)])
+        values = round_to(values, self.spec.numerics.operands[position])
+        return np.pad(of(values.conj() if self.spec.conjugate[position] else values), (0, 1))
+
+    def _coordinate(self, label: str, indices: Indices) -> np.ndarray | int:
+        rule = self.spec.sum.rule(label)
+        if rule is None:
+            return indices[label]
+        inputs = [self._coordinate(each, indices) for each in rule.inputs]
+        if isinstance(rule, Window):
+            return inputs[0] * rule.axis.stride + inputs[1] * rule.axis.dilation - rule.axis.low
+        return rule.size - 1 - inputs[0]
+
+    def _flat(self, axes: Sequence[str], indices: Indices) -> np.ndarray:
+        """Returns the flat index of an array's element, or -1 in the padding."""
+        flat, inside = np.zeros((), int), np.ones((), bool)
+        for label in axes:
+            coordinate, size = self._coordinate(label, indices), self.spec.sum.sizes[label]
+            flat, inside = (
+                flat * size + coordinate,
+                inside & (coordinate >= 0) & (coordinate < size),
+            )
+        return np.where(inside, flat, -1)
+
+    def _loop(self, together: Indices) -> Iterator[Indices]:
+        """Yields `together` with each combination of values of the other labels."""
+        sizes = {label: size for label, size in self.spec.sum.loops if label not in together}
+        for values in itertools.product(*map(range, sizes.values())):
+            yield dict(zip(sizes, values, strict=True)) | dict(together)
+
+    def sums(self, numerics: Numerics, of: np.ufunc = np.positive) -> np.ndarray:
+        """Returns the rounded sums, with `of` applied to both operands."""
+        sums, outputs = empty_sums(self.out_shape, numerics), self._outputs
+        if self.alpha == 0 or outputs.size == 0:
+            return sums.result()
+        coordinates = np.unravel_index(outputs, self.spec.whole_shape or (1,))
+        a, b = self._operand("a", of), self._operand("b", of)
+        if plain_mode(numerics) == "fast" and self._is_mostly_one_einsum:
+            sums.add(sums.index, self._einsum(a[:-1], b[:-1]).ravel()[outputs], np.ones((), int))
+            return sums.result()
+        targets = sums.index[..., None] if self.spec.packed_int8 else sums.index
+        for indices in self._loop(dict(zip(self.spec.sum.y, coordinates, strict=False))):
+            sums.add(
+                targets,
+                a[self._flat(self._axes("a"), indices)],
+                b[self._flat(self._axes("b"), indices)],
+            )
+        return sums.result()
+
+    @property
+    def _is_mostly_one_einsum(self) -> bool:
+        """Whether a matmul of the whole is quicker than a loop for the wanted outputs."""
+        loops = self.spec.sum
+        # einsum would add up an index that one operand has alone first, which can lose a NaN.
+        is_plain = not loops.rules and {*loops.summed} <= {*loops.x} & {*loops.w}
+        is_dense = 64 * self._outputs.size >= math.prod(self.spec.whole_shape)
+        return is_plain and is_dense and not self.spec.packed_int8
+
+    def _einsum(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        loops, numbers = self.spec.sum, list(self.spec.sum.sizes)
+        x, w, y = ([*map(numbers.index, axes)] for axes in (loops.x, loops.w, loops.y))
+        a, b = a.reshape(loops.shape(loops.x)), b.reshape(loops.shape(loops.w))
+        with np.errstate(all="ignore"):
+            return np.asarray(np.einsum(a, x, b, w, y, optimize=True))
+
+    def products(self) -> np.ndarray:
+        """Returns every term of every wanted sum, as (output, 1, term, 1), like a convolution's."""
+        loops = self.spec.sum
+        outputs = np.unravel_index(self._outputs.reshape(-1, 1), self.spec.whole_shape or (1,))
+        terms = np.unravel_index(np.arange(loops.terms), loops.shape(loops.summed) or (1,))
+        indices = dict(zip(loops.y, outputs, strict=False))
+        indices |= zip(loops.summed, terms, strict=False)
+        a, b = (self._operand(n, np.positive)[self._flat(self._axes(n), indices)] for n in "ab")
+        with np.errstate(all="ignore"):
+            return np.broadcast_to(a * b, (self._outputs.size, loops.terms))[:, None, :, None]
+
+    def addend(self) -> np.ndarray | None:
+        """Returns the wanted elements of c, unless beta drops them."""
+        return None if self.beta == 0 else widen(self.arrays["c"].ravel()[self._outputs])
+
+    def _scaled(self, values: np.ndarray, scalar: np.ndarray) -> np.ndarray:
+        if scalar == 0:
+            return np.zeros_like(values)
+        return values if scalar == 1 else multiply(values, scalar, self.spec.epilogue_dtype)
+
+    def result(self, sums: np.ndarray | None = None) -> np.ndarray:
+        """Returns the stored result, from these rounded sums or else from its own."""
+        value = self._scaled(self.sums(self.spec.numerics) if sums is None else sums, self.alpha)
+        if (addend := self.addend()) is not None:
+            with np.errstate(all="ignore"):
+                value = round_to(value + self._scaled(addend, self.beta), self.spec.epilogue_dtype)
+        return finish(value, self.spec.numerics, self.key, self._outputs)
+
+    def gradients(self, cotangent: np.ndarray) -> dict[str, np.ndarray]:
+        unrounded = self.adjoint(cotangent, self.spec.numerics.for_tangents())
+        return {
+            name: store(value, self.arrays[name].dtype.name) for name, value in unrounded.items()
+        }
+
+    def adjoint(
+        self, cotangent: np.ndarray, numerics: Numerics, of: np.ufunc = np.positive
+    ) -> dict[str, np.ndarray]:
+        """Returns the gradients before they are stored, with `of` applied to every factor."""
+        whole = np.zeros(math.prod(self.spec.whole_shape), cotangent.dtype)
+        whole[self._outputs] = cotangent
+        gradients = {name: widen(np.zeros_like(array)) for name, array in self.arrays.items()}
+        if "c" in gradients:
+            gradients["c"] = of(self._scaled(whole, self.beta)).reshape(self.spec.whole_shape)
+        for name in ("a", "b") if self.alpha != 0 else ():
+            gradients[name] = self._operand_gradient(
+                name, of(self._scaled(whole, self.alpha)), numerics, of
+            )
+        return gradients
+
+    def _operand_gradient(
+        self, name: str, cotangent: np.ndarray, numerics: Numerics, of: np.ufunc
+    ) -> np.ndarray:
+        loops, other = self.spec.sum, "b" if name == "a" else "a"
+        sums, factor = empty_sums((self.arrays[name].size + 1,), numerics), self._operand(other, of)
+        # With a window's tap fixed, the operand's labels reach each of its elements at most once.
+        own = [loops.looped([label])[0] for label in self._axes(name)]
+        for indices in self._loop(dict(zip(own, np.indices(loops.shape(own)), strict=True))):
+            targets = sums.index[self._flat(self._axes(name), indices)]
+            sums.add(
+                targets,
+                cotangent[self._flat(loops.y, indices)],
+                factor[self._flat(self._axes(other), indices)],
+            )
+        gradient = sums.result()[:-1].reshape(self.arrays[name].shape)
+        return gradient.conj() if self.spec.conjugate["ab".index(name)] else gradient

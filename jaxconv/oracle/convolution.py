@@ -1,0 +1,312 @@
+"""The oracle's convolution."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxconv.ops import call
+from jaxconv.oracle.activations import activate, activation_slope, formula
+from jaxconv.oracle.norm import Normalization
+from jaxconv.oracle.rounding import Key, finish, round_to, store, widen
+from jaxconv.oracle.sums import empty_sums, multiply
+from jaxconv.spec import conv_arguments
+from jaxconv.spec.conv import ConvSpec
+from jaxconv.spec.geometry import Axis
+
+type Index = tuple[np.ndarray, ...]
+type Rows = np.ndarray | slice
+
+
+def _sources(axis: Axis) -> np.ndarray:
+    """Returns the index in x of each element of the padded axis, or -1 for a zero."""
+    before, after = max(axis.low, 0), max(axis.high, 0)
+    index = np.arange(axis.size)
+    if axis.mode == "zeros":
+        index = np.pad(index, (before, after), constant_values=-1)
+    else:
+        mode: Any = {"replicate": "edge", "reflect": "reflect", "circular": "wrap"}[axis.mode]
+        index = np.pad(index, (before, after), mode)
+    return index[before - axis.low : len(index) - (after - axis.high)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution:
+    """One call's arrays, channels-last. Outputs are rows of shape (P, Cout), in float64."""
+
+    spec: ConvSpec
+    x: np.ndarray
+    w: np.ndarray
+    positions: np.ndarray
+    sampled: bool = False
+    bias: np.ndarray | None = None
+    residual: np.ndarray | None = None
+    norm: Normalization | None = None
+    key: Key = None
+    is_stream: bool = False
+
+    @classmethod
+    def build(
+        cls,
+        x: Any,
+        w: Any,
+        bias: ArrayLike | None,
+        positions: ArrayLike | None,
+        op: str = "conv",
+        **options: Any,
+    ) -> Self:
+        options.pop("implementation", None)
+        key = options.pop("key", None)
+        arrays, spec = call.read(
+            conv_arguments.BUILDERS[op], lambda _, array: np.asarray(array), x, w, bias, **options
+        )
+        _, w, added, residual, gamma, history, _ = arrays
+        x, residual, history = (
+            None if each is None else np.moveaxis(each, spec.channel_axis, -1)
+            for each in (arrays.x, residual, history)
+        )
+        if spec.weight_layout.value == "channels_first":
+            w = cls._weights_last(w, spec.geometry.groups)
+        if history is not None:
+            x, spec = np.concatenate([history, x], axis=1), spec.joined()
+        extents = spec.geometry.y_shape[:-1]
+        if positions is None:
+            rows = np.indices(extents).reshape(len(extents), math.prod(extents)).T
+        else:
+            rows = _checked_positions(positions, extents)
+        norm = None if spec.norm is None else Normalization(spec.norm, widen(gamma))
+        sampled, is_stream = positions is not None, op == "causal_conv"
+        return cls(spec, x, w, rows, sampled, added, residual, norm, key, is_stream)
+
+    @staticmethod
+    def _weights_last(w: np.ndarray, groups: int) -> np.ndarray:
+        return np.moveaxis(w, (0, 1), (-1, -2))
+
+    def _weights_first(self, w: np.ndarray) -> np.ndarray:
+        return np.moveaxis(w, (-1, -2), (0, 1))
+
+    def dtype_of(self, name: str) -> str:
+        return getattr(self.spec, f"{name}_dtype")
+
+    def reads(self) -> Iterator[tuple[tuple[int, ...], Rows, Index]]:
+        """Yields each tap's index, the rows that have a term for it, and where they read x.
+
+        A place in zero padding is -1.
+        """
+        axes = self.spec.geometry.axes
+        sources = [_sources(axis) for axis in axes]
+        batch, *outputs = self.positions.T
+        for tap in itertools.product(*map(range, self.w.shape[:-2])):
+            where = (
+                source[output * axis.stride + offset * axis.dilation]
+                for source, output, offset, axis in zip(sources, outputs, tap, axes, strict=True)
+            )
+            yield tap, slice(None), (batch, *where)
+
+    def windows(self) -> Iterator[tuple[tuple[int, ...], Rows, Index, np.ndarray]]:
+        """Yields what `reads` does, and the rounded values of x there."""
+        for tap, rows, where in self.reads():
+            values = round_to(self.x[where], self.spec.numerics.operands[0])
+            values[np.min(where, axis=0) < 0] = 0
+            yield tap, rows, where, values
+
+    def _groups(self) -> Iterator[tuple[slice, slice]]:
+        inputs, outputs = self.w.shape[-2], self.w.shape[-1] // self.spec.geometry.groups
+        for group in range(self.spec.geometry.groups):
+            yield (
+                slice(group * inputs, (group + 1) * inputs),
+                slice(group * outputs, (group + 1) * outputs),
+            )
+
+    def _weights(self, tap: tuple[int, ...]) -> np.ndarray:
+        return round_to(self.w[tap], self.spec.numerics.operands[1])
+
+    def sums(self, of: np.ufunc = np.positive) -> np.ndarray:
+        """Returns the sums in float64, with `of` applied to both operands."""
+        total = self._by_group(np.zeros((len(self.positions), self.w.shape[-1])))
+        with np.errstate(all="ignore"):
+            for tap, rows, _, window in self.windows():
+                left, right = (
+                    self._by_group(of(each)).swapaxes(0, 1) for each in (window, self._weights(tap))
+                )
+                total[rows] += (left @ right).swapaxes(0, 1)
+        return total.reshape(len(self.positions), self.w.shape[-1])
+
+    @np.errstate(all="ignore")
+    def products(self) -> np.ndarray:
+        """Returns every term of every sum, as (P, Cout, input channel, tap)."""
+        *kernel, inputs, outputs = self.w.shape
+        terms = np.zeros((len(self.positions), outputs, inputs, math.prod(kernel)))
+        for number, (tap, rows, _, window) in enumerate(self.windows()):
+            weights = self._by_group(self._weights(tap)).transpose(1, 2, 0)
+            products = self._by_group(window)[:, :, None] * weights
+            terms[rows, :, :, number] = products.reshape(len(window), outputs, inputs)
+        return terms
+
+    def _by_group(self, array: np.ndarray) -> np.ndarray:
+        return array.reshape(
+            *array.shape[:-1],
+            self.spec.geometry.groups,
+            array.shape[-1] // self.spec.geometry.groups,
+        )
+
+    @functools.cached_property
+    def rounded_sums(self) -> np.ndarray:
+        """Returns the sums as `accumulate` and `round_sum` define them."""
+        numerics = self.spec.numerics
+        if not numerics.is_portable:
+            total = self.sums()
+            total = total.astype(np.int64) if numerics.accumulator == "int32" else total
+            return round_to(round_to(total, numerics.accumulator), numerics.round_sum)
+        sums = empty_sums((len(self.positions), self.w.shape[-1]), numerics)
+        taps = [
+            (sums.index[rows], window, self._weights(tap))
+            for tap, rows, _, window in self.windows()
+        ]
+        for channel, tap in itertools.product(range(self.w.shape[-2]), taps):
+            targets, window, weights = map(self._by_group, tap)
+            sums.add(targets, window[:, :, channel, None], weights[channel])
+        return sums.result()
+
+    def addends(self) -> list[np.ndarray]:
+        residual = None if self.residual is None else self.residual[*self.positions.T]
+        return [widen(each) for each in (self.bias, residual) if each is not None]
+
+    def with_addends(self, sums: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            for addend in self.addends():
+                sums = round_to(sums + addend, self.spec.epilogue_dtype)
+        return sums
+
+    def result(self, sums: np.ndarray | None = None) -> np.ndarray:
+        """Returns the stored result, from these rounded sums or else from its own."""
+        wide, spec = self.spec.epilogue_dtype, self.spec
+        z = self.with_addends(self.rounded_sums if sums is None else sums)
+        z = z if self.norm is None else self.norm(z)
+        coordinates = (*self.positions.T[:, :, None], np.arange(self.w.shape[-1]))
+        index = np.ravel_multi_index(spec.layout.stored(coordinates), spec.out_shape)
+        return finish(
+            round_to(activate(z, spec.activation, wide), wide), spec.numerics, self.key, index
+        )
+
+    def gradients(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns the gradients, in their arrays' dtypes, from the cotangent of the output."""
+        spec, wide = self.spec, self.spec.epilogue_dtype
+        z = self.with_addends(self.rounded_sums) if self.norm or spec.activation else rows
+        if spec.activation is not None:
+            slope = activation_slope(z if self.norm is None else self.norm(z), spec.activation)
+            if formula(spec.activation).masks_cotangent:
+                rows = np.where(slope == 0, 0, rows)
+            else:
+                rows = (
+                    multiply(rows, round_to(slope, wide), wide)
+                    if spec.numerics.is_portable
+                    else rows * slope
+                )
+        unrounded = {}
+        if self.norm is not None:
+            rows, unrounded["gamma"] = self.norm.gradients(rows, z)
+        unrounded |= (self._portable_adjoint if spec.numerics.is_portable else self.adjoint)(rows)
+        return {name: store(value, self.dtype_of(name)) for name, value in unrounded.items()}
+
+    def _portable_adjoint(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """As `adjoint`, but each sum follows `accumulate`, in the order that the manual gives."""
+        numerics = self.spec.numerics.for_tangents()
+        bias = empty_sums(
+            rows.shape[1:], dataclasses.replace(numerics, accumulator=self.spec.epilogue_dtype)
+        )
+        bias.add(bias.index, rows, np.ones(()))
+        return self._named_gradients(*self._portable_operand_gradients(rows), bias.result(), rows)
+
+    def _portable_operand_gradients(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        numerics = self.spec.numerics.for_tangents()
+        dx, dw = empty_sums(self.x.shape, numerics), empty_sums(self.w.shape, numerics)
+        cotangent, taps = self._by_group(round_to(rows, numerics.accumulator)), list(self.windows())
+        for tap, _, _, window in taps:
+            by_input = self._by_group(window).swapaxes(1, 2)[..., None]
+            dw.add(self._by_group(dw.index[tap]), by_input, cotangent[:, None])
+        for channel, (tap, _, where, _) in itertools.product(range(cotangent.shape[-1]), taps):
+            real = np.min(where, axis=0) >= 0
+            weights = self._by_group(self._weights(tap))[:, :, channel].T
+            dx.add(
+                self._by_group(dx.index[where][real]), cotangent[real][:, :, channel, None], weights
+            )
+        return dx.result(), dw.result()
+
+    def adjoint(self, rows: np.ndarray, of: np.ufunc = np.positive) -> dict[str, np.ndarray]:
+        """Returns unrounded gradients in the caller's layouts, from the cotangent of the sums."""
+        dx, dw = np.zeros(self.x.shape), np.zeros(self.w.shape)
+        for tap, used, where, window in self.windows():
+            window, weights, cotangent = of(window), of(self._weights(tap)), rows[used]
+            spread = np.empty_like(window)
+            for inputs, outputs in self._groups():
+                dw[tap][:, outputs] = window[:, inputs].T @ cotangent[:, outputs]
+                spread[:, inputs] = cotangent[:, outputs] @ weights[:, outputs].T
+            real = np.min(where, axis=0) >= 0
+            np.add.at(dx, tuple(index[real] for index in where), spread[real])
+        return self._named_gradients(dx, dw, rows.sum(0), rows)
+
+    def _named_gradients(
+        self, dx: np.ndarray, dw: np.ndarray, bias: np.ndarray, rows: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        if self.spec.weight_layout.value == "channels_first":
+            dw = self._weights_first(dw)
+        gradients = {"x": self._in_layout(dx), "w": dw}
+        if self.bias is not None:
+            gradients["bias"] = bias
+        if self.residual is not None:
+            gradients["residual"] = self.scatter(rows)
+        return gradients
+
+    def _in_layout(self, array: np.ndarray) -> np.ndarray:
+        return np.moveaxis(array, -1, 1) if self.spec.layout.value == "channels_first" else array
+
+    def as_output(self, rows: np.ndarray) -> np.ndarray:
+        return rows if self.sampled else self._in_layout(rows.reshape(self.spec.geometry.y_shape))
+
+    def as_rows(self, output: ArrayLike) -> np.ndarray:
+        """Returns the float64 rows of an array that `as_output` could have made."""
+        output = np.asarray(output)
+        shape = (len(self.positions), self.w.shape[-1]) if self.sampled else self.spec.out_shape
+        if output.shape != shape:
+            raise ValueError(f"cotangent has shape {output.shape}; pass the result's, {shape}.")
+        return widen(output if self.sampled else self.gather(output))
+
+    def gather(self, output: ArrayLike) -> np.ndarray:
+        """Returns the chosen rows of a whole output."""
+        channels = 1 if self.spec.layout.value == "channels_first" else -1
+        return np.moveaxis(np.asarray(output), channels, -1)[*self.positions.T]
+
+    def scatter(self, rows: np.ndarray) -> np.ndarray:
+        """Returns a whole output that is zero outside these rows."""
+        return self._in_layout(self.scattered(rows))
+
+    def scattered(self, rows: np.ndarray) -> np.ndarray:
+        """As `scatter`, but channels-last."""
+        whole = np.zeros(self.spec.geometry.y_shape, rows.dtype)
+        if self.sampled:  # A position may be repeated.
+            np.add.at(whole, tuple(self.positions.T), rows)
+        else:
+            whole = rows.reshape(whole.shape)
+        return whole
+
+
+def _checked_positions(positions: ArrayLike, extents: tuple[int, ...]) -> np.ndarray:
+    rows = np.asarray(positions)
+    if rows.ndim != 2 or rows.shape[1] != len(extents) or rows.dtype.kind not in "iu":
+        raise ValueError(
+            f"positions is {rows.dtype}{list(rows.shape)}; pass integers of shape "
+            f"(P, {len(extents)}), each row a batch index and then a spatial position."
+        )
+    outside = ((rows < 0) | (rows >= extents)).any(axis=1)
+    if outside.any():
+        raise ValueError(
+            f"positions has the row {rows[outside][0].tolist()}, outside the output; each index "
+            f"must be at least 0 and below {extents}."
+        )
+    return rows.astype(np.int64)

@@ -1,0 +1,95 @@
+"""The oracle's rounding: scale to a whole number of units, round that, and scale back."""
+
+from typing import Literal
+
+import jax
+import ml_dtypes
+import numpy as np
+from jax.extend.random import threefry2x32_p
+from numpy.typing import ArrayLike
+
+from jaxconv.spec.numerics import Numerics
+
+type Key = jax.Array | np.ndarray | None
+
+
+def format_limits(name: str) -> tuple[int, int, float]:
+    """Returns the fraction bits, least normal exponent and largest value of a format."""
+    if name in ("tf32", "xf32"):
+        return 10, -126, (2 - 2.0**-10) * 2.0**127
+    info = ml_dtypes.finfo(np.dtype(name))
+    return info.nmant, info.minexp, float(info.max)
+
+
+def widen(values: ArrayLike) -> np.ndarray:
+    """Returns the values as float64, int64 or complex128."""
+    values = np.asarray(values)
+    with np.errstate(invalid="ignore"):
+        return values.astype({"c": np.complex128, "i": np.int64}.get(values.dtype.kind, np.float64))
+
+
+def from_parts(real: np.ndarray, imaginary: np.ndarray) -> np.ndarray:
+    """Returns `real + 1j * imaginary`, but keeping inf and the sign of zero."""
+    return np.stack(np.broadcast_arrays(real, imaginary), axis=-1).view(np.complex128)[..., 0]
+
+
+def round_to(
+    values: ArrayLike,
+    name: str | None,
+    rounding: Literal["nearest", "toward_zero", "stochastic"] = "nearest",
+    saturate: bool = False,
+    noise: np.ndarray | None = None,
+) -> np.ndarray:
+    """Rounds to a format, and returns 64-bit values. Stochastic rounding reads uint32 `noise`."""
+    values = widen(values)
+    if name is None:
+        return values
+    if name == "int32":
+        return widen(values.astype(np.int32))
+    if name.startswith("complex"):
+        part = np.finfo(name).dtype.name
+        return from_parts(round_to(values.real, part), round_to(values.imag, part))
+    if name == "xf32" and rounding == "nearest":
+        rounding = "toward_zero"
+    fraction_bits, least_exponent, largest = format_limits(name)
+    with np.errstate(all="ignore"):
+        unit = np.maximum(np.frexp(values)[1] - 1, least_exponent) - fraction_bits
+        units = np.ldexp(np.abs(values, dtype=np.float64), -unit)
+        whole = np.rint(units) if rounding == "nearest" else np.floor(units)
+        if rounding == "stochastic":
+            whole = whole + (np.floor((units - whole) * 2.0**32) + noise >= 2.0**32)
+        size = np.ldexp(whole, unit)
+    is_fnuz = name.endswith("fnuz")
+    clamps = np.where(
+        np.isinf(values), saturate and not is_fnuz, saturate or rounding == "toward_zero"
+    )
+    beyond = np.nan if is_fnuz or name.endswith("fn") else np.inf
+    rounded = np.copysign(np.where(size > largest, np.where(clamps, largest, beyond), size), values)
+    return np.where(rounded == 0, 0.0, rounded) if is_fnuz else rounded
+
+
+def store(values: ArrayLike, dtype: str) -> np.ndarray:
+    """Rounds to nearest and converts. Every NaN gets the same bits."""
+    rounded = round_to(values, dtype)
+    if rounded.dtype.kind == "c":
+        parts = (store(part, "float64") for part in (rounded.real, rounded.imag))
+        return from_parts(*parts).astype(dtype)
+    return (rounded if dtype == "int32" else np.where(np.isnan(rounded), np.nan, rounded)).astype(
+        dtype
+    )
+
+
+def finish(values: np.ndarray, numerics: Numerics, key: Key, index: np.ndarray) -> np.ndarray:
+    """Rounds and stores the result. `index` holds flat indices, for stochastic rounding."""
+    noise = None
+    if numerics.rounding == "stochastic":
+        if key is None:
+            raise ValueError("rounding='stochastic' has key=None; pass the key of the call.")
+        words = jax.random.key_data(key)
+        counters = index.astype(np.uint32)
+        halves = threefry2x32_p.bind(words[0], words[1], np.zeros_like(counters), counters)
+        noise = np.bitwise_xor(*map(np.asarray, halves))
+    target = numerics.round_result or numerics.out_dtype
+    return store(
+        round_to(values, target, numerics.rounding, numerics.saturate, noise), numerics.out_dtype
+    )

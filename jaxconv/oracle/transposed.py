@@ -1,0 +1,77 @@
+"""The oracle's transposed convolution."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxconv.oracle.convolution import Convolution, Index, Rows
+from jaxconv.oracle.rounding import round_to
+from jaxconv.spec import checks, conv_arguments
+from jaxconv.spec.layout import Layout
+
+type Op = Literal["conv", "conv_transpose", "causal_conv"]
+
+
+class TransposedConvolution(Convolution):
+    """One call of `conv_transpose`. A tap that misses a row adds no term, not even a zero."""
+
+    @staticmethod
+    def _weights_last(w: np.ndarray, groups: int) -> np.ndarray:
+        return _exchange_channels(Convolution._weights_last(w, groups), groups)
+
+    def _weights_first(self, w: np.ndarray) -> np.ndarray:
+        return super()._weights_first(_exchange_channels(w, self.spec.geometry.groups))
+
+    def reads(self) -> Iterator[tuple[tuple[int, ...], Rows, Index]]:
+        batch, *outputs = self.positions.T
+        for tap in itertools.product(*map(range, self.w.shape[:-2])):
+            lands, where = np.ones(len(batch), bool), []
+            for output, offset, axis, size in zip(
+                outputs, tap, self.spec.geometry.axes, self.x.shape[1:-1], strict=True
+            ):
+                source, rest = np.divmod(output + axis.low - offset * axis.dilation, axis.stride)
+                lands &= (rest == 0) & (source >= 0) & (source < size)
+                where.append(source)
+            yield tap, lands, tuple(index[lands] for index in (batch, *where))
+
+    def _portable_operand_gradients(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns dx as an ordinary convolution of the cotangent, and dw as its weight gradient."""
+        numerics, groups = self.spec.numerics, self.spec.geometry.groups
+        x, w = map(round_to, (self.x, self.w), numerics.operands)
+        wide = dataclasses.replace(numerics.for_tangents(), operands=None)
+        adjoint = Convolution(
+            self.spec.adjoint().replace(numerics=wide, layout=Layout.CHANNELS_LAST),
+            round_to(self.scattered(rows), wide.accumulator),
+            _exchange_channels(w, groups),
+            np.indices(x.shape[:-1]).reshape(x.ndim - 1, -1).T,
+        )
+        _, dw = adjoint._portable_operand_gradients(x.reshape(-1, x.shape[-1]))
+        return adjoint.rounded_sums.reshape(x.shape), _exchange_channels(dw, groups)
+
+
+def convolution_of(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None,
+    positions: ArrayLike | None,
+    op: Op,
+    **options: Any,
+) -> Convolution:
+    """Returns the oracle for a call of the function that `op` names."""
+    if options.get("return_prenorm"):
+        raise ValueError(
+            "return_prenorm=True asks for two results, and the oracle gives one; for the second, "
+            "leave out norm and activation."
+        )
+    is_transposed = checks.choice("op", op, conv_arguments.BUILDERS) == "conv_transpose"
+    kind = TransposedConvolution if is_transposed else Convolution
+    return kind.build(x, w, bias, positions, op, **options)
+
+
+def _exchange_channels(w: np.ndarray, groups: int) -> np.ndarray:
+    """Returns (*K, A/groups, B) weights as (*K, B/groups, A)."""
+    return np.concatenate([part.swapaxes(-1, -2) for part in np.split(w, groups, -1)], axis=-1)

@@ -1,0 +1,1 @@
+"""Checks and times candidate configs of the Hopper kernels, for `jaxconv tune`."""

@@ -1,1 +1,0 @@
-"""Judging the output of any kernel, and saying what went wrong with it."""
