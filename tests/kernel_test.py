@@ -1,8 +1,9 @@
-"""The Hopper kernels on their four rungs: interpreted, lowered, compiled and, with a GPU, run."""
+"""Hopper kernels: interpreted, lowered for CUDA, compiled for sm_90a and, with a GPU, run."""
 
 import dataclasses
 import functools
 import re
+import threading
 from unittest import mock
 
 import harness
@@ -13,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jaxconv
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS
+from jaxconv.jax_internals import Private
 from jaxconv.pallas import choice, cost, tiling
 from jaxconv.pallas import hopper as limits
 from jaxconv.pallas.norm_config import WIDEST_NORM_ROW
@@ -22,7 +24,7 @@ from jaxconv.sweep.causal_case import CausalCase
 from jaxconv.sweep.norm_case import NormCase
 from jaxconv.sweep.runner import trial_of
 from jaxconv.sweep.transposed_case import TransposedCase
-from jaxconv.testing import ValidationReport, hopper, interpret_pallas
+from jaxconv.testing import ValidationReport, hopper, interpret_pallas, interpreter
 
 WAN = config.load("wan_full")
 OVER_BUDGET = next(case for case in config.load("half_conv3d") if case.workspace_limit)
@@ -81,7 +83,7 @@ def block_case(channels):
 
 
 def with_history(case):
-    """The shapes of a chunk in the middle of a stream."""
+    """Returns the shapes of a chunk in the middle of a stream."""
     shapes = case.shapes()
     start = functools.partial(jaxconv.initial_history, **case.options)
     return shapes | {"history": jax.eval_shape(start, shapes["x"], shapes["w"])}
@@ -105,13 +107,13 @@ def lower_for_cuda(case):
 
 
 def array_operations(text):
-    """The StableHLO operations that would touch an array."""
+    """Returns the StableHLO operations that would touch an array."""
     ignored = {"constant", "optimization_barrier", "reshape", "broadcast_in_dim", "return"}
     return [name for name in re.findall(r"stablehlo\.(\w+)", text) if name not in ignored]
 
 
 class RunTest(harness.TestCase):
-    """Rung 1, and rung 4 on a Hopper GPU. The interpreter raises on a race."""
+    """Runs kernels in the interpreter, which raises on a race, and on any Hopper GPU present."""
 
     @parameterized.parameters(*SHAPES)
     @harness.sampled(2)
@@ -169,13 +171,10 @@ class InterpreterTest(harness.TestCase):
 
     def test_the_negative_start_patch_is_still_needed(self):
         """When this fails on the oldest supported JAX, delete `_fill_below_zero`."""
-        from jax._src.pallas.mosaic_gpu.interpret.shared_memory import GPUSharedMemory
-
         case = harness.case(size=[200], padding=1, dtype="bfloat16")
         arrays = case.make_arrays("dyadic")
         with jax.default_device(harness.devices()[0]), interpret_pallas():
-            stock = GPUSharedMemory.get_buffer_content.__wrapped__
-            with mock.patch.object(GPUSharedMemory, "get_buffer_content", stock):
+            with mock.patch.object(interpreter, "_fill_below_zero", lambda read: read):
                 unpatched = np.asarray(case.function("pallas")(arrays))
             self.assertTrue((unpatched != case.function("xla")(arrays)).any())
 
@@ -191,8 +190,119 @@ class InterpreterTest(harness.TestCase):
                 call(x, w)
 
 
+class PatchesTest(harness.TestCase):
+    """JAX's interpreter is patched while a kernel runs, and at no other time."""
+
+    PATCHED = ("READ_BUFFER", "END_KERNEL", "FAIL_KERNEL", "RUN_WARPGROUP", "INTERPRETER_NUMPY")
+    # Without the patches, this call's padding is wrong.
+    conv = staticmethod(functools.partial(jaxconv.conv, padding=1, implementation="pallas"))
+
+    def setUp(self):
+        super().setUp()
+        self.enter_context(jax.default_device(harness.devices()[0]))
+        self.x, self.w = harness.dyadic((1, 200, 8)), harness.dyadic((3, 8, 8))
+        self.expected = self.conv(self.x, self.w, implementation="xla")
+
+    def patched(self):
+        """Returns the names whose objects are not the ones that JAX defined."""
+
+        def is_original(value):
+            return value is np or getattr(value, "__module__", "").startswith("jax.")
+
+        return [name for name in self.PATCHED if not is_original(Private[name].get())]
+
+    def assert_originals(self, before):
+        self.assertEmpty(self.patched())
+        for name, original in zip(self.PATCHED, before, strict=True):
+            self.assertIs(Private[name].get(), original)
+
+    def originals(self):
+        return [Private[name].get() for name in self.PATCHED]
+
+    def test_nested_contexts(self):
+        before, during, multiply = self.originals(), set(), interpreter._matmul_in_order
+
+        def spy(*arguments, **options):
+            during.update(self.patched())
+            return multiply(*arguments, **options)
+
+        with mock.patch.object(interpreter, "_matmul_in_order", spy), interpret_pallas():
+            with interpret_pallas():
+                inner = self.conv(self.x, self.w)
+            outer = self.conv(self.x, self.w)
+        self.assert_originals(before)
+        self.assertCountEqual(during, self.PATCHED)
+        self.assert_values([inner, outer], [self.expected] * 2)
+
+    def test_an_exception_just_after_a_kernel_is_dispatched(self):
+        before = self.originals()
+        with self.assertRaises(ZeroDivisionError), interpret_pallas():
+            y = self.conv(self.x, self.w)
+            raise ZeroDivisionError
+        self.assert_originals(before)
+        self.assert_values(y, self.expected)
+
+    def test_a_kernel_that_fails(self):
+        before = self.originals()
+        with (
+            mock.patch.object(interpreter, "_matmul_in_order", side_effect=ValueError("planted")),
+            self.assertRaisesRegex(jax.errors.JaxRuntimeError, "planted"),
+            interpret_pallas(),
+        ):
+            self.conv(self.x, self.w)
+        self.assert_originals(before)
+        with interpret_pallas():
+            self.assert_values(self.conv(self.x, self.w), self.expected)
+
+    def test_a_context_that_ends_while_another_thread_runs_a_kernel(self):
+        before, multiply, results = self.originals(), interpreter._matmul_in_order, []
+        started, resume = threading.Event(), threading.Event()
+
+        def paused(*arguments, **options):
+            started.set()
+            resume.wait(60)
+            return multiply(*arguments, **options)
+
+        def work():
+            with jax.default_device(harness.devices()[0]), interpret_pallas():
+                results.append(self.conv(self.x, self.w))
+
+        thread = threading.Thread(target=work)
+        with mock.patch.object(interpreter, "_matmul_in_order", paused):
+            with interpret_pallas():
+                thread.start()
+                self.assertTrue(started.wait(120))
+            during = self.patched()
+            resume.set()
+            thread.join()
+        self.assertCountEqual(during, self.PATCHED)
+        self.assert_originals(before)
+        self.assert_values(results[0], self.expected)
+
+    def test_a_function_compiled_inside_the_context_runs_after_it(self):
+        before = self.originals()
+        with interpret_pallas():
+            compiled = jax.jit(self.conv).lower(self.x, self.w).compile()
+        self.assert_values(compiled(self.x, self.w), self.expected)
+        jax.effects_barrier()
+        self.assert_originals(before)
+
+    def test_a_pullback_of_nested_checkpoints_runs_after_the_context(self):
+        """This is why `jax.checkpoint` goes on accepting the interpreter's effects."""
+
+        def pullback(implementation):
+            conv = functools.partial(self.conv, w=self.w, implementation=implementation)
+            return jax.vjp(jax.checkpoint(lambda x: abs(jax.checkpoint(conv)(x))), self.x)[1]
+
+        with interpret_pallas():
+            interpreted = pullback("pallas")
+        self.assert_values(interpreted(self.x)[0], pullback("xla")(self.x)[0])
+        jax.effects_barrier()
+        self.assertEmpty(self.patched())
+
+
 class LowerTest(harness.TestCase):
-    """Rung 2."""
+    """Lowers for CUDA, on any host."""
 
     def setUp(self):
         super().setUp()
@@ -291,7 +401,7 @@ class LowerTest(harness.TestCase):
 
 
 class CompileTest(harness.TestCase):
-    """Rung 3."""
+    """Compiles for sm_90a, with no GPU."""
 
     def setUp(self):
         super().setUp()

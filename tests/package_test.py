@@ -14,11 +14,12 @@ ROOT = pathlib.Path(__file__).parents[1]
 PINNED = ROOT / "tests/fixtures/public_api.txt"
 IMPORT = """
 import os, sys, jax
-from jax._src import xla_bridge
 
 settings, environment = dict(jax.config.values), dict(os.environ)
 {statement}
-assert not xla_bridge.backends_are_initialized(), "a backend started"
+from jaxconv.jax_internals import Private
+
+assert not Private.BACKENDS_ARE_INITIALIZED.get()(), "a backend started"
 assert settings.items() <= jax.config.values.items(), "a setting changed"
 assert environment == dict(os.environ), "the environment changed"
 extras = "flax optax onnx torch matplotlib gfloat safetensors huggingface_hub PIL pytest".split()
@@ -27,7 +28,7 @@ assert not {{"jax.experimental.pallas", *extras}} & set(sys.modules), "a module 
 
 
 def signature(function):
-    """Without annotations, whose spelling depends on JAX's version."""
+    """Returns it without annotations, whose spelling depends on JAX's version."""
     parameters = []
     for each in inspect.signature(function).parameters.values():
         default = "<function>" if inspect.isfunction(each.default) else each.default

@@ -166,6 +166,8 @@ def launch(
         axes |= {"num_threads": warpgroups, "thread_name": "warpgroup"}
     if cluster > 1:
         axes |= {"cluster": (cluster,), "cluster_names": (CLUSTER,)}
+    if interpreter:
+        interpreter.before_kernel(*arrays)  # type: ignore[attr-defined]
     outputs = plgpu.kernel(
         body,
         out_type=results,

@@ -1,29 +1,28 @@
 """Explicit and manual mesh axes, which JAX shows in the types of a primitive's arrays."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.typing import DTypeLike
 
 from jaxconv.numerics import placement
-from jaxconv.sharding.signature import Labels, Signature
-from jaxconv.sharding.split import Split, choose
+from jaxconv.sharding.signature import Signature
+from jaxconv.sharding.split import Arrays, OnShard, SpecEntry, Split, choose
+
+type Hint = Sequence[tuple[str, SpecEntry]]  # How to split the labels that only the result has.
 
 
-def split_of(
-    signature: Signature, types: Sequence[Any], hint: Sequence[tuple[str, Any]] = ()
-) -> Split:
-    """`hint` has labels and `PartitionSpec` entries, for labels that only the result has."""
-    placed: list[tuple[Labels, Any]] = [
-        *zip(signature.operands, map(placement.entries, types), strict=True),
-        *(((label,), [entry]) for label, entry in hint),
-    ]
+def split_of(signature: Signature, types: Sequence[ShapedArray], hint: Hint = ()) -> Split:
+    """Returns the split that follows from the operands' types."""
+    placed = [*zip(signature.operands, map(placement.entries, types), strict=True)]
+    placed += [((label,), [entry]) for label, entry in hint]
     return choose(signature, placed, placement.mesh_of(*types).shape)
 
 
-def aligned(signature: Signature, arrays: Sequence[jax.Array], split: Split) -> list[jax.Array]:
-    """The operands, resharded as the call is split."""
+def aligned(signature: Signature, arrays: Arrays, split: Split) -> list[jax.Array]:
+    """Returns the operands, resharded to match the split."""
     mesh = placement.mesh_of(*map(jax.typeof, arrays))
     pairs = zip(arrays, signature.operands, strict=True)
     return [placement.resharded(array, split.entries(labels), mesh) for array, labels in pairs]
@@ -31,36 +30,25 @@ def aligned(signature: Signature, arrays: Sequence[jax.Array], split: Split) -> 
 
 def result_types(
     signature: Signature,
-    types: Sequence[Any],
-    results: Sequence[tuple[Sequence[int], Any]],
-    hint: Sequence[tuple[str, Any]] = (),
+    types: Sequence[ShapedArray],
+    results: Sequence[tuple[Sequence[int], DTypeLike]],
+    hint: Hint = (),
     summed_over: Sequence[str] = (),
-) -> list[Any]:
-    """From the operands' types, and each result's shape and dtype."""
+) -> list[ShapedArray]:
+    """Returns sharded types for results of these shapes and dtypes, given the operands' types."""
     split, mesh = split_of(signature, types, hint), placement.mesh_of(*types)
     manual = jax.sharding.ManualAxisType(varying=placement.varying(*types) - set(summed_over))
     made = []
     for labels, (shape, dtype) in zip(signature.results, results, strict=True):
         split.check_even(labels, shape)
         sharding = jax.NamedSharding(mesh, jax.P(*split.entries(labels)))
-        made.append(
-            types[0].update(
-                shape=tuple(shape),
-                dtype=jnp.dtype(dtype),
-                weak_type=False,
-                sharding=sharding,
-                manual_axis_type=manual,
-            )
-        )
+        fields = {"shape": tuple(shape), "dtype": jnp.dtype(dtype), "sharding": sharding}
+        made.append(types[0].update(**fields, weak_type=False, manual_axis_type=manual))
     return made
 
 
-def run(
-    on_shard: Callable[[Sequence[jax.Array], Split], Sequence[jax.Array]],
-    signature: Signature,
-    arrays: Sequence[jax.Array],
-    split: Split,
-) -> list[jax.Array]:
+def run(on_shard: OnShard, signature: Signature, arrays: Arrays, split: Split) -> list[jax.Array]:
+    """Runs `on_shard` on each device's shards, under `shard_map`."""
     mesh = placement.mesh_of(*map(jax.typeof, arrays))
     operands, results = (
         [jax.P(*split.entries(labels)) for labels in each]

@@ -1,4 +1,4 @@
-"""Giving each device the rows that a table lists for it. Only rows that it lacks are sent."""
+"""Halo exchange: each device gets the rows that a table lists, and only missing ones are sent."""
 
 import jax
 import jax.numpy as jnp
@@ -16,19 +16,19 @@ def _shifted(
     low, high = max(-starts.min(), 0), max(starts.max() + length - array.shape[axis], 0)
     widths = [(int(low), int(high), 0) if i == axis else (0, 0, 0) for i in range(array.ndim)]
     padded = lax.pad(array, jnp.zeros((), array.dtype), widths)
-    start = split.mine(label, starts + low)
+    start = split.own_entry(label, starts + low)
     return lax.dynamic_slice_in_dim(padded, start, length, axis, allow_negative_indices=False)
 
 
 def shifted(
     array: jax.Array, axis: int, starts: np.ndarray, length: int, split: Split, label: str
 ) -> jax.Array:
-    """On each shard, `length` of its rows from its entry of `starts`, with zeros beyond them."""
+    """Returns `length` rows of a shard from its entry of `starts`, with zeros past its ends."""
     return storage.rearranged(lambda a: _shifted(a, axis, starts, length, split, label), array)
 
 
 def _commonest_starts(table: np.ndarray, own: int) -> np.ndarray:
-    """The shift of each shard's rows that puts most of them where the table wants them."""
+    """Returns the shift of each shard that puts most of its rows where the table wants them."""
     starts = np.zeros(len(table), int)
     for shard, line in enumerate(table):
         if (places := np.flatnonzero(line // own == shard)).size:
@@ -38,7 +38,7 @@ def _commonest_starts(table: np.ndarray, own: int) -> np.ndarray:
 
 
 def fetch(array: jax.Array, axis: int, table: np.ndarray, split: Split, label: str) -> jax.Array:
-    """One copy of the shard, patched with what one permutation brings from each distance."""
+    """Returns the rows in this device's line of the table, by one `ppermute` for each distance."""
     (count, length), own = table.shape, array.shape[axis]
     shards, starts = np.arange(count)[:, None], _commonest_starts(table, own)
     local = starts[:, None] + np.arange(length)
@@ -46,7 +46,7 @@ def fetch(array: jax.Array, axis: int, table: np.ndarray, split: Split, label: s
     distances = np.where(table == ZERO, ZERO, (table // own - shards) % count)
 
     def take(array: jax.Array, places: np.ndarray) -> jax.Array:
-        return jnp.take(array, split.mine(label, places), axis, mode="clip")
+        return jnp.take(array, split.own_entry(label, places), axis, mode="clip")
 
     def copy(array: jax.Array) -> jax.Array:
         result = _shifted(array, axis, starts, length, split, label)
@@ -59,9 +59,9 @@ def fetch(array: jax.Array, axis: int, table: np.ndarray, split: Split, label: s
             if distance > 0:
                 receivers = np.flatnonzero(wanted.any(1)).tolist()
                 patch = split.send(patch, label, [((r + distance) % count, r) for r in receivers])
-            is_new = split.mine(label, wanted[shards, places]) > 0
+            is_new = split.own_entry(label, wanted[shards, places]) > 0
             is_new = is_new.reshape(-1, *[1] * (array.ndim - 1 - axis))
-            result = result.at[*[slice(None)] * axis, split.mine(label, places)].set(
+            result = result.at[*[slice(None)] * axis, split.own_entry(label, places)].set(
                 jnp.where(is_new, patch, take(result, places)),
                 mode="promise_in_bounds",
                 unique_indices=True,

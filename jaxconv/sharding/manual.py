@@ -1,7 +1,6 @@
 """Spatial axes that a caller's own `shard_map` has split, and that `axis_names` names."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 
@@ -12,8 +11,11 @@ from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.conv_arguments import spatial_rank
 from jaxconv.spec.layout import Layout
 
+type _Shaped = jax.Array | jax.ShapeDtypeStruct
 
-def parse(axis_names: Any, x: Any, layout: Layout) -> tuple[MeshAxes, ...]:
+
+def parse(axis_names: object, x: _Shaped, layout: Layout) -> tuple[MeshAxes, ...]:
+    """Returns the mesh axes that split each spatial axis, or raises on a bad `axis_names`."""
     rank, manual = spatial_rank("x", x, layout), jax.sharding.get_abstract_mesh().manual_axes
     if rank == 1 and isinstance(axis_names, str):
         axis_names = [axis_names]
@@ -44,9 +46,9 @@ def split_of(axis_names: tuple[MeshAxes, ...]) -> Split:
 
 
 def whole_shapes(
-    shards: Mapping[str, Any], axis_names: tuple[MeshAxes, ...], layout: Layout
-) -> dict[str, Any]:
-    """The arrays as they are before their spatial axes are split."""
+    shards: Mapping[str, _Shaped], axis_names: tuple[MeshAxes, ...], layout: Layout
+) -> dict[str, _Shaped]:
+    """Returns the arrays' shapes before their spatial axes were split."""
     split = split_of(axis_names)
     counts = layout.stored(
         [1, *(split.count(signature.spatial(i)) for i in range(len(axis_names))), 1]

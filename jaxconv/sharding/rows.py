@@ -1,6 +1,6 @@
-"""Which rows of a split spatial axis each shard needs. It is NumPy, run while tracing.
+"""Which rows of a split spatial axis each shard needs, computed in NumPy while tracing.
 
-A table has a line for each shard, and holds rows of the whole axis, or `ZERO`.
+A table has a line for each shard. Its entries are row indices on the unsplit axis, or `ZERO`.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ ZERO = -1
 
 
 def _sources(axis: Axis) -> np.ndarray:
-    """The row of x at each place of the padded axis."""
+    """Returns the row of x at each position of the padded axis."""
     rows, widths = np.arange(axis.size), (max(axis.low, 0), max(axis.high, 0))
     if axis.mode == "zeros":
         rows = np.pad(rows, widths, constant_values=ZERO)
@@ -24,7 +24,7 @@ def _sources(axis: Axis) -> np.ndarray:
 
 
 def windows(axis: Axis, shards: int) -> tuple[Axis, np.ndarray]:
-    """The unpadded axis that makes a shard of the outputs, and the table of its rows of x."""
+    """Returns the unpadded axis that gives one shard of the outputs, and the table of x's rows."""
     outputs = -(-axis.out // shards)
     window = axis.window(outputs)
     places = np.arange(shards)[:, None] * outputs * axis.stride + np.arange(window.size)
@@ -33,7 +33,7 @@ def windows(axis: Axis, shards: int) -> tuple[Axis, np.ndarray]:
 
 @dataclasses.dataclass(frozen=True)
 class Shortened:
-    """An axis with whole strides cut from its middle, on which a shard finds its input gradient.
+    """An axis with whole strides cut from its middle, for a shard's input gradient.
 
     It keeps both ends and their padding, so every shard runs the same program, and yet each of its
     own rows has just the terms that it has on the whole axis, in the same order.
@@ -49,7 +49,7 @@ class Shortened:
 
 
 def _margins(axis: Axis) -> tuple[int, int]:
-    """How many rows at each end miss a tap, or have a copy in the padding."""
+    """Returns how many rows at each end miss a tap, or have a copy in the padding."""
     low, high = max(axis.low, 0), max(axis.high, 0)
     wrapped = max(low, high, axis.span - 1)  # No output reads one row and another's copy.
     copied = {

@@ -1,8 +1,7 @@
-"""What one device does for each primitive: fetch halos, and `run` a smaller call on them."""
+"""What one device does for each primitive: it fetches halos, and passes them to `run`."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import jax
 from jax import lax
@@ -10,18 +9,16 @@ from jax import lax
 from jaxconv.numerics import epilogue, noise
 from jaxconv.sharding import halos, rows, signature
 from jaxconv.sharding.signature import Labels
-from jaxconv.sharding.split import Split
+from jaxconv.sharding.split import Arrays, Split
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Axis
 from jaxconv.spec.norm import RmsNormSpec
 from jaxconv.spec.summation import OPERANDS, Across
 
-type Arrays = Sequence[jax.Array]
-
 
 def _split_axes(spec: ConvSpec, split: Split) -> list[tuple[int, int, str]]:
-    """For each spatial axis that is split: its number, its place in an array, and its label."""
+    """Returns the number, array axis and label of each spatial axis that is split."""
     stored = spec.layout.data_axes(spec.geometry.rank + 2)[1:-1]
     every = ((i, place, signature.spatial(i)) for i, place in enumerate(stored))
     return [each for each in every if split.count(each[2]) > 1]
@@ -40,7 +37,7 @@ def _local(spec: ConvSpec, split: Split, axes: dict[int, Axis]) -> ConvSpec:
 
 
 def _with_halos(array: jax.Array, spec: ConvSpec, split: Split) -> tuple[jax.Array, ConvSpec]:
-    """The padded input of this device's outputs, and their convolution."""
+    """Returns the padded input that this device's outputs read, and the spec that gives them."""
     axes = {}
     for i, place, label in _split_axes(spec, split):
         axes[i], table = rows.windows(spec.geometry.axes[i], split.count(label))
@@ -49,7 +46,7 @@ def _with_halos(array: jax.Array, spec: ConvSpec, split: Split) -> tuple[jax.Arr
 
 
 @dataclasses.dataclass(frozen=True)
-class _Backwards:
+class _TransposedShard:
     """A shard of an input gradient, or of a transposed convolution, on shortened axes."""
 
     spec: ConvSpec
@@ -57,7 +54,7 @@ class _Backwards:
     axes: list[tuple[int, int, str, rows.Shortened]]
 
     @classmethod
-    def of(cls, spec: ConvSpec, split: Split) -> "_Backwards":
+    def of(cls, spec: ConvSpec, split: Split) -> "_TransposedShard":
         axes = [
             (i, place, label, rows.shortened(spec.geometry.axes[i], split.count(label)))
             for i, place, label in _split_axes(spec, split)
@@ -88,23 +85,23 @@ class _Backwards:
 def _stochastic(
     value: jax.Array, key: jax.Array, labels: Labels, spec: ConvSpec | ContractSpec, split: Split
 ) -> jax.Array:
-    """Steps 7 and 8, with each element's index in the whole result."""
+    """Rounds and stores a shard, with the noise of each element's index in the whole result."""
     starts = [split.index(label) * size for label, size in zip(labels, value.shape, strict=True)]
     index = noise.flat_index(spec.out_shape, starts, value.shape)
     return epilogue.straight_through_store(value, noise.at(key, index), spec.numerics)
 
 
 def conv(run: Callable[..., Arrays], arrays: Arrays, split: Split, *, spec: ConvSpec) -> Arrays:
-    """It can be differentiated if `run` can."""
+    """Returns this device's shard of a convolution. It is differentiable if `run` is."""
     named, wide = dict(zip(spec.operand_names, arrays, strict=True)), spec
     if (key := named.pop("key", None)) is not None:
         wide = spec.replace(numerics=spec.numerics.unrounded(spec.epilogue_dtype))
     if spec.is_transposed:
-        backwards = _Backwards.of(wide, split)
-        named["x"] = backwards.fetch(named["x"])
+        shard = _TransposedShard.of(wide, split)
+        named["x"] = shard.fetch(named["x"])
         if "residual" in named:
-            named["residual"] = backwards.embed(named["residual"])
-        results: Arrays = list(map(backwards.own_rows, run(*named.values(), spec=backwards.local)))
+            named["residual"] = shard.embed(named["residual"])
+        results: Arrays = list(map(shard.own_rows, run(*named.values(), spec=shard.local)))
     else:
         if "history" in named:
             named["history"], _ = _with_halos(named["history"], wide, split)
@@ -154,17 +151,17 @@ def bilinear(
         whole = spec.type_of(name)[0]
         named[name] = split.without_filler(array, labels, whole)
         sizes |= dict(zip(labels, whole, strict=True))  # y comes after x, and its sizes count.
-    across += split.across({label: size for label, size in sizes.items() if label in found.summed})
+    across += split.across({a: size for a, size in sizes.items() if a and a in found.summed})
 
-    def run_on(local: Any) -> Arrays:
+    def run_on(local: ConvSpec | ContractSpec) -> Arrays:
         return run(*named.values(), produce=produce, spec=local, across=across)
 
     if isinstance(spec, ContractSpec):
         return run_on(_local_sum(spec, split))
     if produce == "x":
-        backwards = _Backwards.of(spec, split)
-        named["y"] = backwards.fetch(named["y"])
-        return list(map(backwards.own_rows, run_on(backwards.local)))
+        shard = _TransposedShard.of(spec, split)
+        named["y"] = shard.fetch(named["y"])
+        return list(map(shard.own_rows, run_on(shard.local)))
     named["x"], local = _with_halos(named["x"], spec, split)
     return run_on(local)
 
@@ -177,7 +174,7 @@ def norm(
     spec: RmsNormSpec,
     backward: bool = False,
 ) -> Arrays:
-    """With `backward`, the arrays are x, gamma and a cotangent, and the results are cotangents."""
+    """Returns a shard of `rms_norm`, or with `backward` maps (x, gamma, dy) to (dx, dgamma)."""
     (labels,) = signature.of_norm(spec, "x", "").operands
     local = dataclasses.replace(spec, out_shape=split.shape(labels, spec.out_shape))
     if not backward or not split.axes:
@@ -185,7 +182,7 @@ def norm(
     x, gamma, dy = arrays
     wide = spec.epilogue_dtype
     local = dataclasses.replace(local, norm=dataclasses.replace(spec.norm, gamma_dtype=wide))
-    # A row of zeros would divide by zero if eps is, so filler is ones with no cotangent.
+    # With eps=0 a row of zeros would divide by zero, so filler rows are ones with no cotangent.
     is_real = split.without_filler(lax.full_like(x, True, bool), labels, spec.out_shape)
     x, dy = (lax.select(is_real, a, lax.full_like(a, other)) for a, other in ((x, 1), (dy, 0)))
     dx, dgamma = run(x, gamma.astype(wide), dy, spec=local)

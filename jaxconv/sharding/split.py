@@ -1,9 +1,8 @@
-"""`Split`: the mesh axes that each label is split over, and a device's view of that."""
+"""`Split`: how a call's axes are divided between the devices of a mesh."""
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,25 +13,30 @@ from jaxconv.sharding.signature import Labels, Signature
 from jaxconv.spec.summation import Across
 from jaxconv.xla import storage
 
+type Arrays = Sequence[jax.Array]
 type MeshAxes = tuple[str, ...]
+type SpecEntry = str | MeshAxes | None  # One axis's part of a `PartitionSpec`.
+type OnShard = Callable[[Arrays, Split], Arrays]
 
 _CHANNELS = ("in", "out", "group")
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Shards have one size. If that does not divide an axis, the last ones end in filler.
+    """The mesh axes that split each labelled axis of a `Signature`.
+
+    Shards have one size. If that does not divide an axis, the last ones end in filler values.
 
     Attributes:
       axes: For each label that is split, its mesh axes, outermost first.
       mesh_shape: The size of each axis of the mesh, in its order.
     """
 
-    axes: Mapping[Any, MeshAxes]
+    axes: Mapping[str, MeshAxes]
     mesh_shape: Mapping[str, int]
 
     def count(self, label: str | None) -> int:
-        return math.prod(self.mesh_shape[axis] for axis in self.axes.get(label, ()))
+        return math.prod(self.mesh_shape[axis] for axis in self.axes.get(label or "", ()))
 
     def size(self, label: str | None, whole: int) -> int:
         return -(-whole // self.count(label))
@@ -41,9 +45,9 @@ class Split:
         return tuple(map(self.size, labels, whole))
 
     def check_even(self, labels: Labels, whole: Sequence[int]) -> None:
-        """For a result: only automatic mesh axes have filler."""
+        """Raises if a result's shards would be uneven, which only automatic mesh axes allow."""
         for axis, (label, size) in enumerate(zip(labels, whole, strict=True)):
-            if size % (count := self.count(label)):
+            if label and size % (count := self.count(label)):
                 raise ValueError(
                     f"The whole result has shape {tuple(whole)}, and the {count} devices of the "
                     f"mesh axes {self.axes[label]} cannot share its axis {axis} evenly. Pass a "
@@ -52,14 +56,14 @@ class Split:
                 )
 
     def entries(self, labels: Labels) -> list[MeshAxes | None]:
-        return [self.axes.get(label) for label in labels]
+        return [self.axes.get(label or "") for label in labels]
 
-    def index(self, label: str | None) -> Any:
-        """Which shard this device has."""
-        return lax.axis_index(self.axes[label]) if label in self.axes else np.int32(0)
+    def index(self, label: str | None) -> jax.Array | np.int32:
+        """Returns the index of this device's shard."""
+        return lax.axis_index(self.axes[label]) if label and label in self.axes else np.int32(0)
 
-    def mine(self, label: str, table: np.ndarray) -> jax.Array:
-        """This device's entry of a table that has one for each shard."""
+    def own_entry(self, label: str, table: np.ndarray) -> jax.Array:
+        """Returns this device's entry of a table that has one for each shard."""
         return lax.dynamic_index_in_dim(table.astype(np.int32), self.index(label), keepdims=False)
 
     def send(self, array: jax.Array, label: str, pairs: Iterable[tuple[int, int]]) -> jax.Array:
@@ -70,8 +74,8 @@ class Split:
         place = places.transpose([in_order.index(name) for name in names]).ravel().tolist()
         return lax.ppermute(array, in_order, [(place[a], place[b]) for a, b in pairs])
 
-    def across(self, sizes: Mapping[Any, int]) -> Across:
-        """For a sum over these labels, of these whole sizes."""
+    def across(self, sizes: Mapping[str, int]) -> Across:
+        """Returns which devices add up a sum over these labels, given their unsplit sizes."""
         split = {label: size for label, size in sizes.items() if label in self.axes}
         return Across(
             tuple(axis for label in split for axis in self.axes[label]),
@@ -80,7 +84,7 @@ class Split:
         )
 
     def without_filler(self, array: jax.Array, labels: Labels, whole: Sequence[int]) -> jax.Array:
-        """With zeros in its place."""
+        """Returns the shard with its filler values set to zero."""
         for axis, (label, size) in enumerate(zip(labels, whole, strict=True)):
             if size % self.count(label):
                 place = lax.broadcasted_iota(np.int32, array.shape, axis)
@@ -91,13 +95,13 @@ class Split:
 
 def choose(
     signature: Signature,
-    placed: Iterable[tuple[Labels, Sequence[Any]]],
+    placed: Iterable[tuple[Labels, Sequence[SpecEntry]]],
     mesh_shape: Mapping[str, int],
 ) -> Split:
-    """Follows arrays that have these labels and `PartitionSpec` entries.
+    """Returns the split that suits arrays with these labels and `PartitionSpec` entries.
 
-    A mesh axis can split only one label. Positions come first, so that weights are gathered rather
-    than activations, and then the weights' channels.
+    A mesh axis can split only one label. Batch and spatial axes have priority, so that weights are
+    gathered rather than activations. The weights' channels come next.
     """
     claims = [
         ((label in _CHANNELS, label in _CHANNELS and "item" in labels), label, entry)

@@ -1,4 +1,4 @@
-"""Compiling for an H100 on a machine that has none, and reading what the assembler made."""
+"""Compiles for an H100 (sm_90a) on a machine with no GPU, and reads the assembler's output."""
 
 import dataclasses
 import importlib.util
@@ -7,7 +7,6 @@ import pathlib
 import re
 import tempfile
 from collections.abc import Callable
-from typing import Any
 from unittest import mock
 
 import jax
@@ -45,7 +44,7 @@ gpu_device_info {
 
 @dataclasses.dataclass(frozen=True)
 class Assembly:
-    """Compiled kernels. `serialised` means that ptxas had to run some wgmmas one at a time."""
+    """A summary of compiled kernels. `serialised` means that ptxas kept wgmmas from overlapping."""
 
     kernels: int
     registers: int
@@ -57,7 +56,7 @@ class Assembly:
 
 
 def toolkit() -> pathlib.Path | None:
-    """The folder of NVIDIA's pip packages, if the plugin, assembler and disassembler are there."""
+    """Returns the folder of NVIDIA's pip packages, or None if a tool or the plugin is missing."""
     nvidia = importlib.util.find_spec("nvidia")
     if nvidia is None or importlib.util.find_spec("jax_cuda13_plugin") is None:
         return None
@@ -66,8 +65,8 @@ def toolkit() -> pathlib.Path | None:
     return next((root for root in roots if all((root / "bin" / t).exists() for t in tools)), None)
 
 
-def devices(count: int = 1) -> list[Any]:
-    """H100s that can be compiled for, but not run on."""
+def devices(count: int = 1) -> list[jax.Device]:
+    """Returns H100s that can be compiled for, but not run on."""
     if toolkit() is None:
         raise RuntimeError("Compiling for Hopper needs the CUDA packages of jaxconv's test extra.")
     described = {"platform": "cuda", "target_config": _H100, "topology": f"1x1x{count}"}
@@ -75,7 +74,7 @@ def devices(count: int = 1) -> list[Any]:
 
 
 def compile_for_hopper(
-    function: Callable[..., Any], *arguments: Any, are_placed: bool = False
+    function: Callable[..., object], *arguments: object, are_placed: bool = False
 ) -> Assembly:
     """Compiles a function of arrays, or of their shapes, that launches Mosaic GPU kernels.
 
@@ -97,10 +96,11 @@ def compile_for_hopper(
     registers = re.findall(r"Used (\d+) registers", log)
     if not registers or not sass:
         raise RuntimeError(
-            "The assembler reported on no kernel. One "
-            "that this process has already compiled comes from a cache, with no report."
+            "The assembler reported no kernel. If this process has compiled it before, it came "
+            "from a cache; change a size, or compile it in a new process."
         )
-    memory: Any = compiled.memory_analysis()
+    memory = compiled.memory_analysis()
+    assert memory is not None
     return Assembly(
         len(registers),
         max(map(int, registers)),

@@ -1,18 +1,20 @@
-"""Running the Hopper kernels on a CPU. Every import from `jax._src` is in this file."""
+"""Runs the Hopper kernels on a CPU, in Pallas's GPU interpreter."""
 
 import contextlib
 import dataclasses
 import functools
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import io_callback
 
+from jaxconv import jax_internals
 from jaxconv.dispatch.target import current_interpreter
+from jaxconv.jax_internals import Private
 from jaxconv.spec.target import Interpreter
 from jaxconv.testing import stepping
 
@@ -21,140 +23,126 @@ from jaxconv.testing import stepping
 def interpret_pallas() -> Iterator[None]:
     """Runs `implementation="pallas"` in Pallas's GPU interpreter, which needs no GPU.
 
-    It takes a few milliseconds for each step of each tile, so keep shapes small. A data race
-    in a kernel is an error.
+    It takes a few milliseconds for each step of each tile, so keep shapes small. A data race in a
+    kernel is an error. JAX's interpreter is patched while a kernel runs, and leaving the context
+    waits for the kernels that were started in it.
     """
     with current_interpreter(_interpreter()):
         try:
-            yield
+            try:
+                yield
+            except Exception:
+                jax.effects_barrier()
+                raise
             jax.effects_barrier()
-        except jax.errors.JaxRuntimeError:
-            _forget_failed_kernel()
+        except jax.errors.JaxRuntimeError:  # Without a reset, every later kernel would fail too.
+            Private.RESET_INTERPRETER.get()()
+            Private.CLEAR_EFFECT_TOKENS.get()()
+            _PATCHES.release(everyone=True)
             raise
+
+
+@dataclasses.dataclass(frozen=True)
+class _Interpreter(Interpreter):
+    before_kernel: Callable[..., None]
 
 
 @functools.cache
 def _interpreter() -> Interpreter:
-    from jax._src import effects
-    from jax._src.pallas.mosaic_gpu.interpret import params
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    _fill_below_zero()
-    _step_warpgroups()
-    _take_turns()
-    _multiply_in_order()
-    kernel_effects = frozenset(params.get_interpret_effects())
-    for effect in kernel_effects:  # Or `jax.checkpoint` would refuse an interpreted kernel.
-        effects.remat_allowed_effects.add_type(type(effect))
-    return Interpreter(
+    for name in Private:  # A moved name fails here, and not inside one of XLA's callbacks.
+        name.get()
+    effects = frozenset(Private.INTERPRETER_EFFECTS.get()())
+    # Never undone: a pullback from `jax.vjp` can trace a `jax.checkpoint` after the context ends.
+    for effect in effects:
+        Private.ALLOW_EFFECT_IN_CHECKPOINT.get()(type(effect))
+    return _Interpreter(
         plgpu.InterpretGPUParams(detect_races=True),
-        kernel_effects,
-        lambda: io_callback(_raise_on_race, None, ordered=True),
+        effects,
+        # Given the kernel's inputs, a device cannot take its turn before it has exchanged halos.
+        before_kernel=functools.partial(io_callback, _PATCHES.acquire, None, ordered=True),
+        after_kernel=functools.partial(io_callback, _after_kernel, None, ordered=True),
     )
 
 
-def _raise_on_race() -> None:
-    """Before JAX 0.12, the interpreter only prints races."""
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
-
-    if gpu_callbacks.get_races().races_found:
-        raise RuntimeError(
-            "The interpreted kernel has a data race; the accesses are printed above."
-        )
+def _after_kernel() -> None:
+    _PATCHES.release()
+    if jax_internals.races_found():  # Before JAX 0.12, the interpreter only prints races.
+        raise RuntimeError("The interpreted kernel has a data race; see the accesses above.")
 
 
-def _forget_failed_kernel() -> None:
-    """Otherwise every later interpreted kernel would fail with the same error."""
-    from jax._src import dispatch
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+class _Patches:
+    """Patches JAX's interpreter while any device runs one of jaxconv's kernels.
 
-    gpu_callbacks.reset_gpu_interpret_mode_state()
-    dispatch.runtime_tokens.clear()
-
-
-def _step_warpgroups() -> None:
-    """Runs the warpgroups of a block through `stepping`, which says why."""
-    from jax._src.pallas.mosaic.interpret import thread_map
-
-    def run(jaxpr: Any, consts: Any, *arguments: Any) -> None:
-        with jax.default_device(jax.devices("cpu")[0]):
-            stepping.evaluate(jaxpr, *arguments, consts=consts)
-
-    thread_map._run_jaxpr = run  # type: ignore[assignment]
-
-
-def _take_turns() -> None:
-    """Lets one device at a time run its kernel.
-
-    The interpreter resets the state of every device whenever one starts a block.
+    Kernels hold the patches, because a compiled function can run after its context has ended.
+    Devices take turns, because the interpreter resets every device when one starts a block.
     """
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
-    from jax._src.pallas.mosaic_gpu.interpret.shared_memory import GPUSharedMemory
 
-    start, fail = gpu_callbacks._initialize_shared_memory, GPUSharedMemory.set_failed
-    finish = GPUSharedMemory.assert_no_barriers_allocated
+    def __init__(self) -> None:
+        self._lock, self._holders, self._undo = threading.Lock(), 0, contextlib.ExitStack()
 
-    def turn(memory: Any) -> threading.Semaphore:
-        return vars(memory).setdefault("turn", threading.Semaphore())
+    def acquire(self, *_inputs: jax.Array) -> None:
+        with self._lock:
+            if not self._holders:
+                self._apply()
+            self._holders += 1
+        self._turn.acquire()
 
-    def start_and_wait(**arguments: Any) -> Any:
-        token = start(**arguments)
-        turn(gpu_callbacks._get_shared_memory()).acquire()
-        return token
+    def release(self, everyone: bool = False) -> None:
+        with self._lock:
+            self._holders = 0 if everyone else max(self._holders - 1, 0)
+            if not self._holders:
+                self._undo.close()
 
-    def finish_and_pass(memory: Any) -> None:
-        finish(memory)
-        turn(memory).release()
+    def _apply(self) -> None:
+        turn = self._turn = threading.Semaphore()
+        end, fail = Private.END_KERNEL.get(), Private.FAIL_KERNEL.get()
 
-    def wake_and_fail(memory: Any, *args: Any, **kwargs: Any) -> None:
-        turn(memory).release(memory.num_devices)
-        fail(memory, *args, **kwargs)
+        def end_turn(memory: object) -> None:
+            end(memory)
+            turn.release()
 
-    gpu_callbacks._initialize_shared_memory = start_and_wait
-    GPUSharedMemory.assert_no_barriers_allocated = finish_and_pass  # type: ignore[method-assign, assignment]
-    GPUSharedMemory.set_failed = wake_and_fail  # type: ignore[method-assign, assignment]
+        def wake_and_fail(*args: object, top_level: bool = True) -> None:
+            turn.release(jax.device_count("cpu"))
+            fail(*args, top_level=top_level)
+            if top_level:  # This device will not reach `_after_kernel`.
+                self.release()
 
-
-def _multiply_in_order() -> None:
-    """Gives each element of a wgmma the same order of terms, as hardware does.
-
-    The interpreter calls BLAS, whose order on some CPUs depends on where the element lies.
-    """
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
-
-    def matmul(a: np.ndarray, b: np.ndarray, dtype: Any) -> np.ndarray:
-        total = np.zeros((len(a), b.shape[1]), dtype)
-        with np.errstate(all="ignore"):
-            for column, row in zip(a.T.astype(dtype), b.astype(dtype), strict=True):
-                total += column[:, None] * row
-        return total
-
-    vars(gpu_callbacks)["np"] = types.SimpleNamespace(**vars(np) | {"matmul": matmul})
+        numpy = types.SimpleNamespace(**vars(np) | {"matmul": _matmul_in_order})
+        Private.END_KERNEL.patch(end_turn, self._undo)
+        Private.FAIL_KERNEL.patch(wake_and_fail, self._undo)
+        Private.RUN_WARPGROUP.patch(_run_warpgroup, self._undo)
+        Private.INTERPRETER_NUMPY.patch(numpy, self._undo)
+        Private.READ_BUFFER.patch(_fill_below_zero(Private.READ_BUFFER.get()), self._undo)
 
 
-def _fill_below_zero() -> None:
-    """Makes a copy that starts before an array read zeros there, as hardware does.
+_PATCHES = _Patches()
 
-    The interpreter hands the negative start to NumPy, which counts it from the end. The patch is
-    never undone, because compiled functions can outlive the context that traced them.
-    """
-    from jax._src.pallas.mosaic_gpu.interpret.shared_memory import GPUSharedMemory
 
-    read = GPUSharedMemory.get_buffer_content
+def _run_warpgroup(jaxpr: object, consts: object, *arguments: object) -> None:
+    """Runs a warpgroup in Python, where its waits cannot block XLA's threads."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        stepping.evaluate(jaxpr, *arguments, consts=consts)
 
-    @functools.wraps(read)
-    def read_with_fill(memory: Any, key: Any, access: Any, *args: Any, **kwargs: Any) -> Any:
-        inside, fill = [], []
-        for index in access.range:
-            if isinstance(index, slice):
-                start, stop = max(index.start, 0), max(index.stop, 0)
-                fill.append(((index.stop - index.start) - (stop - start), 0))
-                index = slice(start, stop, index.step)
-            inside.append(index)
-        if not any(before for before, _ in fill):
-            return read(memory, key, access, *args, **kwargs)
-        clipped = dataclasses.replace(access, range=tuple(inside))
-        values, *rest = read(memory, key, clipped, *args, **kwargs)
-        return (None if values is None else np.pad(values, fill), *rest)
 
-    GPUSharedMemory.get_buffer_content = read_with_fill  # type: ignore[method-assign, assignment]
+def _matmul_in_order(a: np.ndarray, b: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Returns `a @ b`, summing every element in one order as wgmma does, and BLAS may not."""
+    total = np.zeros((len(a), b.shape[1]), dtype)
+    with np.errstate(all="ignore"):
+        for column, row in zip(a.T.astype(dtype), b.astype(dtype), strict=True):
+            total += column[:, None] * row
+    return total
+
+
+def _fill_below_zero(read: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a `read` that gives zeros at negative indices, as hardware does. NumPy's wrap."""
+
+    def read_with_fill(memory: object, key: object, access: object, *args: Any, **kw: Any) -> Any:
+        clipped, lost = jax_internals.clipped_at_zero(access)
+        if not any(lost):
+            return read(memory, key, access, *args, **kw)
+        values, *rest = read(memory, key, clipped, *args, **kw)
+        return (None if values is None else np.pad(values, [(n, 0) for n in lost]), *rest)
+
+    return read_with_fill
