@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 
@@ -14,8 +13,8 @@ class Batch:
     shape: tuple[int, ...]
     item_ndim: int
 
-    def flatten(self, name: str, value: Any) -> Any:
-        """The array with one batch axis. None stays None."""
+    def flatten(self, name: str, value: object) -> jax.Array | None:
+        """Returns the array with its batch axes merged into one, or None for None."""
         if value is None:
             return None
         array, count = arrays.as_array(name, value), len(self.shape)
@@ -26,5 +25,5 @@ class Batch:
             )
         return array.reshape(math.prod(self.shape), *array.shape[count:])
 
-    def restore(self, results: Any) -> Any:
+    def restore[T](self, results: T) -> T:
         return jax.tree.map(lambda each: each.reshape(*self.shape, *each.shape[1:]), results)

@@ -1,20 +1,21 @@
-"""`CausalConv`."""
+"""`CausalConv`, a convolution layer for streams."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn import dtypes
-from jax.typing import ArrayLike
+from flax.typing import Initializer, PrecisionLike, PromoteDtypeFn
+from jax.typing import ArrayLike, DTypeLike
 
+from jaxconv.nnx import arguments
 from jaxconv.nnx import padding as flax_padding
-from jaxconv.nnx.arguments import BIAS_INIT, KERNEL_INIT, NO_METADATA, Initializer, Metadata
-from jaxconv.nnx.layer import ConvLayer
+from jaxconv.nnx.arguments import BIAS_INIT, KERNEL_INIT, NO_METADATA, Metadata
+from jaxconv.nnx.layer import CallOptions, ConvLayer, Output, base_arguments
 from jaxconv.nnx.rms_norm import RMSNorm
 from jaxconv.ops.causal_conv import causal_conv, initial_history
-from jaxconv.ops.conv import Padding
 from jaxconv.spec.numerics import Numerics
 
 
@@ -26,7 +27,7 @@ class CausalConv(ConvLayer):
 
     Args:
       padding: For the spatial axes after the first.
-      padding_mode: One mode, or one for each spatial axis. The first axis's starts a stream.
+      padding_mode: One mode, or one for each spatial axis. The first pads a stream's start.
       history_length: As for `jaxconv.causal_conv`.
     """
 
@@ -37,64 +38,51 @@ class CausalConv(ConvLayer):
         kernel_size: int | Sequence[int],
         strides: int | Sequence[int] | None = 1,
         *,
-        padding: Padding = "SAME",
+        padding: flax_padding.Padding = "SAME",
         kernel_dilation: int | Sequence[int] | None = 1,
         feature_group_count: int = 1,
         use_bias: bool = True,
         mask: ArrayLike | None = None,
-        dtype: Any = None,
-        param_dtype: Any = jnp.float32,
-        precision: Any = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: PrecisionLike = None,
         kernel_init: Initializer = KERNEL_INIT,
         bias_init: Initializer = BIAS_INIT,
-        promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
-        preferred_element_type: Any = None,
+        promote_dtype: PromoteDtypeFn = dtypes.promote_dtype,
+        preferred_element_type: DTypeLike | None = None,
         rngs: nnx.Rngs,
         kernel_metadata: Metadata = NO_METADATA,
         bias_metadata: Metadata = NO_METADATA,
-        padding_mode: str | Sequence[str] = "zeros",
+        padding_mode: arguments.PaddingMode | Sequence[arguments.PaddingMode] = "zeros",
         history_length: int | None = None,
-        activation: str | tuple[str, float] | None = None,
+        activation: arguments.Activation | None = None,
         norm: RMSNorm | None = None,
         numerics: Numerics = Numerics(),
         workspace_limit: int | None = None,
-        implementation: str | None = None,
+        implementation: arguments.Implementation | None = None,
     ) -> None:
-        super().__init__(
-            in_features,
-            out_features,
-            kernel_size,
-            strides,
-            padding=padding,
-            kernel_dilation=kernel_dilation,
-            feature_group_count=feature_group_count,
-            use_bias=use_bias,
-            mask=mask,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            precision=precision,
-            kernel_init=kernel_init,
-            bias_init=bias_init,
-            promote_dtype=promote_dtype,
-            preferred_element_type=preferred_element_type,
-            rngs=rngs,
-            kernel_metadata=kernel_metadata,
-            bias_metadata=bias_metadata,
-            padding_mode=padding_mode,
-            activation=activation,
-            norm=norm,
-            numerics=numerics,
-            workspace_limit=workspace_limit,
-            implementation=implementation,
-        )
+        super().__init__(**base_arguments(locals()))
+        self.history_length = history_length
+
+    def _check_padding(self) -> None:
         flax_padding.check(self.padding, self.padding_mode[1:])
         if len(self.kernel_size) == 1 and self.padding in tuple(flax_padding.MODES):
             raise ValueError(
-                f"padding={padding!r} is for the spatial axes after the first, and kernel_size="
-                f"{kernel_size!r} has none; leave it out, and start a stream with padding_mode."
+                f"padding={self.padding!r} is for the spatial axes after the first, and this layer "
+                "has none; leave it out, and pad a stream's start with padding_mode."
             )
-        self.history_length = history_length
 
+    @overload
+    def __call__(
+        self,
+        inputs: ArrayLike,
+        history: ArrayLike | None = None,
+        **kw: Unpack[CallOptions[Literal[False]]],
+    ) -> tuple[jax.Array, jax.Array]: ...
+    @overload
+    def __call__(
+        self, inputs: ArrayLike, history: ArrayLike | None = None, **kw: Unpack[CallOptions[bool]]
+    ) -> tuple[Output, jax.Array]: ...
     def __call__(
         self,
         inputs: ArrayLike,
@@ -103,7 +91,7 @@ class CausalConv(ConvLayer):
         residual: ArrayLike | None = None,
         return_prenorm: bool = False,
         key: jax.Array | None = None,
-    ) -> tuple[Any, jax.Array]:
+    ) -> tuple[Output, jax.Array]:
         """Returns what `Conv` would for this chunk, and the next history.
 
         Args:
@@ -112,30 +100,15 @@ class CausalConv(ConvLayer):
           residual, return_prenorm, key: As for `Conv`.
         """
         batch, x, kernel, bias = self._operands(inputs)
-        results = causal_conv(
-            x,
-            kernel,
-            bias,
-            history=batch.flatten("history", history),
-            residual=batch.flatten("residual", residual),
-            return_prenorm=return_prenorm,
-            **self._stream_options(x),
-            **self._options(x, key),
-        )
-        return batch.restore(results)
+        history = batch.flatten("history", history)
+        options = self._stream_options(x) | self._options(batch, x, residual, return_prenorm, key)
+        return batch.restore(causal_conv(x, kernel, bias, history=history, **options))
 
     def initial_history(self, inputs: ArrayLike) -> jax.Array:
-        """What `history=None` stands for before this first chunk, as an array to carry."""
+        """Returns the array that `history=None` stands for, given a stream's first chunk."""
         batch, x, kernel, _ = self._operands(inputs)
-        history = initial_history(
-            x,
-            kernel,
-            stride=self.strides,
-            dilation=self.kernel_dilation,
-            groups=self.feature_group_count,
-            **self._stream_options(x),
-        )
-        return batch.restore(history)
+        options = self._window() | self._stream_options(x)
+        return batch.restore(initial_history(x, kernel, **options))
 
     def _stream_options(self, x: jax.Array) -> dict[str, Any]:
         time, *others = self._axes(x)

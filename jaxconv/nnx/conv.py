@@ -1,29 +1,22 @@
-"""`Conv`."""
+"""`Conv`, a replacement for `flax.nnx.Conv`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Literal, Unpack, overload
 
 import jax
-import jax.numpy as jnp
-from flax import nnx
-from flax.nnx.nn import dtypes
-from jax import lax
 from jax.typing import ArrayLike
 
-from jaxconv.nnx import arguments
 from jaxconv.nnx import padding as flax_padding
-from jaxconv.nnx.arguments import BIAS_INIT, KERNEL_INIT, NO_METADATA, Initializer, Metadata
-from jaxconv.nnx.layer import ConvLayer
-from jaxconv.nnx.rms_norm import RMSNorm
-from jaxconv.ops.conv import Padding, conv
-from jaxconv.spec.numerics import Numerics
+from jaxconv.nnx.layer import CallOptions, ConvLayer, Output
+from jaxconv.ops.conv import conv
+
+type _Sharding = jax.NamedSharding | jax.P | None
 
 
 class Conv(ConvLayer):
     """`flax.nnx.Conv`, computed by `jaxconv.conv`.
 
-    The parameters, their initial values and the arguments up to `bias_metadata` are Flax's, but
-    for those listed here. The later arguments are `jaxconv.conv`'s.
+    The parameters, their initial values and the arguments up to `bias_metadata` are Flax's, except
+    as listed here. The later arguments are `jaxconv.conv`'s.
 
     Args:
       kernel_size: One to three sizes. An int makes a 1-D layer.
@@ -37,87 +30,27 @@ class Conv(ConvLayer):
       norm: An `RMSNorm` of `out_features`, to apply before the activation.
     """
 
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        kernel_size: int | Sequence[int],
-        strides: int | Sequence[int] | None = 1,
-        *,
-        padding: Padding = "SAME",
-        input_dilation: int | Sequence[int] | None = 1,
-        kernel_dilation: int | Sequence[int] | None = 1,
-        feature_group_count: int = 1,
-        use_bias: bool = True,
-        mask: ArrayLike | None = None,
-        dtype: Any = None,
-        param_dtype: Any = jnp.float32,
-        precision: Any = None,
-        kernel_init: Initializer = KERNEL_INIT,
-        bias_init: Initializer = BIAS_INIT,
-        conv_general_dilated: Callable[..., Any] = lax.conv_general_dilated,
-        promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
-        preferred_element_type: Any = None,
-        rngs: nnx.Rngs,
-        kernel_metadata: Metadata = NO_METADATA,
-        bias_metadata: Metadata = NO_METADATA,
-        padding_mode: str | Sequence[str] = "zeros",
-        activation: str | tuple[str, float] | None = None,
-        norm: RMSNorm | None = None,
-        numerics: Numerics = Numerics(),
-        workspace_limit: int | None = None,
-        implementation: str | None = None,
-    ) -> None:
-        rank = len(arguments.kernel_size(kernel_size))
-        if max(arguments.steps("input_dilation", input_dilation, rank)) > 1:
-            raise NotImplementedError(
-                f"input_dilation={input_dilation!r} makes a transposed convolution; use "
-                f"ConvTranspose with strides={input_dilation!r}, and the same kernel and padding."
-            )
-        if conv_general_dilated is not lax.conv_general_dilated:
-            raise NotImplementedError(
-                f"conv_general_dilated={conv_general_dilated!r} would replace jaxconv.conv; leave "
-                "it out, and choose with implementation= and numerics=."
-            )
-        super().__init__(
-            in_features,
-            out_features,
-            kernel_size,
-            strides,
-            padding=padding,
-            kernel_dilation=kernel_dilation,
-            feature_group_count=feature_group_count,
-            use_bias=use_bias,
-            mask=mask,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            precision=precision,
-            kernel_init=kernel_init,
-            bias_init=bias_init,
-            promote_dtype=promote_dtype,
-            preferred_element_type=preferred_element_type,
-            rngs=rngs,
-            kernel_metadata=kernel_metadata,
-            bias_metadata=bias_metadata,
-            padding_mode=padding_mode,
-            activation=activation,
-            norm=norm,
-            numerics=numerics,
-            workspace_limit=workspace_limit,
-            implementation=implementation,
-        )
-        flax_padding.check(self.padding, self.padding_mode)
-
+    @overload
     def __call__(
         self,
         inputs: ArrayLike,
-        out_sharding: Any = None,
+        out_sharding: _Sharding = None,
+        **kw: Unpack[CallOptions[Literal[False]]],
+    ) -> jax.Array: ...
+    @overload
+    def __call__(
+        self, inputs: ArrayLike, out_sharding: _Sharding = None, **kw: Unpack[CallOptions[bool]]
+    ) -> Output: ...
+    def __call__(
+        self,
+        inputs: ArrayLike,
+        out_sharding: _Sharding = None,
         *,
         residual: ArrayLike | None = None,
         return_prenorm: bool = False,
         key: jax.Array | None = None,
-    ) -> Any:
-        """Computes activation(norm(inputs * kernel + bias + residual)).
+    ) -> Output:
+        """Returns activation(norm(inputs * kernel + bias + residual)).
 
         Args:
           inputs: (*batch, *S, in_features), with any number of batch axes.
@@ -129,14 +62,6 @@ class Conv(ConvLayer):
         """
         batch, x, kernel, bias = self._operands(inputs)
         padding, modes = flax_padding.for_conv(self.padding, self._axes(x))
-        y = conv(
-            x,
-            kernel,
-            bias,
-            padding=padding,
-            padding_mode=modes,
-            residual=batch.flatten("residual", residual),
-            return_prenorm=return_prenorm,
-            **self._options(x, key),
-        )
+        options = self._options(batch, x, residual, return_prenorm, key)
+        y = conv(x, kernel, bias, padding=padding, padding_mode=modes, **options)
         return batch.restore(y if out_sharding is None else jax.sharding.reshard(y, out_sharding))

@@ -1,20 +1,21 @@
-"""`ConvTranspose`."""
+"""`ConvTranspose`, a replacement for `flax.nnx.ConvTranspose`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from flax.nnx.nn import dtypes
-from jax.typing import ArrayLike
+from flax.typing import Initializer, PrecisionLike, PromoteDtypeFn
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv.nnx import arguments
 from jaxconv.nnx import padding as flax_padding
-from jaxconv.nnx.arguments import BIAS_INIT, KERNEL_INIT, NO_METADATA, Initializer, Metadata
-from jaxconv.nnx.layer import ConvLayer
+from jaxconv.nnx.arguments import BIAS_INIT, KERNEL_INIT, NO_METADATA, Metadata
+from jaxconv.nnx.layer import CallOptions, ConvLayer, Output, base_arguments
 from jaxconv.nnx.rms_norm import RMSNorm
-from jaxconv.ops.conv import Padding
 from jaxconv.ops.conv_transpose import conv_transpose
 from jaxconv.spec import checks, geometry
 from jaxconv.spec.numerics import Numerics
@@ -45,60 +46,33 @@ class ConvTranspose(ConvLayer):
         kernel_size: int | Sequence[int],
         strides: int | Sequence[int] | None = None,
         *,
-        padding: Padding = "SAME",
+        padding: flax_padding.Padding = "SAME",
         kernel_dilation: int | Sequence[int] | None = None,
         use_bias: bool = True,
         mask: ArrayLike | None = None,
-        dtype: Any = None,
-        param_dtype: Any = jnp.float32,
-        precision: Any = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: PrecisionLike = None,
         kernel_init: Initializer = KERNEL_INIT,
         bias_init: Initializer = BIAS_INIT,
         transpose_kernel: bool = False,
-        promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
-        preferred_element_type: Any = None,
+        promote_dtype: PromoteDtypeFn = dtypes.promote_dtype,
+        preferred_element_type: DTypeLike | None = None,
         rngs: nnx.Rngs,
         kernel_metadata: Metadata = NO_METADATA,
         bias_metadata: Metadata = NO_METADATA,
-        padding_convention: str = "flax",
+        padding_convention: Literal["flax", "torch"] = "flax",
         output_padding: int | Sequence[int] = 0,
         feature_group_count: int = 1,
-        activation: str | tuple[str, float] | None = None,
+        activation: arguments.Activation | None = None,
         norm: RMSNorm | None = None,
         numerics: Numerics = Numerics(),
         workspace_limit: int | None = None,
-        implementation: str | None = None,
+        implementation: arguments.Implementation | None = None,
     ) -> None:
-        super().__init__(
-            in_features,
-            out_features,
-            kernel_size,
-            strides,
-            padding=padding,
-            kernel_dilation=kernel_dilation,
-            use_bias=use_bias,
-            mask=mask,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            precision=precision,
-            kernel_init=kernel_init,
-            bias_init=bias_init,
-            promote_dtype=promote_dtype,
-            preferred_element_type=preferred_element_type,
-            rngs=rngs,
-            kernel_metadata=kernel_metadata,
-            bias_metadata=bias_metadata,
-            feature_group_count=feature_group_count,
-            activation=activation,
-            norm=norm,
-            numerics=numerics,
-            workspace_limit=workspace_limit,
-            implementation=implementation,
-            swaps_features=checks.boolean("transpose_kernel", transpose_kernel),
-        )
-        flax_padding.check_transposed(self.padding, padding_convention)
-        self.transpose_kernel = transpose_kernel
+        self.transpose_kernel = checks.boolean("transpose_kernel", transpose_kernel)
         self.padding_convention = padding_convention
+        super().__init__(**base_arguments(locals()))
         self.output_padding = arguments.per_axis(
             "output_padding", output_padding, len(self.kernel_size)
         )
@@ -108,6 +82,15 @@ class ConvTranspose(ConvLayer):
                 "'CIRCULAR' makes one period long; leave it out."
             )
 
+    def _check_padding(self) -> None:
+        flax_padding.check_transposed(self.padding, self.padding_convention)
+
+    @overload
+    def __call__(
+        self, inputs: ArrayLike, **kw: Unpack[CallOptions[Literal[False]]]
+    ) -> jax.Array: ...
+    @overload
+    def __call__(self, inputs: ArrayLike, **kw: Unpack[CallOptions[bool]]) -> Output: ...
     def __call__(
         self,
         inputs: ArrayLike,
@@ -115,28 +98,20 @@ class ConvTranspose(ConvLayer):
         residual: ArrayLike | None = None,
         return_prenorm: bool = False,
         key: jax.Array | None = None,
-    ) -> Any:
-        """Its arguments are those of a `Conv`'s call."""
+    ) -> Output:
+        """Returns the transposed convolution of `inputs`. The arguments are as for `Conv`."""
         batch, x, kernel, bias = self._operands(inputs)
         if self.transpose_kernel:
             kernel = swap_features(kernel, self.feature_group_count)
         else:
             kernel = flip_taps(kernel)
         x, trimmed = self._padded(x)
-        y = conv_transpose(
-            x,
-            kernel,
-            bias,
-            padding=trimmed,
-            output_padding=self.output_padding,
-            residual=batch.flatten("residual", residual),
-            return_prenorm=return_prenorm,
-            **self._options(x, key),
-        )
-        return batch.restore(y)
+        options = self._options(batch, x, residual, return_prenorm, key)
+        options |= {"padding": trimmed, "output_padding": self.output_padding}
+        return batch.restore(conv_transpose(x, kernel, bias, **options))
 
-    def _padded(self, x: jax.Array) -> tuple[jax.Array, Padding]:
-        """`conv_transpose`'s x and padding."""
+    def _padded(self, x: jax.Array) -> tuple[jax.Array, flax_padding.Padding]:
+        """Returns the x and `padding` to pass to `conv_transpose`."""
         if self.padding_convention == "torch":
             return x, self.padding
         axes = self._axes(x)
@@ -148,12 +123,12 @@ class ConvTranspose(ConvLayer):
         return x, list(map(flax_padding.trimmed, entries, axes))
 
 
-def swap_features(kernel: Any, groups: int) -> Any:
-    """(*K, A/groups, B) as (*K, B/groups, A)."""
+def swap_features[T: (jax.Array, np.ndarray)](kernel: T, groups: int) -> T:
+    """Returns a kernel of shape (*K, A/groups, B) rearranged as (*K, B/groups, A)."""
     *taps, per_group, whole = kernel.shape
     grouped = kernel.reshape(*taps, per_group, groups, whole // groups)
     return grouped.swapaxes(-1, -3).reshape(*taps, whole // groups, groups * per_group)
 
 
-def flip_taps(kernel: Any) -> Any:
+def flip_taps[T: (jax.Array, np.ndarray)](kernel: T) -> T:
     return kernel[(slice(None, None, -1),) * (kernel.ndim - 2)]

@@ -1,17 +1,22 @@
-"""What the three convolution layers share: parameters, types, keys and the epilogue."""
+"""The base class of the three convolution layers."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import ArrayLike
+from flax.nnx.nn import dtypes
+from flax.typing import ConvGeneralDilatedT, Initializer, PrecisionLike, PromoteDtypeFn
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv.nnx import arguments, rms_norm
-from jaxconv.nnx.arguments import Initializer, Metadata
+from jaxconv.nnx import padding as flax_padding
+from jaxconv.nnx.arguments import BIAS_INIT, KERNEL_INIT, NO_METADATA, Metadata
 from jaxconv.nnx.batch import Batch
 from jaxconv.ops import arrays
 from jaxconv.spec import checks, formats
@@ -19,39 +24,50 @@ from jaxconv.spec.activation import parse_activation
 from jaxconv.spec.geometry import PADDING_MODES, Axis
 from jaxconv.spec.numerics import Numerics, check_numerics
 
+type Output = jax.Array | tuple[jax.Array, jax.Array]  # A pair with `return_prenorm`.
+
 ROUNDING_STREAM = "rounding"
 
 
+class CallOptions[Prenorm](TypedDict, total=False):
+    residual: ArrayLike | None
+    return_prenorm: Prenorm
+    key: jax.Array | None
+
+
 class ConvLayer(nnx.Module):
+    """Holds a convolution's parameters and options. Its arguments are described in `Conv`."""
+
     def __init__(
         self,
         in_features: int,
         out_features: int,
-        kernel_size: Any,
-        strides: Any,
+        kernel_size: int | Sequence[int],
+        strides: int | Sequence[int] | None = 1,
         *,
-        padding: Any,
-        kernel_dilation: Any,
-        feature_group_count: int,
-        use_bias: bool,
-        mask: Any,
-        dtype: Any,
-        param_dtype: Any,
-        precision: Any,
-        kernel_init: Initializer,
-        bias_init: Initializer,
-        promote_dtype: Callable[..., Any],
-        preferred_element_type: Any,
+        padding: flax_padding.Padding = "SAME",
+        input_dilation: int | Sequence[int] | None = 1,
+        kernel_dilation: int | Sequence[int] | None = 1,
+        feature_group_count: int = 1,
+        use_bias: bool = True,
+        mask: ArrayLike | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: PrecisionLike = None,
+        kernel_init: Initializer = KERNEL_INIT,
+        bias_init: Initializer = BIAS_INIT,
+        conv_general_dilated: ConvGeneralDilatedT = jax.lax.conv_general_dilated,
+        promote_dtype: PromoteDtypeFn = dtypes.promote_dtype,
+        preferred_element_type: DTypeLike | None = None,
         rngs: nnx.Rngs,
-        kernel_metadata: Metadata,
-        bias_metadata: Metadata,
-        activation: Any,
-        norm: rms_norm.RMSNorm | None,
-        numerics: Numerics,
-        workspace_limit: int | None,
-        implementation: str | None,
-        padding_mode: Any = "zeros",
-        swaps_features: bool = False,
+        kernel_metadata: Metadata = NO_METADATA,
+        bias_metadata: Metadata = NO_METADATA,
+        padding_mode: arguments.PaddingMode | Sequence[arguments.PaddingMode] = "zeros",
+        activation: arguments.Activation | None = None,
+        norm: rms_norm.RMSNorm | None = None,
+        numerics: Numerics = Numerics(),
+        workspace_limit: int | None = None,
+        implementation: arguments.Implementation | None = None,
     ) -> None:
         self.in_features = checks.integer("in_features", in_features, least=1)
         self.out_features = checks.integer("out_features", out_features, least=1)
@@ -65,11 +81,12 @@ class ConvLayer(nnx.Module):
             checks.choice("padding_mode", each, PADDING_MODES)
             for each in arguments.per_axis("padding_mode", padding_mode, rank)
         )
-        arguments.check_precision(precision)
+        self._check_padding()
+        arguments.check_supported(precision, input_dilation, conv_general_dilated, rank)
         self.dtype = dtype
         self.param_dtype = param_dtype
         self.promote_dtype = promote_dtype
-        self.numerics = _storing_as(preferred_element_type, check_numerics(numerics))
+        self.numerics = _with_out_dtype(preferred_element_type, check_numerics(numerics))
         parse_activation(activation)
         self.activation = arguments.frozen(activation)
         if norm is not None:
@@ -80,7 +97,8 @@ class ConvLayer(nnx.Module):
         self.deterministic = False
 
         features = (self.in_features, self.out_features)
-        split, whole = features[::-1] if swaps_features else features
+        is_swapped = getattr(self, "transpose_kernel", False)  # Only `ConvTranspose` has it.
+        split, whole = features[::-1] if is_swapped else features
         self.kernel_shape = (*self.kernel_size, split // self.feature_group_count, whole)
         if mask is not None and np.shape(mask) != self.kernel_shape:
             raise ValueError(
@@ -98,16 +116,19 @@ class ConvLayer(nnx.Module):
         self.rngs = _rounding_stream(rngs) if numerics.rounding == "stochastic" else None
 
     def set_view(self, deterministic: bool | None = None) -> None:
-        """For `nnx.view`.
+        """Sets the options that `nnx.view` passes.
 
         Args:
-          deterministic: Whether stochastic rounding gives way to rounding to nearest.
+          deterministic: Whether to round to nearest in place of stochastic rounding.
         """
         if deterministic is not None:
             self.deterministic = deterministic
 
+    def _check_padding(self) -> None:
+        flax_padding.check(self.padding, self.padding_mode)
+
     def _operands(self, inputs: ArrayLike) -> tuple[Batch, jax.Array, jax.Array, jax.Array | None]:
-        """The batch axes, then x with only one, the kernel and the bias, all promoted."""
+        """Returns the batch axes, then the promoted x (with one batch axis), kernel and bias."""
         x, item_ndim = arrays.as_array("inputs", inputs), len(self.kernel_size) + 1
         if x.ndim < item_ndim or x.shape[-1] != self.in_features:
             raise ValueError(
@@ -118,7 +139,7 @@ class ConvLayer(nnx.Module):
         kernel = self.kernel[...] if self.mask is None else self.kernel[...] * self.mask
         bias = None if self.bias is None else self.bias[...]
         x, kernel, bias = self.promote_dtype((x, kernel, bias), dtype=self.dtype)
-        return batch, batch.flatten("inputs", x), kernel, bias
+        return batch, x.reshape(math.prod(batch.shape), *x.shape[-item_ndim:]), kernel, bias
 
     def _axes(self, x: jax.Array) -> Sequence[Axis]:
         fields = (x.shape[1:-1], self.kernel_size, self.strides, self.kernel_dilation)
@@ -127,8 +148,15 @@ class ConvLayer(nnx.Module):
             for size, taps, step, spacing, mode in zip(*fields, self.padding_mode, strict=True)
         ]
 
-    def _options(self, x: jax.Array, key: jax.Array | None) -> dict[str, Any]:
-        """The arguments that the three functions share. It may advance the rounding stream."""
+    def _window(self) -> dict[str, Any]:
+        groups = self.feature_group_count
+        return {"stride": self.strides, "dilation": self.kernel_dilation, "groups": groups}
+
+    def _options(
+        self, batch: Batch, x: jax.Array, residual: object, prenorm: bool, key: jax.Array | None
+    ) -> dict[str, Any]:
+        """Returns the keyword arguments that the three functions share. It may draw a key."""
+        residual = batch.flatten("residual", residual)
         numerics = self.numerics
         if numerics.out_dtype is None and x.dtype.name in formats.FLOAT_DTYPES:
             numerics = dataclasses.replace(numerics, out_dtype=x.dtype)  # Even fp8, as in Flax.
@@ -137,10 +165,9 @@ class ConvLayer(nnx.Module):
                 numerics = dataclasses.replace(numerics, rounding="nearest")
             elif key is None and self.rngs is not None:
                 key = self.rngs()
-        return {
-            "stride": self.strides,
-            "dilation": self.kernel_dilation,
-            "groups": self.feature_group_count,
+        return self._window() | {
+            "residual": residual,
+            "return_prenorm": prenorm,
             "activation": self.activation,
             "norm": None if self.norm is None else rms_norm.as_fused(self.norm),
             "numerics": numerics,
@@ -150,7 +177,13 @@ class ConvLayer(nnx.Module):
         }
 
 
-def _groups(count: Any, in_features: int, out_features: int) -> int:
+def base_arguments(given: Mapping[str, object]) -> dict[str, Any]:
+    """Returns those of a subclass constructor's `locals()` that `ConvLayer` takes."""
+    _, *names = inspect.signature(ConvLayer.__init__).parameters
+    return {name: given[name] for name in names if name in given}
+
+
+def _groups(count: object, in_features: int, out_features: int) -> int:
     groups = checks.integer("feature_group_count", count, least=1)
     if in_features % groups or out_features % groups:
         raise ValueError(
@@ -160,7 +193,7 @@ def _groups(count: Any, in_features: int, out_features: int) -> int:
     return groups
 
 
-def _storing_as(preferred_element_type: Any, numerics: Numerics) -> Numerics:
+def _with_out_dtype(preferred_element_type: DTypeLike | None, numerics: Numerics) -> Numerics:
     if preferred_element_type is None:
         return numerics
     name = jnp.dtype(preferred_element_type).name

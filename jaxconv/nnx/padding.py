@@ -1,20 +1,23 @@
-"""Flax's padding, in the terms of `conv` and `conv_transpose`."""
+"""Translates Flax's padding into that of `conv` and `conv_transpose`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from jaxconv.spec import checks, geometry
 from jaxconv.spec.geometry import Axis
 
 type Pair = tuple[int, int]
+type _Entry = int | Sequence[int] | Literal["valid", "same", "causal"]
+type _FlaxName = Literal["SAME", "SAME_LOWER", "VALID", "CAUSAL", "CIRCULAR", "REFLECT"]
+type Padding = _FlaxName | _Entry | Sequence[_Entry]
 
 MODES = {"CIRCULAR": "circular", "REFLECT": "reflect"}
 _NAMES = ("SAME", "SAME_LOWER", "VALID", "CAUSAL", *MODES, *geometry.PADDING_NAMES)
 _TRANSPOSED_NAMES = ("SAME", "VALID", "CIRCULAR")
 
 
-def check(padding: Any, modes: Sequence[str]) -> None:
-    """`modes` are those of the axes that `padding` is for."""
+def check(padding: object, modes: Sequence[str]) -> None:
+    """Raises on an unknown name, or on one that contradicts the padded axes' `modes`."""
     if not isinstance(padding, str):
         return
     if checks.choice("padding", padding, _NAMES) in MODES and set(modes) - {"zeros"}:
@@ -24,8 +27,8 @@ def check(padding: Any, modes: Sequence[str]) -> None:
         )
 
 
-def for_conv(padding: Any, axes: Sequence[Axis]) -> tuple[Any, tuple[str, ...]]:
-    """`conv`'s padding and padding_mode."""
+def for_conv(padding: object, axes: Sequence[Axis]) -> tuple[Any, tuple[str, ...]]:
+    """Returns the `padding` and `padding_mode` to pass to `conv`."""
     modes = tuple(axis.mode for axis in axes)
     if not isinstance(padding, str):
         return padding, modes
@@ -37,7 +40,7 @@ def for_conv(padding: Any, axes: Sequence[Axis]) -> tuple[Any, tuple[str, ...]]:
     return padding.lower(), modes
 
 
-def check_transposed(padding: Any, convention: str) -> None:
+def check_transposed(padding: object, convention: str) -> None:
     is_flax = checks.choice("padding_convention", convention, ("flax", "torch")) == "flax"
     names = _TRANSPOSED_NAMES if is_flax else geometry.PADDING_NAMES
     entries = padding if isinstance(padding, tuple) else ()
@@ -51,8 +54,8 @@ def check_transposed(padding: Any, convention: str) -> None:
         )
 
 
-def trimmed(entry: Any, axis: Axis) -> Pair:
-    """What `conv_transpose` trims, where Flax pads the input after it inserts zeros."""
+def trimmed(entry: object, axis: Axis) -> Pair:
+    """Returns what `conv_transpose` trims, given Flax's padding of the zero-dilated input."""
     overlap = axis.span - axis.stride
     if entry == "VALID":
         return 0, min(overlap, 0)
@@ -64,7 +67,7 @@ def trimmed(entry: Any, axis: Axis) -> Pair:
 
 
 def wrapped(axis: Axis, transpose_kernel: bool) -> tuple[Pair, Pair]:
-    """For "CIRCULAR": how far to wrap the input around, and then what to trim.
+    """Returns how far "CIRCULAR" wraps the input around, and then what to trim from the output.
 
     Flax folds the ends of the output back onto it. Wrapping the input gives the same sums, and
     leaves them whole until the bias and the one rounding.

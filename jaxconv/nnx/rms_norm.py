@@ -1,16 +1,14 @@
-"""`RMSNorm`."""
-
-from collections.abc import Callable
-from typing import Any
+"""`RMSNorm`, a replacement for `flax.nnx.RMSNorm`."""
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn import dtypes
-from jax.typing import ArrayLike
+from flax.typing import Axes, Initializer, PromoteDtypeFn
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv.nnx import arguments
-from jaxconv.nnx.arguments import NO_METADATA, Initializer, Metadata
+from jaxconv.nnx.arguments import NO_METADATA, Metadata
 from jaxconv.ops import arrays
 from jaxconv.ops.rms_norm import rms_norm
 from jaxconv.spec import checks
@@ -36,21 +34,21 @@ class RMSNorm(nnx.Module):
         num_features: int,
         *,
         epsilon: float = 1e-6,
-        dtype: Any = None,
-        param_dtype: Any = jnp.float32,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
         use_scale: bool = True,
         scale_init: Initializer = nnx.initializers.ones,
-        reduction_axes: Any = -1,
-        feature_axes: Any = -1,
+        reduction_axes: Axes = -1,
+        feature_axes: Axes = -1,
         axis_name: str | None = None,
-        axis_index_groups: Any = None,
+        axis_index_groups: object = None,
         use_fast_variance: bool = True,
-        promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
+        promote_dtype: PromoteDtypeFn = dtypes.promote_dtype,
         rngs: nnx.Rngs,
         scale_metadata: Metadata = NO_METADATA,
         clamp: bool = False,
-        activation: str | tuple[str, float] | None = None,
-        implementation: str | None = None,
+        activation: arguments.Activation | None = None,
+        implementation: arguments.NormImplementation | None = None,
     ) -> None:
         for name, value in (("axis_name", axis_name), ("axis_index_groups", axis_index_groups)):
             if value is not None:
@@ -76,7 +74,7 @@ class RMSNorm(nnx.Module):
             self.scale = nnx.Param(initial, **scale_metadata)
 
     def __call__(self, x: ArrayLike, mask: None = None) -> jax.Array:
-        """Normalises x. Flax's `mask` is refused unless None."""
+        """Returns x normalised and scaled. Flax's `mask` is refused unless None."""
         if mask is not None:
             raise NotImplementedError(
                 "mask is given, but the mean is over every feature; leave it out, or use "
@@ -111,7 +109,7 @@ class RMSNorm(nnx.Module):
         return axis
 
 
-def _one_axis(name: str, axes: Any) -> int:
+def _one_axis(name: str, axes: object) -> int:
     match arguments.frozen(axes):
         case int(axis) | (int(axis),):
             return axis
@@ -121,8 +119,8 @@ def _one_axis(name: str, axes: Any) -> int:
     )
 
 
-def check_fusable(norm: Any, out_features: int, dtype: Any) -> None:
-    """A fused norm's own options would go unread, so it must have none."""
+def check_fusable(norm: object, out_features: int, dtype: DTypeLike | None) -> None:
+    """Raises unless a convolution can fuse the norm, whose own options it would ignore."""
     if not isinstance(norm, RMSNorm):
         kind = f"{type(norm).__module__}.{type(norm).__name__}"
         raise TypeError(f"norm is a {kind}; pass jaxconv.nnx.RMSNorm({out_features}, rngs=rngs).")

@@ -1,7 +1,6 @@
-"""`load_torch_state_dict`."""
+"""Loads a PyTorch state dict into jaxconv's layers."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -17,16 +16,16 @@ from jaxconv.spec import checks
 
 
 @dataclasses.dataclass(frozen=True)
-class _Slot:
-    """A parameter, the shape that PyTorch gives it, and the way from that layout to its own."""
+class _Parameter:
+    """A parameter, the shape that PyTorch gives it, and the conversion from that layout."""
 
-    variable: nnx.Variable[Any]
+    variable: nnx.Variable[jax.Array]
     shape: tuple[int, ...]
     arrange: Callable[[np.ndarray], np.ndarray] = np.asarray
 
 
 def load_torch_state_dict(
-    model: nnx.Module, state_dict: Mapping[str, Any], *, skip: str | Collection[str] = ()
+    model: nnx.Module, state_dict: Mapping[str, object], *, skip: str | Collection[str] = ()
 ) -> None:
     """Sets the parameters of a model's jaxconv layers from PyTorch's, all of them or none.
 
@@ -52,27 +51,27 @@ def load_torch_state_dict(
             "such as a PyTorch module's state_dict()."
         )
     skipped = (skip,) if isinstance(skip, str) else tuple(skip)
-    slots = dict(_slots(model))
+    parameters = dict(_parameters(model))
     problems = [
         f"skip has {path!r}, which matches nothing; correct or remove it"
         for path in skipped
-        if not any(_is_under(name, path) for name in (*slots, *state_dict))
+        if not any(_is_under(name, path) for name in (*parameters, *state_dict))
     ]
 
     def is_wanted(name: str) -> bool:
         return not any(_is_under(name, path) for path in skipped)
 
-    extra = [name for name in state_dict if name not in slots and is_wanted(name)]
+    extra = [name for name in state_dict if name not in parameters and is_wanted(name)]
     values = []
-    for name in filter(is_wanted, slots):
-        if (slot := slots[name]) is None:
+    for name in filter(is_wanted, parameters):
+        if (target := parameters[name]) is None:
             problems.append(f"{name!r} is not in a jaxconv layer; skip its layer, and set it after")
         elif name not in state_dict:
             guess = checks.nearest(name, [str(each) for each in extra])
             problems.append(f"{name!r} is missing" + (f" (is it {guess!r}?)" if guess else ""))
         else:
             try:
-                values.append((slot.variable, _converted(state_dict[name], slot)))
+                values.append((target.variable, _converted(state_dict[name], target)))
             except (TypeError, ValueError) as error:
                 problems.append(f"{name!r} cannot be used: {error}")
     problems += [f"{name!r} has no place in the model; rename or skip it" for name in extra]
@@ -88,8 +87,8 @@ def _is_under(name: str, path: str) -> bool:
     return f"{name}.".startswith(f"{path}.")
 
 
-def _slots(model: nnx.Module) -> Iterator[tuple[str, _Slot | None]]:
-    """Each parameter by PyTorch's name, with None for those of other layers."""
+def _parameters(model: nnx.Module) -> Iterator[tuple[str, _Parameter | None]]:
+    """Yields PyTorch's name for each parameter, with None if it is not in a jaxconv layer."""
     nodes = dict(nnx.iter_graph(model))
     for path, node in nodes.items():
         if not isinstance(node, nnx.Param | nnx.BatchStat):
@@ -99,44 +98,41 @@ def _slots(model: nnx.Module) -> Iterator[tuple[str, _Slot | None]]:
             for depth, part in enumerate(path)
             if not (part == "layers" and isinstance(nodes.get(path[:depth]), nnx.Sequential))
         )
-        slot: _Slot | None
+        target: _Parameter | None
         match nodes.get(path[:-1]), own:
             case ConvLayer() as layer, "kernel":
-                own, slot = "weight", _kernel_slot(layer)
+                own, target = "weight", _kernel_parameter(layer)
             case ConvLayer() as layer, "bias":
-                slot = _Slot(node, (layer.out_features,))
+                target = _Parameter(node, (layer.out_features,))
             case RMSNorm() as norm, "scale":
-                own, slot = "weight", _Slot(node, (norm.num_features,))
+                own, target = "weight", _Parameter(node, (norm.num_features,))
             case _:
-                slot = None
-        yield ".".join([*parents, own]), slot
+                target = None
+        yield ".".join([*parents, own]), target
 
 
-def _kernel_slot(layer: ConvLayer) -> _Slot:
-    whole, split = layer.out_features, layer.in_features
-    if isinstance(layer, ConvTranspose):
-        whole, split = split, whole
-    shape = (whole, split // layer.feature_group_count, *layer.kernel_size)
-    return _Slot(layer.kernel, shape, functools.partial(_as_kernel, layer))
+def _kernel_parameter(layer: ConvLayer) -> _Parameter:
+    features, groups = (layer.out_features, layer.in_features), layer.feature_group_count
+    whole, split = features[::-1] if isinstance(layer, ConvTranspose) else features
+
+    def arrange(weight: np.ndarray) -> np.ndarray:
+        kernel = np.moveaxis(weight, (0, 1), (-1, -2))
+        is_flipped = isinstance(layer, ConvTranspose) and not layer.transpose_kernel
+        return flip_taps(swap_features(kernel, groups)) if is_flipped else kernel
+
+    return _Parameter(layer.kernel, (whole, split // groups, *layer.kernel_size), arrange)
 
 
-def _as_kernel(layer: ConvLayer, weight: np.ndarray) -> np.ndarray:
-    kernel = np.moveaxis(weight, (0, 1), (-1, -2))
-    if isinstance(layer, ConvTranspose) and not layer.transpose_kernel:
-        return flip_taps(swap_features(kernel, layer.feature_group_count))
-    return kernel
-
-
-def _converted(value: Any, slot: _Slot) -> jax.Array:
-    array, old = _as_numpy(value), slot.variable.get_value()
+def _converted(value: object, target: _Parameter) -> jax.Array:
+    array, old = _as_numpy(value), target.variable.get_value()
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(
             f"it has dtype {array.dtype}; pass floating-point values, and view raw bfloat16 bits "
             "with .view(ml_dtypes.bfloat16)"
         )
-    if array.shape != slot.shape:
-        raise ValueError(f"it has shape {array.shape}, but the layer takes {slot.shape}")
-    array = slot.arrange(array)
+    if array.shape != target.shape:
+        raise ValueError(f"it has shape {array.shape}, but the layer takes {target.shape}")
+    array = target.arrange(array)
     if array.shape != old.shape:
         raise ValueError(
             f"the parameter is a stack of shape {old.shape}; load each layer, then stack them"
@@ -146,7 +142,7 @@ def _converted(value: Any, slot: _Slot) -> jax.Array:
     sharding = getattr(old, "sharding", None)
     if not isinstance(sharding, jax.NamedSharding) or sharding.mesh.empty:
         return new
-    is_concrete = isinstance(sharding.mesh, jax.sharding.Mesh)  # Not so after `nnx.eval_shape`.
+    is_concrete = isinstance(sharding.mesh, jax.sharding.Mesh)  # It is not, after `nnx.eval_shape`.
     return jax.device_put(new, sharding if is_concrete else sharding.spec)
 
 

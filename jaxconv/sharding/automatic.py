@@ -84,7 +84,7 @@ def run(
         mesh = jax.sharding.AbstractMesh(tuple(shape.values()), tuple(shape))
 
         def shardings(arrays: Sequence[Labels]) -> tuple[jax.NamedSharding, ...]:
-            return tuple(jax.NamedSharding(mesh, jax.P(*split.entries(each))) for each in arrays)
+            return tuple(jax.NamedSharding(mesh, split.spec(each)) for each in arrays)
 
         def on_device(*shards: jax.Array) -> tuple[jax.Array, ...]:
             # XLA calls this while it compiles, perhaps under the caller's `set_mesh`.

@@ -25,7 +25,7 @@ def aligned(signature: Signature, arrays: Arrays, split: Split) -> list[jax.Arra
     """Returns the operands, resharded to match the split."""
     mesh = placement.mesh_of(*map(jax.typeof, arrays))
     pairs = zip(arrays, signature.operands, strict=True)
-    return [placement.resharded(array, split.entries(labels), mesh) for array, labels in pairs]
+    return [placement.resharded(array, list(split.spec(labels)), mesh) for array, labels in pairs]
 
 
 def result_types(
@@ -41,7 +41,7 @@ def result_types(
     made = []
     for labels, (shape, dtype) in zip(signature.results, results, strict=True):
         split.check_even(labels, shape)
-        sharding = jax.NamedSharding(mesh, jax.P(*split.entries(labels)))
+        sharding = jax.NamedSharding(mesh, split.spec(labels))
         fields = {"shape": tuple(shape), "dtype": jnp.dtype(dtype), "sharding": sharding}
         made.append(types[0].update(**fields, weak_type=False, manual_axis_type=manual))
     return made
@@ -50,15 +50,11 @@ def result_types(
 def run(on_shard: OnShard, signature: Signature, arrays: Arrays, split: Split) -> list[jax.Array]:
     """Runs `on_shard` on each device's shards, under `shard_map`."""
     mesh = placement.mesh_of(*map(jax.typeof, arrays))
-    operands, results = (
-        [jax.P(*split.entries(labels)) for labels in each]
-        for each in (signature.operands, signature.results)
-    )
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.shard_map(
             lambda shards: list(on_shard(shards, split)),
-            in_specs=(operands,),
-            out_specs=results,
+            in_specs=(list(map(split.spec, signature.operands)),),
+            out_specs=list(map(split.spec, signature.results)),
             axis_names=set(mesh.explicit_axes),
             check_vma=False,
         )(aligned(signature, arrays, split))

@@ -1,7 +1,7 @@
 """The lowering rule of a primitive, for one device or for many."""
 
 import functools
-import importlib.metadata
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,12 +17,7 @@ from jaxconv.spec.target import EXPORTED
 
 
 class Sharded(NamedTuple):
-    """How one call of a primitive is split.
-
-    Attributes:
-      on_shard: A function of `shards`, with its keyword arguments bound.
-      hint: How to split the labels that only the result has.
-    """
+    """How one call of a primitive is split. `on_shard` is a function of `shards`."""
 
     signature: Signature
     on_shard: Callable[..., Arrays]
@@ -51,7 +46,8 @@ def rule(
 
         def run(*arrays: jax.Array) -> Arrays:
             if devices > 1:
-                identity = f"{_release()} {context.primitive} {params}"
+                version = importlib.import_module("jaxconv").__version__
+                identity = f"{version} {context.primitive} {params}"
                 outputs = context.avals_out
                 return automatic.run(on_shard, signature, arrays, outputs, devices, identity)
             if not mesh.explicit_axes:
@@ -74,11 +70,6 @@ def rule(
         return results
 
     return lower
-
-
-@functools.cache
-def _release() -> str:
-    return importlib.import_module("jaxconv").__version__
 
 
 def _why_portable(context: mlir.LoweringRuleContext) -> str | None:

@@ -1,6 +1,7 @@
 """What one device does for each primitive: it fetches halos, and passes them to `run`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -51,15 +52,13 @@ class _TransposedShard:
 
     spec: ConvSpec
     split: Split
-    axes: list[tuple[int, int, str, rows.Shortened]]
 
-    @classmethod
-    def of(cls, spec: ConvSpec, split: Split) -> "_TransposedShard":
-        axes = [
-            (i, place, label, rows.shortened(spec.geometry.axes[i], split.count(label)))
-            for i, place, label in _split_axes(spec, split)
+    @functools.cached_property
+    def axes(self) -> list[tuple[int, int, str, rows.Shortened]]:
+        return [
+            (i, place, label, rows.shortened(self.spec.geometry.axes[i], self.split.count(label)))
+            for i, place, label in _split_axes(self.spec, self.split)
         ]
-        return cls(spec, split, axes)
 
     @property
     def local(self) -> ConvSpec:
@@ -97,7 +96,7 @@ def conv(run: Callable[..., Arrays], arrays: Arrays, split: Split, *, spec: Conv
     if (key := named.pop("key", None)) is not None:
         wide = spec.replace(numerics=spec.numerics.unrounded(spec.epilogue_dtype))
     if spec.is_transposed:
-        shard = _TransposedShard.of(wide, split)
+        shard = _TransposedShard(wide, split)
         named["x"] = shard.fetch(named["x"])
         if "residual" in named:
             named["residual"] = shard.embed(named["residual"])
@@ -159,7 +158,7 @@ def bilinear(
     if isinstance(spec, ContractSpec):
         return run_on(_local_sum(spec, split))
     if produce == "x":
-        shard = _TransposedShard.of(spec, split)
+        shard = _TransposedShard(spec, split)
         named["y"] = shard.fetch(named["y"])
         return list(map(shard.own_rows, run_on(shard.local)))
     named["x"], local = _with_halos(named["x"], spec, split)

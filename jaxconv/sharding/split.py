@@ -55,8 +55,8 @@ class Split:
                     "jit with automatic mesh axes."
                 )
 
-    def entries(self, labels: Labels) -> list[MeshAxes | None]:
-        return [self.axes.get(label or "") for label in labels]
+    def spec(self, labels: Labels) -> jax.P:
+        return jax.P(*(self.axes.get(label or "") for label in labels))
 
     def index(self, label: str | None) -> jax.Array | np.int32:
         """Returns the index of this device's shard."""
