@@ -1,4 +1,4 @@
-"""Records what PyTorch's Whisper makes of two seconds of a chirp, in a Python with transformers.
+"""Records the output of Whisper's convolutions in PyTorch for a chirp. It needs transformers.
 
 python -m examples.record_whisper
 """

@@ -7,27 +7,25 @@ With no image it uses a cat, and fails unless the logits match PyTorch's to 1e-3
 
 import functools
 import pathlib
+import sys
 
 import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
-from absl import app, flags
 from jax import lax
 
 import jaxconv
-from examples import photograph
+from examples import console, photograph
 
 MODEL = "timm/resnet18.a1_in1k"
 TOLERANCE = 1e-3
-IMPLEMENTATION = flags.DEFINE_string("implementation", None, "conv's implementation.")
-WINOGRAD = flags.DEFINE_bool("winograd", False, "Use Winograd's method, which is faster on a CPU.")
 
 
 def resnet18(weights, x, implementation=None, accumulate="fast"):
     def layer(x, conv, norm, stride=1, residual=None, activation="relu"):
-        """A batch norm in inference is a scale and a bias, so the whole layer is one call."""
+        """Returns conv, batch norm and ReLU in one call, with the norm folded into the weights."""
         scale = weights[f"{norm}.weight"] / jnp.sqrt(weights[f"{norm}.running_var"] + 1e-5)
         w = weights[f"{conv}.weight"] * scale[:, None, None, None]
         return jaxconv.conv(
@@ -59,26 +57,29 @@ def resnet18(weights, x, implementation=None, accumulate="fast"):
     return jnp.dot(x.mean((2, 3)), weights["fc.weight"].T, precision="highest") + weights["fc.bias"]
 
 
-def main(argv):
-    if len(argv) > 2:
-        raise app.UsageError("Pass at most one image.")
-    image = argv[1] if len(argv) == 2 else None
+def main(argv=None):
+    parser = console.Parser(__doc__)
+    parser.add_argument("image", nargs="?", help="a photograph")
+    parser.add_option("implementation", help="the convolutions' implementation")
+    parser.add_winograd()
+    options = parser.parse(argv)
+    console.quiet_libraries()
     try:
-        x = photograph.load(image)
+        x = photograph.load(options.image)
     except OSError as error:
-        raise app.UsageError(f"Cannot read the image: {error}") from None
+        parser.error(f"cannot read the image: {error}")
     weights = safetensors.numpy.load_file(
         huggingface_hub.hf_hub_download(MODEL, "model.safetensors")
     )
-    accumulate = "winograd" if WINOGRAD.value else "fast"
+    accumulate = "winograd" if options.winograd else "fast"
     model = jax.jit(
-        functools.partial(resnet18, implementation=IMPLEMENTATION.value, accumulate=accumulate)
+        functools.partial(resnet18, implementation=options.implementation, accumulate=accumulate)
     )
     logits = np.asarray(model(weights, x))[0]
     probabilities = jax.nn.softmax(logits)
     for index in np.argsort(-logits)[:3]:
         print(f"ImageNet class {index}: {probabilities[index]:.1%}")
-    if image:
+    if options.image:
         return 0
     expected = np.load(pathlib.Path(__file__).with_name("resnet18_logits.npy"))
     difference = np.abs(logits - expected).max()
@@ -87,4 +88,4 @@ def main(argv):
 
 
 if __name__ == "__main__":
-    app.run(main)
+    sys.exit(main())

@@ -14,6 +14,7 @@ import optax
 from flax import nnx
 
 import jaxconv
+from examples import console
 from jaxconv.nnx import Conv, ConvTranspose, RMSNorm
 
 FP8 = "float8_e4m3fn"
@@ -26,7 +27,7 @@ STEPS, BATCH, LENGTH, WIDTH, NOISE = 300, 16, 64, 16, 0.5
 
 
 class Denoiser(nnx.Module):
-    """Its parameters are float32, so that small updates are not lost."""
+    """A three-layer network. Its parameters are float32, so that small updates are not lost."""
 
     def __init__(self, numerics, rngs):
         options = {"dtype": jnp.bfloat16, "numerics": numerics, "rngs": rngs}
@@ -41,7 +42,7 @@ class Denoiser(nnx.Module):
 
 
 def waves(rng):
-    """A batch of noisy waves, and the clean ones."""
+    """Returns a batch of noisy waves, and the clean ones."""
     frequency = rng.uniform(0.1, 0.4, (BATCH, 1, 1))
     phase = rng.uniform(0, 2 * np.pi, (BATCH, 1, 1))
     clean = np.sin(frequency * np.arange(LENGTH)[:, None] + phase)
@@ -56,16 +57,18 @@ def step(model, optimizer, noisy, clean):
 
 
 def train(numerics, steps=STEPS):
-    """The trained model, and the loss at each step."""
+    """Returns the trained model, and the loss at each step."""
     # With a stream of its own for rounding, both runs start from the same parameters.
     model = Denoiser(numerics, nnx.Rngs(params=0, rounding=1))
     optimizer = nnx.Optimizer(model, optax.adam(1e-2), wrt=nnx.Param)
     rng = np.random.default_rng(0)
-    losses = [step(model, optimizer, *waves(rng)) for _ in range(steps)]
+    counted = console.progress(range(steps), unit="step", leave=False)
+    losses = [step(model, optimizer, *waves(rng)) for _ in counted]
     return model, np.array(jax.device_get(losses))
 
 
-def main():
+def main(argv=None):
+    console.Parser(__doc__).parse(argv)
     print(f"The input's mean squared error is {NOISE**2}.")
     last_losses = []
     for name, numerics in RUNS.items():

@@ -18,7 +18,7 @@ _PARTS = {
 
 
 def _folder(model):
-    """The VAE's own folder, in a pipeline or on its own."""
+    """Returns the VAE's folder, given that or its pipeline's, or a hub name to download."""
     root = pathlib.Path(model)
     if not root.is_dir():
         wanted = [f"{sub}{name}" for sub in ("", "vae/") for name in ("config.json", _WEIGHTS)]
@@ -26,7 +26,7 @@ def _folder(model):
             root = pathlib.Path(huggingface_hub.snapshot_download(model, allow_patterns=wanted))
         except (OSError, ValueError) as error:
             raise ValueError(
-                f"model={model!r} is not a folder, and the hub does not give it ({error}); check "
+                f"model={model!r} is not a folder, and it cannot be downloaded ({error}); check "
                 "the name, or download it and pass its folder."
             ) from None
     for folder in (root / "vae", root):
@@ -51,8 +51,8 @@ def _read_config(path):
     return config
 
 
-def _promised_layers(path):
-    """One of each module that the config asks for. Sizes are read from the weights."""
+def _required_layers(path):
+    """Returns a layer of each module that the config asks for. The weights give the sizes."""
     config = _read_config(path)
     blocks = config.get("num_res_blocks", 2)
     in_time = config.get("temperal_downsample", [False, True, True])  # Spelled so in diffusers.
@@ -69,9 +69,9 @@ def _promised_layers(path):
     return layers
 
 
-def _check_weights(weights, promised, path):
-    """The decoder would take a missing norm or module for one that the model does not have."""
-    layers = ["conv_in", "post_quant_conv", "norm_out", "conv_out", *promised]
+def _check_weights(weights, required, path):
+    """Raises on a missing norm or module, which the decoder would otherwise silently skip."""
+    layers = ["conv_in", "post_quant_conv", "norm_out", "conv_out", *required]
     layers += [
         f"{name}.{part}" for name in modules(weights) for part in _PARTS[name.split(".")[-2]]
     ]
@@ -82,9 +82,9 @@ def _check_weights(weights, promised, path):
 
 
 def load(model, dtype="float32"):
-    """By diffusers' names, less "decoder.". Kernels are (T, H, W, Cin, Cout), and the rest flat."""
+    """Returns the weights by diffusers' names, without the prefix "decoder."."""
     folder, weights = _folder(model), {}
-    promised = _promised_layers(folder / "config.json")
+    required = _required_layers(folder / "config.json")
     try:
         with safetensors.safe_open(folder / _WEIGHTS, "numpy") as file:
             names = file.keys()
@@ -93,18 +93,19 @@ def load(model, dtype="float32"):
                     weights[name.removeprefix("decoder.")] = arranged(name, file.get_tensor(name))
     except safetensors.SafetensorError as error:
         raise ValueError(f"{folder / _WEIGHTS} is damaged ({error}); download it again.") from None
-    _check_weights(weights, promised, folder / _WEIGHTS)
+    _check_weights(weights, required, folder / _WEIGHTS)
     return {name: jnp.asarray(each, dtype) for name, each in weights.items()}
 
 
 def arranged(name, tensor):
+    """Returns a kernel as (T, H, W, Cin, Cout), and any other tensor flat."""
     if not name.endswith("weight"):
         return tensor.reshape(-1)
     return (tensor if tensor.ndim == 5 else tensor[:, :, None]).transpose(2, 3, 4, 1, 0)
 
 
 def modules(weights):
-    """The residual blocks, attention and upsamplers, in the order that they run."""
+    """Returns the residual blocks, attention and upsamplers, in the order that they run."""
     parts = (name.split(".") for name in weights if name.startswith("up_blocks."))
     order = sorted({(int(stage), kind, int(index)) for _, stage, kind, index, *_ in parts})
     middle = (f"mid_block.{name}" for name in ("resnets.0", "attentions.0", "resnets.1"))

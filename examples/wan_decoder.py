@@ -12,24 +12,22 @@ import pathlib
 import jax
 import jax.numpy as jnp
 import numpy as np
-import tqdm
-from absl import app, flags
 
 import jaxconv
-from examples import wan_checkpoint
+from examples import console, wan_checkpoint
 
 WAN_NORM = {"eps": 1e-12, "clamp": True}
 
 
 def upsample_and_convolve(x, w, bias, **options):
-    """Doubling each pixel and then a 3x3 kernel is a transposed 4x4 one, with 4/9 of the work."""
+    """Returns 2x nearest upsampling and a 3x3 conv, as a transposed 4x4 with 4/9 of the work."""
     taps = jnp.array([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], w.dtype)
     w = jnp.einsum("ah,bw,thwio->tabio", taps, taps, w, precision="highest")
     return jaxconv.conv_transpose(x, w, bias, stride=(1, 2, 2), padding=(0, 1, 1), **options)
 
 
 def attend(qkv):
-    """One head, within each frame."""
+    """Returns single-head self-attention within each frame."""
     q, k, v = jnp.split(qkv.reshape(*qkv.shape[:2], -1, qkv.shape[-1]), 3, axis=-1)
     scores = jnp.einsum("ntqc,ntkc->ntqk", q, k, precision="highest") / q.shape[-1] ** 0.5
     shares = jax.nn.softmax(scores.astype(jnp.float32)).astype(v.dtype)
@@ -79,7 +77,7 @@ def decode_chunk(weights, histories, latents, implementation=None, accumulate="f
         return conv(f"{name}.resample.1", x, **following)
 
     def norm_of(name):
-        """The norm that a module starts with. An upsampler has none."""
+        """Returns the options for the norm that a module starts with. An upsampler has none."""
         if "attentions" in name:
             return {"norm": f"{name}.norm.gamma", "activation": None}
         return {"norm": f"{name}.norm1.gamma"}
@@ -117,7 +115,7 @@ def decode_file(model, source, target, dtype="float32", implementation=None, acc
         raise ValueError(f"{source} has shape {latents.shape}; pass (N, {channels}, T, H, W).")
     video, done = None, 0
     chunks = stream(weights, latents, implementation, accumulate)
-    for frames in tqdm.tqdm(chunks, total=latents.shape[2], unit="latent"):
+    for frames in console.progress(chunks, total=latents.shape[2], unit="latent"):
         if video is None:
             step = 2 ** sum(name.endswith("time_conv.weight") for name in weights)
             shape = (*frames.shape[:2], 1 + step * (latents.shape[2] - 1), *frames.shape[3:])
@@ -127,20 +125,24 @@ def decode_file(model, source, target, dtype="float32", implementation=None, acc
     video.flush()
 
 
-def main(argv):
-    if len(argv) != 3:
-        raise app.UsageError("Pass LATENTS.npy and FRAMES.npy.")
-    options = flags.FLAGS
+def main(argv=None):
+    parser = console.Parser(__doc__)
+    parser.add_argument("latents", help="a .npy file to read")
+    parser.add_argument("frames", help="a .npy file to create")
+    parser.add_option("model", default=wan_checkpoint.PUBLISHED, help="a folder or hub name")
+    dtypes = ("float32", "bfloat16", "float16")
+    parser.add_option("dtype", default="float32", choices=dtypes, help="the layers' dtype")
+    parser.add_option("implementation", help="the convolutions' implementation")
+    parser.add_winograd()
+    options = parser.parse(argv)
+    console.quiet_libraries()
+    files = options.latents, options.frames
     accumulate = "winograd" if options.winograd else "fast"
     try:
-        decode_file(options.model, *argv[1:], options.dtype, options.implementation, accumulate)
+        decode_file(options.model, *files, options.dtype, options.implementation, accumulate)
     except (NotImplementedError, OSError, ValueError) as error:
-        raise app.UsageError(str(error)) from None
+        parser.error(str(error))
 
 
 if __name__ == "__main__":
-    flags.DEFINE_string("model", wan_checkpoint.PUBLISHED, "A diffusers folder or hub name.")
-    flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16", "float16"], "Of the layers.")
-    flags.DEFINE_string("implementation", None, "The convolutions' implementation.")
-    flags.DEFINE_bool("winograd", False, "Use Winograd's method, which is faster on a CPU.")
-    app.run(main)
+    main()

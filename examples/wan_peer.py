@@ -2,7 +2,7 @@
 
   python examples/wan_peer.py record tests/fixtures/wan_vae
 
-saves a narrow model, with what it makes of five latent frames, and its gradients. With `serve`, it
+saves a narrow model, its output for five latent frames, and its gradients. With `serve`, it
 saves a full-width model, and then decodes each .npy file that a line of its input names.
 """
 

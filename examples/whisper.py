@@ -8,24 +8,24 @@ recorded chirp.
 
 import functools
 import pathlib
+import sys
 
 import huggingface_hub
 import numpy as np
 import safetensors
-from absl import app, flags
 
 import jaxconv
+from examples import console
 
 MODEL = "openai/whisper-tiny"
 TOLERANCE = 1e-4
-WINOGRAD = flags.DEFINE_bool("winograd", False, "Use Winograd's method, which is faster on a CPU.")
 
 
 def front_end(tensor, mels, implementation=None, accumulate="fast"):
-    """(N, 80, frames) to (N, 384, frames / 2). With stride 2, "same" would not be Whisper's."""
+    """Returns (N, 384, frames / 2) features for (N, 80, frames) mel spectrograms."""
     conv = functools.partial(
         jaxconv.conv,
-        padding=1,
+        padding=1,  # With stride 2, "same" would pad only the end.
         layout="channels_first",
         activation="gelu",
         numerics=jaxconv.Numerics(accumulate=accumulate),
@@ -37,8 +37,12 @@ def front_end(tensor, mels, implementation=None, accumulate="fast"):
     )
 
 
-def main(_):
-    accumulate = "winograd" if WINOGRAD.value else "fast"
+def main(argv=None):
+    parser = console.Parser(__doc__)
+    parser.add_winograd()
+    options = parser.parse(argv)
+    console.quiet_libraries()
+    accumulate = "winograd" if options.winograd else "fast"
     recorded, differences = np.load(pathlib.Path(__file__).with_name("whisper_chirp.npz")), []
     path = huggingface_hub.hf_hub_download(MODEL, "model.safetensors")
     with safetensors.safe_open(path, "numpy") as file:
@@ -50,4 +54,4 @@ def main(_):
 
 
 if __name__ == "__main__":
-    app.run(main)
+    sys.exit(main())

@@ -6,6 +6,7 @@ import json
 import pathlib
 import shutil
 import tempfile
+from unittest import mock
 
 import harness
 import jax
@@ -13,7 +14,7 @@ import numpy as np
 import safetensors.numpy
 from absl.testing import absltest, parameterized
 
-from examples import wan_checkpoint, wan_decoder
+from examples import console, wan_checkpoint, wan_decoder
 
 MODEL = pathlib.Path(__file__).with_name("fixtures") / "wan_vae"
 RECORDED = dict(np.load(MODEL / "decoded.npz"))
@@ -22,6 +23,11 @@ WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 def live_bytes():
     return sum(array.nbytes for array in jax.live_arrays())
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
 
 
 class TestCase(harness.TestCase):
@@ -36,7 +42,7 @@ class DecoderTest(TestCase):
     def test_matches_diffusers_in_constant_memory(self):
         """One test, because both use the same two compiled programs."""
         shutil.copytree(MODEL, self.folder / "pipeline" / "vae")
-        with contextlib.redirect_stderr(io.StringIO()) as progress:
+        with contextlib.redirect_stderr(Terminal()) as progress:
             wan_decoder.decode_file(str(self.folder / "pipeline"), self.source, self.target)
         self.assertIn("5/5", progress.getvalue())
         self.assertEqual(np.load(self.target).shape, (1, 3, 17, 16, 24))
@@ -129,6 +135,49 @@ class BadInputTest(TestCase):
         self.target.write_text("keep")
         self.assert_refused("already exists")
         self.assertEqual(self.target.read_text(), "keep")
+
+
+class CommandLineTest(parameterized.TestCase):
+    def arguments(self, line):
+        """Returns what `decode_file` is called with."""
+        with (
+            mock.patch.object(wan_decoder, "decode_file") as decode_file,
+            mock.patch.object(console, "quiet_libraries"),
+        ):
+            wan_decoder.main(line.split())
+        return decode_file.call_args.args
+
+    @parameterized.parameters(
+        "a b --model=m --dtype=float16 --implementation=xla",
+        "--model m a --dtype float16 b --implementation xla",
+        "-model=m -dtype float16 -implementation=xla -- a b",
+    )
+    def test_spellings_of_options(self, line):
+        self.assertEqual(self.arguments(line), ("m", "a", "b", "float16", "xla", "fast"))
+
+    @parameterized.parameters(
+        *((flag, "winograd") for flag in ("--winograd", "-winograd", "--winograd=True")),
+        *((flag, "fast") for flag in ("", "--nowinograd", "-winograd=0", "-winograd -nowinograd")),
+    )
+    def test_spellings_of_a_switch(self, flag, accumulate):
+        expected = (wan_checkpoint.PUBLISHED, "a", "b", "float32", None, accumulate)
+        self.assertEqual(self.arguments(f"{flag} a b"), expected)
+
+    @parameterized.parameters(
+        ("a", "required: frames"),
+        ("a b --winograd=maybe", "not a boolean"),
+        ("a b --dtype=int8", "invalid choice"),
+        ("a b --wino", "unrecognized arguments"),
+    )
+    def test_usage_errors(self, line, message):
+        with contextlib.redirect_stderr(io.StringIO()) as errors, self.assertRaises(SystemExit):
+            self.arguments(line)
+        self.assertIn(message, errors.getvalue())
+
+    def test_no_progress_bar_without_a_terminal(self):
+        with contextlib.redirect_stderr(io.StringIO()) as errors:
+            self.assertEqual(list(console.progress(range(3))), [0, 1, 2])
+        self.assertEmpty(errors.getvalue())
 
 
 if __name__ == "__main__":
