@@ -1,4 +1,4 @@
-"""Which tile config a call gets: one that is forced, the best on record, or else the model's."""
+"""Chooses a call's tile config: a forced one, the best on record, or the cost model's best."""
 
 import os
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def may_alias() -> bool:
 def recorded(
     spec: ConvSpec | RmsNormSpec, target: Target, backward: bool = False
 ) -> list[Measurement]:
-    """The candidates that passed on this GPU, fastest first."""
+    """Returns the tuning records that passed on this GPU, fastest first."""
     found = target.measurements(spec, backward)
     return [each for each in found if may_alias() or not (each.config and each.config.aliased)]
 
@@ -36,6 +36,7 @@ def why_not_recorded(spec: ConvSpec | RmsNormSpec, target: Target, backward: boo
 
 
 def choose(ranked: Sequence[Tiling], spec: ConvSpec, target: Target) -> Tiling:
+    """Returns one of the tilings, which are ranked by the cost model."""
     by_config = {tiling.config: tiling for tiling in ranked}
     if (forced := forced_config.value) is not None:
         if forced not in by_config:

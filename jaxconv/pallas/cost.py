@@ -1,4 +1,4 @@
-"""A model of what the kernels cost on an H100. The counts are exact, and the time is a guess."""
+"""A model of what the kernels cost on an H100. Counts are exact; times are never measured."""
 
 import functools
 import math
@@ -21,16 +21,16 @@ _FETCH_LATENCY = 1000
 _COPY_ISSUE = 60
 _CLUSTER_START = 1500
 # Instructions for each output.
-_STORE_WORK, _STEP_SIX_WORK = 8, 20
+_STORE_WORK, _NORM_OR_ACTIVATION_WORK = 8, 20
 
 
 def limited_by(*cycles: float) -> float:
-    """A little over the largest, as units that are nearly as busy get in each other's way."""
+    """Returns a smooth maximum, as hardware units that are nearly as busy delay each other."""
     return sum(each**4 for each in cycles) ** 0.25
 
 
 def main_loop_cycles(flops: int, columns: int, fetched: float, filled: int) -> float:
-    """For wgmmas of this many columns, whose operands both come from shared memory."""
+    """Returns the cycles for wgmmas of this many columns, with both operands in shared memory."""
     read = flops * (hopper.WGMMA_ROWS + columns) / (hopper.WGMMA_ROWS * columns)
     return limited_by(flops / _FLOPS, fetched / _L2_BYTES, (read + filled) / _SHARED_BYTES)
 
@@ -40,6 +40,7 @@ def seconds(cycles: float) -> float:
 
 
 def forward(tiling: Tiling, useful_flops: int, multiprocessors: int) -> Cost:
+    """Returns the modelled cost of the forward kernel."""
     spec, config, steps = tiling.spec, tiling.config, tiling.steps
     outputs, windows = config.pixels * config.out_channels, tiling.windows
     flops = 2 * outputs * steps * tiling.in_channels
@@ -55,7 +56,7 @@ def forward(tiling: Tiling, useful_flops: int, multiprocessors: int) -> Cost:
         main *= 1 + 0.6 / config.members
     copies = steps + windows * tiling.sources * math.prod(tiling.copy_grid)
     main = limited_by(main, copies * _COPY_ISSUE, steps * _FETCH_LATENCY / tiling.lookahead)
-    work = _STORE_WORK + _STEP_SIX_WORK * bool(spec.norm or spec.activation)
+    work = _STORE_WORK + (_NORM_OR_ACTIVATION_WORK if spec.norm or spec.activation else 0)
     epilogue = config.teams * outputs * work / _LANES + _FETCH_LATENCY
     rounds = cdiv(tiling.tiles, multiprocessors)
     period = max(main, (main + epilogue) / 2) if config.takes_turns else main + epilogue
@@ -74,6 +75,6 @@ def forward(tiling: Tiling, useful_flops: int, multiprocessors: int) -> Cost:
 def ranked(
     spec: ConvSpec, time_axis: int | None, may_alias: bool, multiprocessors: int
 ) -> tuple[Tiling, ...]:
-    """Every tiling, from the fastest by the model."""
+    """Returns every tiling, with the fastest by the model first."""
     allowed = (t for t in tilings(spec, time_axis) if may_alias or not t.config.aliased)
     return tuple(sorted(allowed, key=lambda each: forward(each, 0, multiprocessors).seconds))

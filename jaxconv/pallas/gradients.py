@@ -1,8 +1,8 @@
 """The `pallas` implementation's sums of tangents and cotangents, and the passes around them.
 
-Tensor cores multiply half precision, but a cotangent that has been through step 6 is float32, and
-the contract does not round it. So a wider operand is written exactly as a sum of bfloat16 terms,
-which become more channels.
+Tensor cores multiply half precision, but a cotangent that has been through a norm or activation is
+float32, and jaxconv does not round it. So a wider operand is written exactly as a sum of bfloat16
+terms, which become more channels.
 """
 
 import dataclasses
@@ -25,7 +25,7 @@ from jaxconv.spec.target import Target
 
 
 def _bfloat16_terms(array: jax.Array, name: str) -> list[jax.Array]:
-    """For float32 values in the format `name`. Each term has the next 8 bits, and the same sign."""
+    """Returns bfloat16 terms of one sign that add up to float32 values in the format `name`."""
     terms = []
     for _ in range(0 if formats.fits(name, "bfloat16") else 1 if formats.fits(name, "tf32") else 2):
         top = (array.view(jnp.uint32) & jnp.uint32(0xFFFF0000)).view(jnp.float32)
@@ -37,7 +37,7 @@ def _bfloat16_terms(array: jax.Array, name: str) -> list[jax.Array]:
 def _half_terms(
     arrays: Sequence[jax.Array], targets: Sequence[str | None]
 ) -> list[list[jax.Array]]:
-    """Step 1, with each array as terms of one half-precision type."""
+    """Rounds the operands, and returns each as terms of one half-precision type."""
     names = [
         formats.after_rounding(a.dtype.name, to) for a, to in zip(arrays, targets, strict=True)
     ]
@@ -47,7 +47,7 @@ def _half_terms(
 
 
 def sums(given: Operands, spec: ConvSpec, target: Target) -> list[jax.Array]:
-    """Step 3 through the forward kernel, whatever the operands' types. w is channels-last."""
+    """Returns the sums from the forward kernel, for operands of any type. w is channels-last."""
     if operands.why_not_types(dtype := spec.numerics.out_dtype):
         (wide,) = sums(given, spec.with_numerics(out_dtype="float32"), target)
         return [rounding.cast(wide, dtype)]
@@ -74,7 +74,7 @@ def tiling_for(spec: ConvSpec, target: Target) -> WeightTiling:
 
 
 def _images(volume: jax.Array, strides: Sequence[int]) -> jax.Array:
-    """The kernel's form. No copy can skip pixels, so each phase of the strides has its images."""
+    """Returns the kernel's input: images for each phase of the strides, as copies cannot skip."""
     items, frames, *plane, channels = volume.shape
     sizes = (*map(round_up, plane, strides), round_up(channels, TILE_CHANNELS))
     volume = operands.padded_to(volume, (items, frames, *sizes))
@@ -85,7 +85,7 @@ def _images(volume: jax.Array, strides: Sequence[int]) -> jax.Array:
 
 
 def weight_gradient(x: jax.Array, g: jax.Array, spec: ConvSpec, target: Target) -> jax.Array:
-    """The channels-last cotangent of w, from the cotangent `g` of the sums."""
+    """Returns the channels-last cotangent of w, from the cotangent `g` of the sums."""
     from jaxconv.pallas import weight_kernel  # Importing Pallas is slow.
 
     xs, gs = _half_terms((x, g), (spec.numerics.operands[0], None))

@@ -1,8 +1,8 @@
-"""What a Hopper GPU has, and what its copy engine (TMA) can address."""
+"""The limits of a Hopper GPU and of its copy engine (TMA)."""
 
 from jaxconv.spec.target import Target
 
-SHARED_MEMORY_BYTES = 232_448 - 4096  # Less barriers, alignment and Mosaic's own.
+SHARED_MEMORY_BYTES = 232_448 - 4096  # Less barriers, alignment and Mosaic's own use.
 TMA_STRIDE_BYTES = 16  # Strides in global memory are multiples of this,
 TMA_TARGET_BYTES = 128  # destinations in shared memory are aligned to this,
 TMA_LONGEST_BOX = 256  # and no side of a copy is longer than this.
@@ -16,7 +16,7 @@ MOST_ACCUMULATOR_REGISTERS = 192
 
 
 def cdiv(size: int, block: int) -> int:
-    """How many blocks cover a size. It is `pl.cdiv`, without the slow import of Pallas."""
+    """Returns the quotient rounded up, as `pl.cdiv` does, without the slow import of Pallas."""
     return -(-size // block)
 
 

@@ -16,7 +16,7 @@ from jaxconv.spec.target import Target
 
 
 def conv(operands: Operands, tiling: Tiling, target: Target) -> list[jax.Array]:
-    """Runs a tiling's spec on arrays that the copy engine can address. w is (taps, Cin, Cout)."""
+    """Returns the convolution of arrays aligned for the copy engine. w is (taps, Cin, Cout)."""
     spec, config, interpreted = tiling.spec, tiling.config, target.interpreter is not None
     names = spec.operand_names
     # A job is a tile for each block of a cluster, all of the same channels.

@@ -49,7 +49,7 @@ def rms_norm(x: jax.Array, gamma: jax.Array, spec: RmsNormSpec, target: Target) 
 def backward(
     x: jax.Array, gamma: jax.Array, dy: jax.Array, spec: RmsNormSpec, target: Target
 ) -> list[jax.Array]:
-    """The cotangents of x and gamma."""
+    """Returns the cotangents of x and gamma."""
     from jaxconv.pallas import norm_kernel
 
     config = choose_norm_config(_addressable(spec))

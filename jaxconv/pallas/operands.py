@@ -1,4 +1,4 @@
-"""What every kernel needs of its arrays."""
+"""The types, axis order and padding that the kernels need their arrays to have."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,7 +11,7 @@ from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Axis
 from jaxconv.xla import padding
 
-type AxisTest = Callable[[Axis, int], bool]  # Of an axis, and which of (D, H, W) it is.
+type AxisTest = Callable[[Axis, int], bool]  # Takes an axis and its index in (D, H, W).
 
 
 def why_not_types(*dtypes: str | None) -> str | None:
@@ -22,17 +22,18 @@ def why_not_types(*dtypes: str | None) -> str | None:
 
 
 def half_dtype(*names: str) -> str | None:
-    """A half-precision type that holds all these formats exactly."""
+    """Returns a half-precision type that holds all these formats exactly, or None."""
     holding = (half for half in formats.HALF_DTYPES if all(formats.fits(n, half) for n in names))
     return next(holding, None)
 
 
 def volume_axes(spec: ConvSpec) -> tuple[Axis, ...]:
-    """The (D, H, W) axes. A 1-D or 2-D problem has leading axes of size 1."""
+    """Returns the (D, H, W) axes. A 1-D or 2-D problem has leading axes of size 1."""
     return (Axis(),) * (3 - spec.geometry.rank) + spec.geometry.axes
 
 
 def kernel_pads(axis: Axis, dimension: int) -> bool:
+    """Returns whether the kernels can pad this axis as they read it, with no extra pass."""
     return axis.mode == "zeros" or (axis.mode == "replicate" and dimension == 0)
 
 
@@ -42,7 +43,7 @@ def with_padding_written(spec: ConvSpec, is_written: AxisTest) -> tuple[Axis, ..
 
 
 def as_volume(array: jax.Array, spec: ConvSpec, is_written: AxisTest | None = None) -> jax.Array:
-    """As (N, D, H, W, C), with the padding of some axes written out."""
+    """Returns the array as (N, D, H, W, C), padded on the axes that pass `is_written`."""
     array = array.transpose(spec.layout.data_axes(array.ndim))
     array = jnp.expand_dims(array, range(1, 4 - spec.geometry.rank))
     if is_written is None:
@@ -52,7 +53,7 @@ def as_volume(array: jax.Array, spec: ConvSpec, is_written: AxisTest | None = No
 
 
 def sum_in_order(partials: jax.Array) -> jax.Array:
-    """Over the first axis, by halves. XLA promises no order for a reduction."""
+    """Returns a pairwise sum over the first axis. XLA's own reductions promise no order."""
     while (count := len(partials)) > 1:
         first, second = jnp.split(padded_to(partials, (count + count % 2, *partials.shape[1:])), 2)
         partials = first + second
@@ -60,7 +61,7 @@ def sum_in_order(partials: jax.Array) -> jax.Array:
 
 
 def addressable(channels: int, *dtypes: str | None) -> int:
-    """The fewest channels, from this many, that the copy engine can step over in all the types."""
+    """Returns `channels` rounded up to a stride that the copy engine takes in all the types."""
     narrowest = min(map(formats.itemsize, filter(None, dtypes)))
     return round_up(channels, TMA_STRIDE_BYTES // narrowest)
 

@@ -1,4 +1,4 @@
-"""The forward kernel's main loop: an implicit GEMM for one tile, as each role sees it.
+"""The forward kernel's main loop: an implicit GEMM for one tile, for producer and consumers.
 
 The producer copies windows of x and slices of w into two rings. The copy engine fills whatever lies
 outside x with zeros, which is the padding. A window has a halo of rows, and serves every H tap.
@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 import operator
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +18,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxconv.pallas import fragments, pipeline
-from jaxconv.pallas.fragments import Ref, unravel
+from jaxconv.pallas.fragments import Allocation, Index, Operand, Ref, unravel
 from jaxconv.pallas.pipeline import Ring
 from jaxconv.pallas.tiling import Tiling
 from jaxconv.spec.conv import Operands
 
+# A step's window slot, weight slot and index among the taps that share the window.
+type _Position = tuple[jax.Array, jax.Array, Index]
 
-def scratch(tiling: Tiling, interpreted: bool) -> dict[str, Any]:
+
+def scratch(tiling: Tiling, interpreted: bool) -> dict[str, Allocation]:
     spec, config, channels = tiling.spec, tiling.config, tiling.in_channels
     (window_slots, weight_slots), copies = tiling.slots, math.prod(tiling.copy_grid)
     shape = (window_slots, tiling.sources, copies, *tiling.copy_shape[1:])
@@ -45,12 +48,12 @@ def scratch(tiling: Tiling, interpreted: bool) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """Where one tile of the output is, and the steps that sum it. `turn` counts a block's tiles."""
+    """One tile of the output, and the steps that sum it. `turn` counts a block's tiles."""
 
     tiling: Tiling
     interpreted: bool
     inputs: Operands
-    scratch: dict[str, Any]
+    scratch: dict[str, Ref]
     turn: jax.Array
     item: jax.Array
     frame: jax.Array
@@ -67,7 +70,7 @@ class Tile:
         return lax.rem(self.turn, np.int32(self.tiling.config.teams))
 
     def fetch(self, window: jax.Array) -> None:
-        """One of the tile's windows, and the weights of the steps that share it."""
+        """Copies in one of the tile's windows, and the weights of the steps that share it."""
         tiling, config, (windows, weights) = self.tiling, self.tiling.config, self.rings
         window = fragments.opaque(window)
         depth, across, block, down = unravel(window * tiling.shared_taps, tiling.step_grid)
@@ -93,9 +96,14 @@ class Tile:
             fragments.copy_in(source, self.scratch["weights"].at[slot], ready, config.cluster)
 
     def _fetch_pixels(
-        self, buffer: Ref, ready: Ref, index: jax.Array, taps: Any, first_channel: jax.Array
+        self,
+        buffer: Ref,
+        ready: Ref,
+        index: jax.Array,
+        taps: Sequence[jax.Array],
+        first_channel: jax.Array,
     ) -> None:
-        """One of the copies that make up a window."""
+        """Starts one of the copies that make up a window."""
         tiling, axes = self.tiling, self.tiling.spec.geometry.axes
         *extents, channels = tiling.copy_shape
         down, across = unravel(index, tiling.copy_grid)
@@ -130,8 +138,8 @@ class Tile:
             from_x()
             from_history()
 
-    def _pixels(self, slot: jax.Array, first: jax.Array) -> Any:
-        """The left operand of a step: a reference if it is aliased, or else registers."""
+    def _pixels(self, slot: jax.Array, first: jax.Array) -> Operand:
+        """Returns the left operand of a step: a reference if it is aliased, or else registers."""
         tiling, (buffer, *matrix) = self.tiling, self.scratch["windows"]
         rows, channels = pl.ds(first, tiling.config.own_pixels), pl.ds(0, tiling.in_channels)
         count = tiling.window_rows * tiling.config.columns
@@ -145,20 +153,20 @@ class Tile:
         return pixels if pixels.dtype == dtype else pixels.astype(jnp.float32).astype(dtype)
 
     def sum_products(self, first_pixel: jax.Array) -> list[jax.Array]:
-        """One consumer's sums, in parts of `wgmma_channels`."""
+        """Returns one consumer's sums, in parts of `wgmma_channels`."""
         tiling, config, (windows, weights) = self.tiling, self.tiling.config, self.rings
         tap_pixels = tiling.spec.geometry.axes[1].dilation * config.columns
         width, taps, lag = config.wgmma_channels, tiling.shared_taps, int(config.aliased)
 
-        def release(window: jax.Array, weight: jax.Array, place: Any) -> None:
+        def release(window: jax.Array, weight: jax.Array, place: Index) -> None:
             weights.release(weight, fence=self.interpreted or not config.aliased)
             pl.when(place == taps - 1)(lambda: windows.release(window, fence=False))
 
-        def release_previous(window: jax.Array, weight: jax.Array, place: jax.Array) -> None:
+        def release_previous(window: jax.Array, weight: jax.Array, place: Index) -> None:
             last_place = jnp.where(place == 0, taps, place) - 1
             release(windows.previous(window), weights.previous(weight), last_place)
 
-        def step(totals: Any, index: jax.Array, state: Any) -> Any:
+        def step(totals: Sequence[Ref], index: jax.Array, state: _Position) -> _Position:
             window, weight, place = state
             pl.when(place == 0)(lambda: windows.wait(window, self.team))
             pixels = self._pixels(window, first_pixel + place * tap_pixels)
@@ -166,14 +174,14 @@ class Tile:
             for part, total in enumerate(totals):
                 right = self.scratch["weights"].at[weight, :, pl.ds(part * width, width)]
                 fragments.multiply(total, pixels, right, self.scratch["staged"])
-            # Registers must stay put while wgmma reads them. Without any, a step stays queued.
+            # Registers must not change while wgmma reads them. Aliased steps can overlap.
             plgpu.wgmma_wait(lag * len(totals))
             pl.when(index >= lag)(lambda: (release_previous if lag else release)(*state))
             is_last = place == taps - 1
             window = jnp.where(is_last, windows.next(window), window)
             return window, weights.next(weight), jnp.where(is_last, 0, place + 1)
 
-        def main_loop(*totals: Ref) -> Any:
+        def main_loop(*totals: Ref) -> tuple[list[jax.Array], _Position]:
             first = windows.slot(self.turn * tiling.windows), weights.slot(self.turn * tiling.steps)
             zero, steps = np.int32(0), np.int32(tiling.steps)
             state = lax.fori_loop(zero, steps, functools.partial(step, totals), (*first, zero))
@@ -187,6 +195,6 @@ class Tile:
 
 
 def rings(tiling: Tiling, scratch: dict[str, Ref]) -> tuple[Ring, Ring]:
-    """Of windows, and of weights."""
+    """Returns the ring of windows and the ring of weights."""
     windows, weights = tiling.slots
     return Ring(windows, *scratch["window_barriers"]), Ring(weights, *scratch["weight_barriers"])

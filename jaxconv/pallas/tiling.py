@@ -4,8 +4,6 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterable
-from typing import Any
 
 from jaxconv.pallas import hopper
 from jaxconv.pallas.hopper import CONSUMERS, WGMMA_ROWS, cdiv, round_up
@@ -24,7 +22,7 @@ _MOST_HALO = 32
 
 @dataclasses.dataclass(frozen=True)
 class TileConfig:
-    """What tuning chooses. None of it changes the order of a sum.
+    """The forward kernel's tunable options. None of them changes the order of a sum.
 
     Attributes:
       rows, columns, out_channels: A tile is that many pixels of one frame, and channels.
@@ -43,7 +41,9 @@ class TileConfig:
 
     def __str__(self) -> str:
         words = ["turns" if self.takes_turns else "halves"]
-        words += ["aliased" if self.aliased else "registers", *["paired"] * (self.cluster > 1)]
+        words.append("aliased" if self.aliased else "registers")
+        if self.cluster > 1:
+            words.append("paired")
         return " ".join([f"{self.rows}x{self.columns}x{self.out_channels}", *words])
 
     @property
@@ -52,15 +52,17 @@ class TileConfig:
 
     @property
     def teams(self) -> int:
-        """A team is the consumers of one tile."""
+        """The number of tiles in progress in a block. The consumers of one tile are a team."""
         return CONSUMERS if self.takes_turns else 1
 
     @property
     def members(self) -> int:
+        """The number of consumers in a team."""
         return CONSUMERS // self.teams
 
     @property
     def own_pixels(self) -> int:
+        """The number of a tile's pixels that one consumer computes."""
         return self.pixels // self.members
 
     @property
@@ -69,18 +71,19 @@ class TileConfig:
 
     @property
     def piece(self) -> tuple[int, int, int]:
+        """The rows, columns and channels that the epilogue finishes at a time."""
         columns = min(self.columns, WGMMA_ROWS)
         return WGMMA_ROWS // columns, columns, PIECE_CHANNELS
 
     @property
     def pieces(self) -> int:
-        """Of one consumer's part of a tile."""
+        """The number of pieces in one consumer's part of a tile."""
         return self.own_pixels * self.out_channels // math.prod(self.piece)
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """A config on a 3-D, channels-last spec. `time_axis` is which of (D, H, W) has a history.
+    """A config applied to a 3-D, channels-last spec, with any history along `time_axis`.
 
     A *step* multiplies `in_channels` of one tap. A *window* of x serves `shared_taps` steps.
     """
@@ -95,13 +98,13 @@ class Tiling:
 
     @functools.cached_property
     def pitch(self) -> int:
-        """How many pixels are copied for each that is used."""
+        """The number of pixels copied for each one that is used."""
         stride = self.spec.geometry.axes[2].stride
         return stride if stride * self._x_bytes <= _WIDEST_PITCH_BYTES else 1
 
     @functools.cached_property
     def in_channels(self) -> int:
-        """With several H taps this is part of the order, so the config must not move it."""
+        """The channels in a step. With several H taps it sets the order, so no config alters it."""
         geometry, pitch_bytes = self.spec.geometry, self.pitch * self._x_bytes
         if geometry.in_channels <= 16 or pitch_bytes > 8:
             return 16
@@ -111,7 +114,7 @@ class Tiling:
 
     @functools.cached_property
     def copy_columns(self) -> int:
-        """How many of a tile's columns one copy of x serves."""
+        """The number of a tile's columns that one copy of x serves."""
         if self.pitch < self.spec.geometry.axes[2].stride:
             return 1
         columns = self.config.columns
@@ -135,7 +138,7 @@ class Tiling:
 
     @functools.cached_property
     def copy_shape(self) -> tuple[int, int, int, int]:
-        """(D, H, W, C)."""
+        """The (D, H, W, C) extent of one copy of x."""
         channels = self.in_channels
         if self.copy_columns == 1:
             channels = round_up(channels, hopper.TMA_TARGET_BYTES // self._x_bytes)
@@ -150,7 +153,7 @@ class Tiling:
 
     @property
     def sources(self) -> int:
-        """A copy that spans several times is made from both the history and x."""
+        """The number of arrays that a copy reads: both history and x, if it spans several times."""
         return 1 if self.time_axis is None or self.copy_shape[self.time_axis] == 1 else 2
 
     @property
@@ -169,7 +172,7 @@ class Tiling:
 
     @property
     def pixel_grid(self) -> tuple[int, int, int, int]:
-        """Items, rows, columns and then frames, so that a frame is still in L2 for the next."""
+        """Tiles along batch, rows, columns and frames. Frames are last, to be reused from L2."""
         items, frames, height, width, _ = self.spec.geometry.y_shape
         return items, cdiv(height, self.config.rows), cdiv(width, self.config.columns), frames
 
@@ -191,7 +194,7 @@ class Tiling:
 
     @property
     def epilogue_passes(self) -> int:
-        """A norm reads the residual once for its sum of squares, and once to scale."""
+        """The number of passes over a tile: a norm takes one to sum squares, and one to scale."""
         return 2 if self.spec.norm else 1
 
     @property
@@ -207,7 +210,7 @@ class Tiling:
 
     @functools.cached_property
     def slots(self) -> tuple[int, int]:
-        """For windows and for weights: those that let the producer run furthest ahead."""
+        """The numbers of window and weight buffers that let the producer run furthest ahead."""
         room = hopper.SHARED_MEMORY_BYTES - self._epilogue_bytes
         options = (
             (windows, min((room - windows * self.window_bytes) // self.weight_bytes, _MOST_SLOTS))
@@ -220,7 +223,7 @@ class Tiling:
 
     @property
     def lookahead(self) -> int:
-        """In steps."""
+        """The number of steps that the producer can run ahead."""
         return self._lookahead(self.slots)
 
     @property
@@ -247,7 +250,7 @@ class Tiling:
 
 
 def tilings(spec: ConvSpec, time_axis: int | None) -> list[Tiling]:
-    """Every one that can run the spec."""
+    """Returns every tiling that can run the spec."""
     channels = round_up(spec.geometry.out_channels, PIECE_CHANNELS)
     widths = [width for width in (32, 64, 96, 128, 192, 256) if width <= channels]
     if spec.norm:  # Its tile has all the channels.
@@ -258,6 +261,9 @@ def tilings(spec: ConvSpec, time_axis: int | None) -> list[Tiling]:
         for columns in (16, 8, 32, 64, 128, 256)
         if columns <= pixels
     ]
-    choices: Iterable[Any] = itertools.product(shapes, widths, (True, False), (True, False), (1, 2))
-    every = (Tiling(spec, TileConfig(*shape, *rest), time_axis) for shape, *rest in choices)
+    choices = itertools.product(shapes, widths, (True, False), (True, False), (1, 2))
+    every = (
+        Tiling(spec, TileConfig(*shape, width, takes_turns, aliased, cluster), time_axis)
+        for shape, width, takes_turns, aliased, cluster in choices
+    )
     return [tiling for tiling in every if tiling.is_possible]

@@ -1,11 +1,10 @@
 """The weight-gradient kernel for Hopper: xᵀ times the cotangent, summed over pixels.
 
-Each block writes partial sums of its own, so there are no atomics and every run has the same bits.
+Each block writes partial sums of its own, so there are no atomics and repeats are bitwise equal.
 """
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxconv.pallas import fragments, hopper, pipeline
-from jaxconv.pallas.fragments import Ref, unravel
+from jaxconv.pallas.fragments import Allocation, Index, Operand, Ref, unravel
 from jaxconv.pallas.pipeline import Ring
 from jaxconv.pallas.weight_tiling import TILE_CHANNELS, TILE_PIXELS, WeightTiling
 from jaxconv.spec.geometry import Axis
@@ -24,11 +23,13 @@ from jaxconv.spec.target import Interpreter
 
 @dataclasses.dataclass(frozen=True)
 class _Block:
+    """One thread block's taps, channels and run of pixels, and the buffers that it uses."""
+
     tiling: WeightTiling
     interpreted: bool
     ring: Ring
-    windows: Any
-    cotangents: Any
+    windows: Ref
+    cotangents: Ref
     staged: dict[str, Ref]
     split: jax.Array
     taps: tuple[jax.Array, ...]
@@ -52,7 +53,9 @@ class _Block:
         row, column = down * tiling.rows, across * tiling.strips * TILE_PIXELS
         slot, ready = self.ring.claim(step)
 
-        def copy(array: Ref, buffers: Any, image: Any, row: Any, column: Any, channel: Any) -> None:
+        def copy(
+            array: Ref, buffers: Ref, image: Index, row: Index, column: Index, channel: Index
+        ) -> None:
             buffer = buffers[0].at[slot]
             strips, rows, groups = buffer.shape[:3]
             channels = pl.ds(lax.div(channel, np.int32(TILE_CHANNELS)), groups)
@@ -78,14 +81,16 @@ class _Block:
         column = jnp.where(is_zero, x.shape[2], starts[1])
         copy(x, self.windows, image, starts[0], column, self.in_channel)
 
-    def _operand(self, buffers: Any, slot: jax.Array, first_pixel: int, channels: Any) -> Any:
-        """Pixels by channels."""
+    def _operand(
+        self, buffers: Ref, slot: jax.Array, first_pixel: int, channels: pl.Slice
+    ) -> Operand:
+        """Returns a matrix of pixels by channels."""
         if not self.interpreted:
             pixels = pl.ds(first_pixel, self.tiling.pixels)
             return buffers[1].at[slot, pixels, channels]
         values = lax.collapse(lax.collapse(buffers[0][slot].swapaxes(2, 3), 3), 0, 3)
         values = values[first_pixel : first_pixel + self.tiling.pixels]
-        return lax.dynamic_slice_in_dim(values, channels.start, channels.size, 1)
+        return lax.dynamic_slice_in_dim(values, channels.start, int(channels.size), 1)
 
     def consume(self, consumer: jax.Array, partials: Ref) -> None:
         tiling, rows = self.tiling, hopper.WGMMA_ROWS
@@ -124,13 +129,13 @@ class _Block:
 def partial_sums(
     x: jax.Array, g: jax.Array, tiling: WeightTiling, interpreter: Interpreter | None
 ) -> jax.Array:
-    """x and g are (images, H, W, groups, 32), and x has images for each phase of its strides.
+    """Returns float32 sums for each split of the pixels, in the padded shape of w.
 
-    Returns float32 sums for each split, of the padded shape of w.
+    x and g are (images, H, W, groups, 32), and x has images for each phase of its strides.
     """
     interpreted, grid = interpreter is not None, (tiling.splits, *tiling.weight_grid)
 
-    def jaxconv_weight_gradient(x: Ref, g: Ref, out: Ref, barriers: Any, **buffers: Any) -> None:
+    def jaxconv_weight_gradient(x: Ref, g: Ref, out: Ref, barriers: Ref, **buffers: Ref) -> None:
         split, depth, down, across, inputs, outputs = unravel(lax.axis_index("block"), grid)
         block = _Block(
             tiling,
@@ -151,7 +156,7 @@ def partial_sums(
 
         pipeline.specialise(produce, lambda consumer: block.consume(consumer, out))
 
-    def buffers(rows: int, channels: int) -> Any:
+    def buffers(rows: int, channels: int) -> Allocation:
         tiles = (tiling.strips, rows, channels // TILE_CHANNELS, TILE_PIXELS, TILE_CHANNELS)
         matrix = (tiling.slots, tiling.strips * rows * TILE_PIXELS, channels)
         return fragments.aliased_buffer((tiling.slots, *tiles), matrix, x.dtype, interpreted)

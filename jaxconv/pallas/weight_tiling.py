@@ -19,12 +19,14 @@ _MOST_PARTIAL_SUMS = 2**24
 
 @dataclasses.dataclass(frozen=True)
 class WeightTiling:
-    """A block sums, for a few H taps and some channels, over one of `splits` runs of the pixels.
+    """The weight-gradient kernel's tile sizes.
+
+    A block sums, for a few H taps and some channels, over one of `splits` runs of the pixels.
 
     Attributes:
-      geometry: 3-D.
+      geometry: The convolution, with three spatial axes.
       rows, strips: A step takes this many rows of this many strips of 8 columns. One of them is 1.
-      own_out_channels: Of each consumer, which has 64 input channels.
+      own_out_channels: The output channels of each consumer, which has 64 input channels.
       halves_inputs: The consumers have different input channels, or else different output ones.
     """
 
@@ -65,13 +67,13 @@ class WeightTiling:
 
     @property
     def pixel_grid(self) -> tuple[int, int, int, int]:
-        """As in the forward kernel, frames come last."""
+        """Steps along batch, rows, columns and frames, in the forward kernel's order."""
         items, frames, height, width, _ = self.geometry.y_shape
         return items, cdiv(height, self.rows), cdiv(width, self.strips * TILE_PIXELS), frames
 
     @property
     def steps(self) -> int:
-        """Of all the splits together."""
+        """The number of steps in all the splits together."""
         return math.prod(self.pixel_grid)
 
     @property
@@ -86,7 +88,7 @@ class WeightTiling:
 
     @functools.cached_property
     def splits(self) -> int:
-        """The fewest of those that finish soonest, so none is empty."""
+        """The smallest number of splits that finishes soonest, so that none is empty."""
         most = min(self.multiprocessors, _MOST_PARTIAL_SUMS // math.prod(self.padded_w_shape))
         return min(range(1, max(most, 1) + 1), key=self._critical_steps)
 
@@ -116,6 +118,7 @@ class WeightTiling:
 
 @functools.lru_cache(maxsize=256)
 def choose(geometry: Geometry, multiprocessors: int) -> WeightTiling:
+    """Returns the tiling that the cost model ranks fastest."""
     every = (
         WeightTiling(geometry, rows, strips, channels, halves_inputs, multiprocessors)
         for rows, strips in ((16, 1), (8, 1), (4, 1), (1, 8))
