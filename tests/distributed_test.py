@@ -17,7 +17,7 @@ PROCESSES = 2
 
 
 def work(address, index, mode):
-    """The second axis's halos cross between the processes, as does the weights' gradient."""
+    """Runs one process. The second axis's halos and the weights' gradient cross between them."""
     jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_platforms", "cpu")
     jax.distributed.initialize(

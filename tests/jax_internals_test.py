@@ -115,7 +115,7 @@ class SourcesTest(parameterized.TestCase):
         "from jax import lax, _src",
         "mock.patch('jax._src.core.Tracer')",
     )
-    def test_a_use_would_be_seen(self, line):
+    def test_a_use_fails_the_check(self, line):
         self.assertRegex(line, PRIVATE_MODULE)
 
     def test_it_imports_nothing_from_jaxconv(self):

@@ -1,4 +1,4 @@
-"""The backward kernels on their four rungs."""
+"""The backward kernels: interpreted, lowered for CUDA, compiled for sm_90a and, with a GPU, run."""
 
 import dataclasses
 import functools
@@ -63,7 +63,7 @@ def lowered_gradients(case):
 
 
 class RunTest(harness.TestCase):
-    """Rung 1, and rung 4 on a Hopper GPU."""
+    """Runs kernels in the interpreter, and on any Hopper GPU present."""
 
     @parameterized.parameters(*SHAPES)
     @harness.sampled(4)
@@ -98,7 +98,7 @@ class RunTest(harness.TestCase):
             NormCase(name="test", checks=["gradients"], patterns=["normal"], **fields), "pallas"
         )
 
-    def test_the_norm_s_derivative_composes(self):
+    def test_norm_under_vmap_jvp_and_second_derivatives(self):
         x, gamma = harness.normal((2, 3, 16)), harness.normal((16,), seed=1)
 
         def results(implementation):
@@ -120,14 +120,14 @@ class RunTest(harness.TestCase):
                 )
             jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), actual, expected)
 
-    def test_terms_add_up_exactly(self):
+    def test_bfloat16_terms_add_up_exactly(self):
         values = np.float32([1 + 2**-23, -np.pi, 3.4028235e38, np.inf, -np.inf, 0, 1e-20])
         terms = gradients._bfloat16_terms(jnp.asarray(values), "float32")
         self.assert_values(sum(np.asarray(each, float) for each in terms), values)
 
 
 class LowerTest(harness.TestCase):
-    """Rung 2."""
+    """Lowers for CUDA, on any host."""
 
     @parameterized.parameters(
         (next(case for case in WAN if case.flop_share > 30), 2),
@@ -138,7 +138,7 @@ class LowerTest(harness.TestCase):
         self.assertLen(re.findall(r"custom_call @mosaic_gpu", text), kernels)
         self.assertNotRegex(text, r"stablehlo\.(convolution|dot)")
 
-    def test_without_aliasing_the_weight_gradient_is_xla_s(self):
+    def test_without_aliasing_the_weight_gradient_uses_xla(self):
         with mock.patch.dict(os.environ, JAXCONV_NO_ALIASING="1"):
             text = lowered_gradients(shape_case("shared_taps"))
         self.assertLen(re.findall(r"custom_call @mosaic_gpu", text), 1)
@@ -146,7 +146,7 @@ class LowerTest(harness.TestCase):
 
 
 class CompileTest(harness.TestCase):
-    """Rung 3."""
+    """Compiles for sm_90a, with no GPU."""
 
     def assemble(self, case):
         harness.require_compiler(self)

@@ -254,6 +254,18 @@ class PatchesTest(harness.TestCase):
         with interpret_pallas():
             self.assert_values(self.conv(self.x, self.w), self.expected)
 
+    def test_a_kernel_that_fails_after_the_context(self):
+        before = self.originals()
+        with interpret_pallas():
+            compiled = jax.jit(self.conv).lower(self.x, self.w).compile()
+        with (
+            mock.patch.object(interpreter, "_matmul_in_order", side_effect=ValueError("planted")),
+            self.assertRaisesRegex(jax.errors.JaxRuntimeError, "planted"),
+        ):
+            compiled(self.x, self.w).block_until_ready()
+        Private.CLEAR_EFFECT_TOKENS.get()()
+        self.assert_originals(before)
+
     def test_a_context_that_ends_while_another_thread_runs_a_kernel(self):
         before, multiply, results = self.originals(), interpreter._matmul_in_order, []
         started, resume = threading.Event(), threading.Event()
@@ -433,7 +445,7 @@ class CompileTest(harness.TestCase):
     @parameterized.parameters(*SHAPES)
     @harness.sampled(3)
     def test_each_path_compiles(self, name):
-        """With fewer registers at launch, the consumers would wait for theirs for ever."""
+        """The launch must have all the registers, or the consumers would wait for them for ever."""
         shared = limits.CONSUMERS * limits.CONSUMER_REGISTERS + limits.PRODUCER_REGISTERS
         assembly = self.compile(dataclasses.replace(shape_case(name), batch=3))
         self.assertEqual(assembly.registers * (limits.CONSUMERS + 1), shared)

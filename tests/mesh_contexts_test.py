@@ -131,7 +131,7 @@ class ContextsTest(harness.TestCase):
 
     @harness.exhaustive
     def test_a_persistent_cache_does_not_mix_calls_up(self):
-        """The two have the same shapes, so their modules differ only in the digest."""
+        """The two calls have the same shapes, so their modules differ only in the digest."""
         x, folder = put(X, meshes.mesh("automatic"), "a", "b"), tempfile.TemporaryDirectory()
         settings = {"compilation_cache_dir": self.enter_context(folder)}
         self.addCleanup(compilation_cache.reset_cache)

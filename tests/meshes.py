@@ -25,7 +25,7 @@ def mesh(mode, shape=(2, 4), devices=None):
 
 
 def collectives(hlo):
-    """Each one's kind, and the elements of the largest array that it gives a device."""
+    """Returns each collective's kind, and the size of the largest array that it gives a device."""
     return [
         (kind, max(math.prod(map(int, dims.split(","))) if dims else 1 for dims in shapes))
         for result, kind in re.findall(_COLLECTIVE, hlo)
@@ -34,7 +34,7 @@ def collectives(hlo):
 
 
 def conv_specs(problem, positions, channels=None):
-    """From the mesh axes of the batch and the spatial axes, and those of the output channels."""
+    """Returns each array's spec, given mesh axes for batch and space, and for output channels."""
     rank, is_grouped = problem.spec().geometry.rank, problem.groups > 1
     positions = [*positions, *[None] * (rank + 1 - len(positions))]
     inputs = channels if is_grouped else None
@@ -94,7 +94,7 @@ class Sharded:
         return self._constrained("y", y) if self.mode == "automatic" else y
 
     def results(self, arrays, cotangent=None):
-        """The result "y", and with a cotangent the gradient of each array."""
+        """Returns the result "y", and with a cotangent the gradient of each array."""
         if cotangent is None:
             return {"y": self.forward(arrays)}
         y, backward = jax.vjp(self.forward, arrays)
@@ -102,21 +102,21 @@ class Sharded:
             cotangent = jax.sharding.reshard(cotangent, jax.typeof(y).sharding)
         return {"y": y} | backward(cotangent)[0]
 
-    def _evened(self, name, array):
-        """Padded at the end until it divides. XLA would gather it by a sum, which loses -0."""
+    def _padded(self, name, array):
+        """Returns the array padded to even shards. XLA gathers uneven ones by a sum, losing -0."""
         if self.mode != "automatic":
             return array
         counts = jax.NamedSharding(self.mesh, self.specs[name]).shard_shape((_EVEN,) * array.ndim)
         widths = [(0, -size % (_EVEN // n)) for size, n in zip(array.shape, counts, strict=True)]
         return self._constrained(name, jax.numpy.pad(array, widths))
 
-    def _evened_results(self, *arguments):
+    def _padded_results(self, *arguments):
         results = self.results(*arguments)
         self.shapes = {name: each.shape for name, each in results.items()}
-        return {name: self._evened(name, each) for name, each in results.items()}
+        return {name: self._padded(name, each) for name, each in results.items()}
 
     def sharding(self, name, shape):
-        """Whole on each device, if the spec does not divide the shape."""
+        """Returns an array's sharding: replicated, if its spec does not divide the shape."""
         sharding = jax.NamedSharding(self.mesh, self.specs[name])
         try:
             sharding.shard_shape(shape)
@@ -144,7 +144,7 @@ class Sharded:
                 arguments.append(self.put("y", cotangent))
             expected = expected | {"y": trial._expected[0]}
             bounds = (bounds or {}) | {"y": trial._expected[1]}
-            self.compiled = jax.jit(self._evened_results).lower(*arguments).compile()
+            self.compiled = jax.jit(self._padded_results).lower(*arguments).compile()
             results = jax.tree.map(gather, self.compiled(*arguments))
             for name in expected | results:
                 actual = results[name][*map(slice, self.shapes[name])]

@@ -23,7 +23,7 @@ apply = nnx.jit(lambda layer, *arrays, **named: layer(*arrays, **named))
 
 
 def dyadic_init(key, shape, dtype):
-    """Depends on the key, gives exact sums, and needs no compiling."""
+    """Returns values that depend on the key, give exact sums, and need no compiling."""
     return jnp.asarray(harness.dyadic(shape, dtype, seed=int(jax.random.key_data(key)[1])))
 
 
@@ -61,7 +61,7 @@ class FlaxTest(harness.TestCase):
             np.testing.assert_allclose(actual, expected, 0, tolerance * np.abs(expected).max())
 
     @parameterized.parameters("Conv", "ConvTranspose", "RMSNorm")
-    def test_signatures_begin_with_flaxs(self, name):
+    def test_signatures_begin_with_the_flax_arguments(self, name):
         for method in ("__init__", "__call__"):
             theirs, ours = (
                 inspect.signature(getattr(getattr(package, name), method)).parameters.values()
@@ -146,7 +146,7 @@ class FlaxTest(harness.TestCase):
         self.assertEqual(*(jax.eval_shape(apply, layer, x).dtype for layer in layers))
 
     @harness.exhaustive
-    def test_conv_transpose_stands_in_for_input_dilation(self):
+    def test_conv_transpose_replaces_input_dilation(self):
         options, x = {"padding": [(2, 1)], "feature_group_count": 2}, data(1, 5, 4)
         theirs = make(nnx.Conv, 4, 6, 3, input_dilation=2, **options)
         self.assert_values(make(ConvTranspose, 4, 6, 3, strides=2, **options)(x), theirs(x))
@@ -159,7 +159,7 @@ class OptionsTest(harness.TestCase):
         (ConvTranspose, {"padding": "causal"}, {"padding_convention": "torch"}),
     )
     @harness.sampled(3)
-    def test_the_epilogue_is_fused(self, kind, shared, own):
+    def test_residual_norm_and_activation_are_fused(self, kind, shared, own):
         function = {
             Conv: jaxconv.conv,
             CausalConv: jaxconv.causal_conv,
@@ -187,7 +187,7 @@ class OptionsTest(harness.TestCase):
         ({"strides": 2, "history_length": 1, "padding": 0}, {"stride": 2}, [(1, 0), 0]),
     )
     @harness.sampled(3)
-    def test_a_scan_streams(self, options, plain, padding):
+    def test_streaming_under_scan(self, options, plain, padding):
         layer, x = make(CausalConv, 2, 3, (3, 3), **options), data(6, 5, 2)
 
         @nnx.scan(in_axes=(None, nnx.Carry, 0), out_axes=(nnx.Carry, 0))
@@ -356,7 +356,7 @@ class Model(nnx.Module):
 
 @dataclasses.dataclass
 class Tensor:
-    """Like PyTorch's, it gives NumPy neither a parameter nor bfloat16."""
+    """A fake PyTorch tensor, which NumPy cannot read if it needs gradients or is bfloat16."""
 
     values: np.ndarray
     requires_grad: bool = True
@@ -429,7 +429,7 @@ class TorchTest(harness.TestCase):
             self.assertEqual(model.blocks[0].conv.kernel.dtype, np.float32)
             np.testing.assert_allclose(apply(model, call["x"].mT).mT, call["y"], 1e-5, 2e-5)
 
-    def test_every_fault_is_named_and_nothing_is_loaded(self):
+    def test_every_problem_is_named_and_nothing_is_loaded(self):
         model, state = Model(), harness.recorded(torch_model, "state")
         model.linear = make(nnx.Linear, 2, 2, use_bias=False)
         before = jax.tree.leaves(model)

@@ -70,7 +70,7 @@ def conv_transpose(attributes, x, w, bias=None, **options):
 
 
 def centred(values, zero_point, dtype=np.int8):
-    """The zero point, which is one number or one for each output channel, subtracted."""
+    """Returns the values less their zero point: one number, or one for each output channel."""
     point = np.reshape(0 if zero_point is None else zero_point, (-1,) + (1,) * (values.ndim - 1))
     difference = values.astype(np.int64) - point
     if (difference != difference.astype(dtype)).any():
@@ -83,7 +83,7 @@ def conv_integer(attributes, x, w, x_zero_point=None, w_zero_point=None, **optio
 
 
 def qlinear_conv(attributes, x, x_scale, x_point, w, w_scale, w_point, y_scale, y_point, **options):
-    """Only the sums are jaxconv's. They are in float32, as centred values can outgrow int8."""
+    """Sums with jaxconv, in float32 as centred values can outgrow int8, and rescales in NumPy."""
     x, w = centred(x, x_point, np.float32), centred(w, w_point, np.float32)
     (sums,) = conv(attributes, x, w, **options)
     scale = np.reshape(x_scale * w_scale / y_scale, (-1,) + (1,) * (x.ndim - 2))
@@ -140,7 +140,7 @@ def is_fp8(element_type):
 
 
 def op_of(case):
-    """The operator, if the case is one node that has a translation."""
+    """Returns the operator, if the case is one node that has a translation."""
     graph = case.model.graph
     if len(graph.node) != 1 or (op := graph.node[0].op_type) not in TRANSLATIONS:
         return None
@@ -155,7 +155,7 @@ def collect():
 
 @functools.cache
 def cases():
-    """Importing a module makes its cases. All of them take seconds, so only ours are imported."""
+    """Returns the cases. Importing a module makes its own, slowly, so only `MODULES` load."""
 
     def import_ours(package):
         for module in MODULES.split():
@@ -243,7 +243,7 @@ class OnnxTest(harness.TestCase):
     def test_exact_mode(self, op):
         self.check_op(op, every=6, **EXACT)  # Each takes a second to compile.
 
-    def test_the_manual_names_only_real_cases(self):
+    def test_the_docs_name_only_real_cases(self):
         self.assertContainsSubset(out_of_scope(), cases())
 
     @harness.exhaustive

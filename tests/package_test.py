@@ -88,7 +88,7 @@ class PackageTest(parameterized.TestCase):
         ("jax.config.update('jax_enable_x64', True)", "a setting changed"),
         ("import jax.experimental.pallas", "a module was loaded"),
     )
-    def test_a_side_effect_would_be_seen(self, statement, message):
+    def test_a_side_effect_fails_the_check(self, statement, message):
         self.assertIn(f"AssertionError: {message}", after(statement).stderr)
 
 

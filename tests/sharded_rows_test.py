@@ -11,7 +11,7 @@ from jaxconv.spec.geometry import PADDING_MODES, Axis
 
 
 def source(axis, place):
-    """The row that a place holds, counted from the first real one, or None for a zero."""
+    """Returns the row at a position counted from the first real row, or None for a zero."""
     if 0 <= place < axis.size:
         return place
     folded = place % max(2 * axis.size - 2, 1)
@@ -24,7 +24,7 @@ def source(axis, place):
 
 
 def terms(axis):
-    """(output, tap, row), in the order of the places."""
+    """Returns each term's (output, tap, row), in the order of their padded positions."""
     found = [
         (output * axis.stride + tap * axis.dilation - axis.low, output, tap)
         for output, tap in itertools.product(range(axis.out), range(axis.kernel))

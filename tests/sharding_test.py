@@ -18,16 +18,16 @@ from jaxconv.testing import hopper
 
 P = jax.P
 EXACT = {"accumulate": "exact"}
-BOTH_WAYS = {"checks": ["forward", "gradients"], "patterns": ["normal"]}
+WITH_GRADIENTS = {"checks": ["forward", "gradients"], "patterns": ["normal"]}
 
 
 def layer(kind=harness.ConvCase, **fields):
     defaults = {"size": [32, 6], "batch": 2, "in_channels": 4, "padding": 1, "bias": True}
-    return harness.case(kind, **defaults | BOTH_WAYS | fields)
+    return harness.case(kind, **defaults | WITH_GRADIENTS | fields)
 
 
 def checked(problem, mode):
-    """Inside shard_map, JAX adds a halo's gradient to its row's, which rounds once more."""
+    """Returns the problem, with exact data where shard_map rounds a halo's gradient once more."""
     if mode == "shard_map" and problem.numerics.get("accumulate", "fast") != "fast":
         return dataclasses.replace(problem, patterns=["dyadic"])
     return problem
@@ -35,7 +35,7 @@ def checked(problem, mode):
 
 class HalosTest(meshes.TestCase):
     def assert_sends_only_halos(self, found, problem, rows):
-        """At most `rows` of the first spatial axis of x or y at a time. Sums may be reduced."""
+        """Asserts no gathers, and no message over `rows` of x's or y's first spatial axis."""
         geometry = problem.spec().geometry
         row = max(math.prod(shape) // shape[1] for shape in (geometry.x_shape, geometry.y_shape))
         self.assert_no_gather(found)
@@ -99,7 +99,7 @@ class HalosTest(meshes.TestCase):
         problem = layer(size=[13, 5], batch=3, padding=2, padding_mode=padding_mode, numerics=EXACT)
         self.check_sharded(problem, conv_specs(problem, ["a", "b"]), "automatic")
 
-    def test_a_gather_would_be_seen(self):
+    def test_a_gather_fails_the_check(self):
         problem = layer(checks=["forward"])
         specs = conv_specs(problem, [None, "b"]) | {"y": P()}
         with self.assertRaisesRegex(AssertionError, "all-gather"):
@@ -107,7 +107,7 @@ class HalosTest(meshes.TestCase):
                 self.check_sharded(problem, specs, "automatic"), problem, 1
             )
 
-    def test_shards_that_pad_themselves_would_be_seen(self):
+    def test_shards_that_pad_themselves_fail_the_check(self):
         class Unaware(meshes.Sharded):
             def changes_in_shard_map(self):
                 return {}
@@ -144,7 +144,7 @@ class BatchAndChannelsTest(meshes.TestCase):
         mode=MODES[:2],
     )
     @harness.sampled(4)
-    def test_what_needs_whole_axes_or_indices(self, mode, **fields):
+    def test_options_that_need_whole_axes_or_global_indices(self, mode, **fields):
         problem = layer(size=[8, 3], **fields)
         self.check_sharded(problem, conv_specs(problem, [None, "b"], channels="a"), mode)
 
@@ -167,7 +167,7 @@ class OtherOpsTest(meshes.TestCase):
     @parameterized.product(mode=MODES, implementation=["reference", "xla"])
     @harness.sampled(3)
     def test_rms_norm(self, mode, implementation):
-        problem = NormCase(name="test", batch=2, size=[8], channels=24, **BOTH_WAYS)
+        problem = NormCase(name="test", batch=2, size=[8], channels=24, **WITH_GRADIENTS)
         specs = {"x": P("a", "b"), "gamma": P(), "y": P("a", "b")}
         found = self.check_sharded(problem, specs, mode, implementation=implementation)
         self.assertContainsSubset([kind for kind, _ in found], ["all-reduce"])
@@ -182,13 +182,15 @@ class OtherOpsTest(meshes.TestCase):
     )
     @harness.sampled(4)
     def test_contract(self, mode, numerics, **specs):
-        problem = harness.contraction("ik,kj->ij", [6, 16], [16, 8], numerics=numerics, **BOTH_WAYS)
+        problem = harness.contraction(
+            "ik,kj->ij", [6, 16], [16, 8], numerics=numerics, **WITH_GRADIENTS
+        )
         found = self.check_sharded(problem, specs, mode)
         self.assert_no_gather(found)
 
     @harness.exhaustive
     def test_a_sampled_contraction(self):
-        problem = harness.contraction("ik,kj->ij", [6, 16], [16, 8], every=5, **BOTH_WAYS)
+        problem = harness.contraction("ik,kj->ij", [6, 16], [16, 8], every=5, **WITH_GRADIENTS)
         self.check_sharded(problem, {"a": P("a"), "b": P(None, "b"), "y": P()}, "automatic")
 
 
@@ -202,7 +204,7 @@ class KernelTest(meshes.TestCase):
     @parameterized.parameters(*MODES)
     @harness.sampled(3)
     def test_interpreted_norm(self, mode):
-        problem = NormCase(name="test", batch=2, size=[3], channels=24, **BOTH_WAYS)
+        problem = NormCase(name="test", batch=2, size=[3], channels=24, **WITH_GRADIENTS)
         self.check_sharded(problem, {"x": P("a"), "gamma": P(), "y": P("a")}, mode, (2,), "pallas")
 
     @parameterized.parameters(*MODES)

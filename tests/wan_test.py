@@ -40,7 +40,7 @@ class TestCase(harness.TestCase):
 
 class DecoderTest(TestCase):
     def test_matches_diffusers_in_constant_memory(self):
-        """One test, because both use the same two compiled programs."""
+        """Checks results and memory together, because both use the same two compiled programs."""
         shutil.copytree(MODEL, self.folder / "pipeline" / "vae")
         with contextlib.redirect_stderr(Terminal()) as progress:
             wan_decoder.decode_file(str(self.folder / "pipeline"), self.source, self.target)
@@ -69,7 +69,7 @@ class DecoderTest(TestCase):
                 actual, expected = weights[name], wan_checkpoint.arranged(name, expected)
             np.testing.assert_allclose(actual, expected, atol=1e-4 * np.abs(expected).max())
 
-    def test_the_kernel_can_run_every_layer(self):
+    def test_every_layer_lowers_for_cuda_as_a_kernel(self):
         if getattr(jax.devices()[0], "compute_capability", "9.0") != "9.0":
             self.skipTest("lowering for CUDA means this host's GPU, which is not a Hopper")
         weights, latents = wan_checkpoint.load(MODEL, "bfloat16"), RECORDED["latents"][:, :, :1]
