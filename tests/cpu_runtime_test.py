@@ -19,8 +19,9 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxconv
-from jaxconv.cpu import compiler, conv, ffi, host, runtime
-from jaxconv.cpu.host import Host
+from jaxconv.cpu import conv, ffi, runtime
+from jaxconv.cpu.codegen import compiler, host
+from jaxconv.cpu.codegen.host import Host
 from jaxconv.cpu.layer import Layer
 
 TESTS = pathlib.Path(__file__).parent
@@ -98,7 +99,7 @@ class ThreadsTest(harness.TestCase):
             import dataclasses, os
             os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
             import numpy as np, jaxconv
-            from jaxconv.cpu import host
+            from jaxconv.cpu.codegen import host
             assert host.detect().cores == 1
             x, w = np.ones((1, 9000, 32), "float32"), np.ones((3, 32, 32), "float32")
             with host.forced_host(dataclasses.replace(host.detect(), cores=8)):

@@ -15,7 +15,8 @@ from random_cases import random_cpu_case
 
 import jaxconv
 from jaxconv import Numerics
-from jaxconv.cpu import ffi, host, packing, runtime, schedule, tables
+from jaxconv.cpu import ffi, packing, runtime, schedule, tables
+from jaxconv.cpu.codegen import host
 from jaxconv.cpu.layer import Layer
 from jaxconv.sweep import config
 from jaxconv.sweep.causal_case import CausalCase

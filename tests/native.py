@@ -17,7 +17,8 @@ import jax
 import numpy as np
 from random_cases import random_cpu_case
 
-from jaxconv.cpu import ffi, host, runtime
+from jaxconv.cpu import ffi, runtime
+from jaxconv.cpu.codegen import host
 
 FUNCTION = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 LIBC = ctypes.CDLL(None)

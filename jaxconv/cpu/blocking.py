@@ -10,12 +10,13 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from jaxconv.cpu import ir, winograd
-from jaxconv.cpu.elementwise import Extent, part
-from jaxconv.cpu.ir import Function, Int, Pointer
+from jaxconv.cpu import winograd
+from jaxconv.cpu.codegen import ir
+from jaxconv.cpu.codegen.elementwise import Extent, part
+from jaxconv.cpu.codegen.ir import Function, Int, Pointer
+from jaxconv.cpu.codegen.views import dense_strides
 from jaxconv.cpu.layer import Layer, Slide, cdiv, round_up
 from jaxconv.cpu.microkernel import ENTRY, Product, Tile
-from jaxconv.cpu.views import dense_strides
 
 LINE = 16  # The floats in a cache line.
 

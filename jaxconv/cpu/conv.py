@@ -5,11 +5,12 @@ import math
 
 import jax
 
-from jaxconv.cpu import epilogue, ffi, forward, host, runtime, schedule, weight_gradient
-from jaxconv.cpu.host import Host
+from jaxconv.cpu import epilogue, ffi, forward, runtime, schedule, weight_gradient
+from jaxconv.cpu.codegen import host
+from jaxconv.cpu.codegen.host import Host
+from jaxconv.cpu.codegen.views import ELEMENTS
 from jaxconv.cpu.layer import Layer, cdiv
 from jaxconv.cpu.runtime import Kernel
-from jaxconv.cpu.views import ELEMENTS
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.numerics import Numerics
 from jaxconv.spec.plan import Plan

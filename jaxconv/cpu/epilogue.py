@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import jax
 
-from jaxconv.cpu import scalar_jax
-from jaxconv.cpu.elementwise import Extent, elementwise
-from jaxconv.cpu.ir import Function, Int, Pointer, Type, Value
+from jaxconv.cpu.codegen import scalar_jax
+from jaxconv.cpu.codegen.elementwise import Extent, elementwise
+from jaxconv.cpu.codegen.ir import Function, Int, Pointer, Type, Value
+from jaxconv.cpu.codegen.views import View, dense_strides
 from jaxconv.cpu.layer import Layer
-from jaxconv.cpu.views import View, dense_strides
 from jaxconv.numerics import epilogue, noise, norm, rounding
 from jaxconv.spec.conv import ConvSpec
 

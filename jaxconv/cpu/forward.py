@@ -19,13 +19,14 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from jaxconv.cpu import epilogue, ir, microkernel, packing, prefetch, tables, winograd
+from jaxconv.cpu import epilogue, microkernel, packing, prefetch, tables, winograd
 from jaxconv.cpu.blocking import LINE, Blocking, allocate, plane, spread, table_floats
-from jaxconv.cpu.elementwise import Extent, part, whole
-from jaxconv.cpu.ir import Function, Int, Pointer, Value
+from jaxconv.cpu.codegen import ir
+from jaxconv.cpu.codegen.elementwise import Extent, part, whole
+from jaxconv.cpu.codegen.ir import Function, Int, Pointer, Value
+from jaxconv.cpu.codegen.views import View, dense_strides
 from jaxconv.cpu.layer import cdiv, round_up
 from jaxconv.cpu.microkernel import DOT_LANES, ENTRY, Product, Run, Table, TableWriter
-from jaxconv.cpu.views import View, dense_strides
 
 _FEW_STEPS = 4  # So few that one register tile covers them.
 _LARGE_ARRAY = 2**19  # Elements, of which a core's own caches keep few.

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxconv.cpu.views import dense_strides
+from jaxconv.cpu.codegen.views import dense_strides
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Axis

@@ -15,8 +15,8 @@ import itertools
 import operator
 from collections.abc import Sequence
 
-from jaxconv.cpu import ir
-from jaxconv.cpu.ir import (
+from jaxconv.cpu.codegen import ir
+from jaxconv.cpu.codegen.ir import (
     ADDRESS,
     FLAG,
     INDEX,

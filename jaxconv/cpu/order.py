@@ -8,7 +8,7 @@ import math
 
 from jaxconv.cpu import boxes, weight_gradient, winograd
 from jaxconv.cpu.blocking import LINE
-from jaxconv.cpu.host import Host
+from jaxconv.cpu.codegen.host import Host
 from jaxconv.cpu.layer import Layer, Slide, cdiv, round_up
 from jaxconv.cpu.microkernel import DOT_LANES, Product
 

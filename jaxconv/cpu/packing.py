@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from jaxconv.cpu import ir, scalar_jax, winograd
+from jaxconv.cpu import winograd
 from jaxconv.cpu.blocking import LINE, Blocking, plane
-from jaxconv.cpu.elementwise import Extent, elementwise
-from jaxconv.cpu.ir import Int, Pointer, Type, Value
+from jaxconv.cpu.codegen import ir, scalar_jax
+from jaxconv.cpu.codegen.elementwise import Extent, elementwise
+from jaxconv.cpu.codegen.ir import Int, Pointer, Type, Value
+from jaxconv.cpu.codegen.views import View, dense_strides
 from jaxconv.cpu.layer import Slide
-from jaxconv.cpu.views import View, dense_strides
 from jaxconv.numerics import rounding
 from jaxconv.spec import formats
 

@@ -7,10 +7,10 @@ defeat the hardware's own prefetcher.
 import dataclasses
 from collections.abc import Sequence
 
-from jaxconv.cpu import ir
-from jaxconv.cpu.elementwise import Extent, merged_axes
-from jaxconv.cpu.ir import Int, Pointer, Type
-from jaxconv.cpu.views import View
+from jaxconv.cpu.codegen import ir
+from jaxconv.cpu.codegen.elementwise import Extent, merged_axes
+from jaxconv.cpu.codegen.ir import Int, Pointer, Type
+from jaxconv.cpu.codegen.views import View
 
 _LINE_BYTES = 64
 _MOST_LINES = 4096

@@ -19,9 +19,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxconv.cpu import compiler, ffi, ir
-from jaxconv.cpu.host import Host, current_host
-from jaxconv.cpu.ir import ADDRESS, INDEX, Function, Module, Pointer, Value
+from jaxconv.cpu import ffi
+from jaxconv.cpu.codegen import compiler, ir
+from jaxconv.cpu.codegen.host import Host, current_host
+from jaxconv.cpu.codegen.ir import ADDRESS, INDEX, Function, Module, Pointer, Value
 
 # The 64-bit fields of a job. The addresses of the call's buffers follow them, and then for each
 # thread, in a cache line of its own, the number of tasks that have been claimed from its range.

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from jaxconv.cpu import boxes, cost, forward, order, weight_gradient, winograd
 from jaxconv.cpu.blocking import LINE, Blocking, scratch_bytes
-from jaxconv.cpu.host import Host
+from jaxconv.cpu.codegen.host import Host
 from jaxconv.cpu.layer import Layer, cdiv
 from jaxconv.cpu.microkernel import DOT_LANES, Product, Tile
 from jaxconv.spec.plan import ALLOCATION_SLACK

@@ -9,12 +9,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jaxconv.cpu import ir
 from jaxconv.cpu.blocking import Blocking
-from jaxconv.cpu.ir import Function, Int, Pointer
+from jaxconv.cpu.codegen import ir
+from jaxconv.cpu.codegen.ir import Function, Int, Pointer
+from jaxconv.cpu.codegen.views import dense_strides
 from jaxconv.cpu.layer import cdiv
 from jaxconv.cpu.microkernel import TableWriter
-from jaxconv.cpu.views import dense_strides
 
 _MASK_BITS = 63
 

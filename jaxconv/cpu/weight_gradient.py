@@ -19,13 +19,14 @@ import functools
 import math
 from collections.abc import Mapping
 
-from jaxconv.cpu import ir, microkernel, packing, tables, winograd
+from jaxconv.cpu import microkernel, packing, tables, winograd
 from jaxconv.cpu.blocking import LINE, Blocking, allocate, plane, spread, table_floats
-from jaxconv.cpu.elementwise import Extent, elementwise, part, whole
-from jaxconv.cpu.ir import Function, Int, Pointer, Value
+from jaxconv.cpu.codegen import ir
+from jaxconv.cpu.codegen.elementwise import Extent, elementwise, part, whole
+from jaxconv.cpu.codegen.ir import Function, Int, Pointer, Value
+from jaxconv.cpu.codegen.views import View, dense_strides
 from jaxconv.cpu.layer import Layer, cdiv, round_up
 from jaxconv.cpu.microkernel import Product, Run, Table, TableWriter
-from jaxconv.cpu.views import View, dense_strides
 
 # The elements of the gradient that one task of the second stage adds up.
 REDUCED_AT_ONCE = 4096

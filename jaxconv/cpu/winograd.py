@@ -11,8 +11,8 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from jaxconv.cpu.ir import Function, Int, Value
-from jaxconv.cpu.views import View
+from jaxconv.cpu.codegen.ir import Function, Int, Value
+from jaxconv.cpu.codegen.views import View
 
 OUTPUTS, TAPS, POINTS = 4, 3, 6
 

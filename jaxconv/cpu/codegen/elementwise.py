@@ -8,9 +8,9 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from jaxconv.cpu import ir
-from jaxconv.cpu.ir import Function, Int, Value
-from jaxconv.cpu.views import View
+from jaxconv.cpu.codegen import ir
+from jaxconv.cpu.codegen.ir import Function, Int, Value
+from jaxconv.cpu.codegen.views import View
 
 # A transposed block has this many vectors, of this many lanes.
 _BLOCK_ROWS, _BLOCK_LANES = 4, 8

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from jaxconv.cpu.ir import Value, select
+from jaxconv.cpu.codegen.ir import Value, select
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from jaxconv.cpu.host import Host, llvm
+from jaxconv.cpu.codegen.host import Host, llvm
 
 # An engine owns its machine code, which a compiled JAX program may call at any later time.
 _engines: list[Any] = []

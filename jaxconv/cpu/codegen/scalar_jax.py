@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxconv.cpu import elementary
-from jaxconv.cpu.ir import Element, Function, Type, Value, select
+from jaxconv.cpu.codegen import elementary
+from jaxconv.cpu.codegen.ir import Element, Function, Type, Value, select
 
 _ELEMENTS: dict[str, Element] = {"float32": "float", "int32": "i32", "uint32": "i32", "bool": "i1"}
 _OPERATIONS: dict[str, Callable[..., Value]] = {

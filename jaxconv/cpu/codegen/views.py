@@ -4,8 +4,8 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from jaxconv.cpu import ir
-from jaxconv.cpu.ir import Element, Int, Pointer, Value
+from jaxconv.cpu.codegen import ir
+from jaxconv.cpu.codegen.ir import Element, Int, Pointer, Value
 
 ELEMENTS: dict[str, Element] = {"float32": "float", "float16": "i16", "bfloat16": "i16"}
 
