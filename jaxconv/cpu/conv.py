@@ -41,6 +41,8 @@ def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
             f"the kernels take at most {_MOST_TAPS} taps, and strides whose product is no more; "
             "pass implementation='xla'"
         )
+    if spec.activation and (reason := epilogue.why_unsupported(spec.activation)):
+        return reason
     found = host.forced_host.value or host.detect()
     return found if isinstance(found, str) else ffi.why_unknown()
 

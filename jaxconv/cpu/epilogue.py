@@ -1,20 +1,33 @@
 """Turns a box of sums into results while it is in cache: bias, residual, norm and activation."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import jax
 
 from jaxconv.cpu.codegen import scalar_jax
 from jaxconv.cpu.codegen.elementwise import Extent, elementwise
-from jaxconv.cpu.codegen.ir import Function, Int, Pointer, Type, Value
+from jaxconv.cpu.codegen.ir import Function, Int, Module, Pointer, Type, Value
 from jaxconv.cpu.codegen.views import View, dense_strides
 from jaxconv.cpu.layer import Layer
 from jaxconv.numerics import epilogue, noise, norm, rounding
+from jaxconv.spec.activation import Activation
 from jaxconv.spec.conv import ConvSpec
 
 RESULTS = ("y", "prenorm")
 # A norm adds its squares in this many interleaved sums on every CPU, so that its bits agree.
 _NORM_LANES = 16
+
+
+@functools.lru_cache(maxsize=256)
+def why_unsupported(activation: Activation | None) -> str | None:
+    """Returns why an activation's formula cannot be translated to IR, or None if it can."""
+    with Module().function("trial", Type("float")) as f:
+        try:
+            scalar_jax.apply(epilogue.activate, *f.arguments, activation=activation)
+        except NotImplementedError as error:
+            return f"{error}, which the activation uses; pass implementation='xla'"
+    return None
 
 
 def _added(spec: ConvSpec, total: Value, *addends: Value) -> Value:

@@ -11,6 +11,7 @@ from jaxconv.cpu.blocking import LINE
 from jaxconv.cpu.codegen.host import Host
 from jaxconv.cpu.layer import Layer, Slide, cdiv, round_up
 from jaxconv.cpu.microkernel import DOT_LANES, Product
+from jaxconv.spec.numerics import mode_of
 
 _TERMS_PER_BLOCK, _WINOGRAD_TERMS_PER_BLOCK = 432, 72
 _MOST_INPUTS = 256
@@ -27,7 +28,7 @@ def count_winograd_axes(layer: Layer) -> int:
         return is_dense and slide.stride == 1 and slide.steps >= winograd.OUTPUTS - 1
 
     slides = layer.slides
-    if layer.spec.numerics.accumulate != "winograd" or min(layer.inputs, layer.outputs) < LINE:
+    if not mode_of(layer.spec.numerics).allows_winograd or min(layer.inputs, layer.outputs) < LINE:
         return 0
     if any(slide.phases > 1 or len(slide.taps) < slide.kernel for slide in slides):
         return 0

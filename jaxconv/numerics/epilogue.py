@@ -1,7 +1,6 @@
 """Steps 4 to 8 of the numerics contract, on a whole output or one tile of it."""
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -79,20 +78,9 @@ def scale_and_add(
 def activate(
     z: jax.Array, activation: Activation | None, ops: Arithmetic = arithmetic.NATIVE
 ) -> jax.Array:
-    """NaN passes through, and the slopes at zero are PyTorch's."""
-    match activation:
-        case None:
-            return z
-        case Activation("relu"):
-            return jnp.where(ops.comparable(z) <= 0, 0, z)
-        case Activation("leaky_relu", slope):
-            # z appears once, or the transpose would add two cotangents with the backend's own add.
-            return ops.multiply(z, jnp.where(ops.comparable(z) > 0, jnp.ones_like(z), slope))
-        case Activation("silu"):
-            return z * lax.logistic(z)
-        case Activation("gelu"):
-            return z * (0.5 + 0.5 * lax.erf(z * math.sqrt(0.5)))
-    raise AssertionError(activation)
+    if activation is None:
+        return z
+    return activation.definition.forward(z, activation.negative_slope, ops)
 
 
 def store(value: jax.Array, numerics: Numerics, noise: jax.Array | None = None) -> jax.Array:

@@ -53,8 +53,8 @@ def _joined(primals: Arrays, tangents: Arrays, spec: ConvSpec) -> tuple[Arrays, 
 
 
 def _sums(x: jax.Array, w: jax.Array, tangent: str, spec: ConvSpec, request: Request) -> jax.Array:
-    keeps_values = spec.norm is None and (spec.activation is None or spec.activation.name == "relu")
-    is_narrow = keeps_values and spec.numerics.out_dtype in formats.HALF_DTYPES
+    only_masks = spec.activation is None or spec.activation.definition.only_masks
+    is_narrow = only_masks and not spec.norm and spec.numerics.out_dtype in formats.HALF_DTYPES
     narrow = spec.numerics.out_dtype if is_narrow and not spec.numerics.is_portable else None
     return bilinear.tangent_sums(x, w, tangent, spec, request, narrow)
 

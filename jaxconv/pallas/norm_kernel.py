@@ -6,7 +6,6 @@ once for each sum along a row, and once more for the results.
 
 import dataclasses
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -108,20 +107,10 @@ def _forward(rows: _Rows, spec: RmsNormSpec, gamma: Ref, x: Ref, y: Ref) -> None
         rows.store(y, part, epilogue.activate(value, spec.activation))
 
 
-def _times_slope(dy: jax.Array, z: jax.Array, activation: Activation | None) -> jax.Array:
-    """Mosaic cannot lower what `jax.jvp` makes of the smooth ones."""
-    match activation:
-        case None:
-            return dy
-        case Activation("silu"):
-            gate = lax.logistic(z)
-            return dy * (gate + z * gate * (1 - gate))
-        case Activation("gelu"):
-            density = jnp.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
-            return dy * (0.5 + 0.5 * lax.erf(z * math.sqrt(0.5)) + z * density)
-        case Activation("relu"):
-            return jnp.where(z <= 0, 0, dy)
-    return jnp.where(z <= 0, dy * activation.negative_slope, dy)
+def _activation_backward(dy: jax.Array, z: jax.Array, activation: Activation | None) -> jax.Array:
+    if activation is None:
+        return dy
+    return activation.definition.backward(dy, z, activation.negative_slope)
 
 
 def _backward(rows: _Rows, spec: RmsNormSpec, gamma: Ref, x: Ref, dy: Ref, dgamma: Ref) -> None:
@@ -132,7 +121,8 @@ def _backward(rows: _Rows, spec: RmsNormSpec, gamma: Ref, x: Ref, dy: Ref, dgamm
     def terms(part: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
         """x over its root mean square, gamma, and the cotangent of their product."""
         unit, factor = rows.load(x, part) * rows.spread(scale), rows.gamma(gamma, part)
-        return unit, factor, _times_slope(rows.load(dy, part), unit * factor, spec.activation)
+        inner = _activation_backward(rows.load(dy, part), unit * factor, spec.activation)
+        return unit, factor, inner
 
     along = rows.sum(functools.reduce(operator.mul, terms(p)) for p in range(rows.config.parts))
     if spec.norm.clamp:

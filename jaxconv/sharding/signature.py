@@ -7,6 +7,7 @@ from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.layout import Layout
 from jaxconv.spec.norm import RmsNormSpec
+from jaxconv.spec.numerics import mode_of
 from jaxconv.spec.summation import OPERANDS
 
 type Labels = tuple[str | None, ...]
@@ -83,9 +84,10 @@ def _contraction_labels(spec: ContractSpec) -> dict[str, Labels]:
 
 
 def _in_order(signature: Signature, spec: ConvSpec | ContractSpec) -> Signature:
-    """One device must see all the terms of a sequential sum."""
-    is_sequential = spec.numerics.accumulate == "sequential"
-    return signature.without(signature.summed) if is_sequential else signature
+    """Returns the signature with its summed axes unsplit, if the sum has a fixed order."""
+    if mode_of(spec.numerics).has_fixed_order:
+        return signature.without(signature.summed)
+    return signature
 
 
 def of_contraction(names: Sequence[str], spec: ContractSpec) -> Signature:

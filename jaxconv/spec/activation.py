@@ -1,31 +1,115 @@
-"""Which activation a call asks for."""
+"""The table of activations, with the formulas that every back end runs."""
 
 import dataclasses
 import math
 import numbers
-from typing import Any
+from collections.abc import Callable
+from typing import Literal, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
 
 from jaxconv.spec import checks
 
-ACTIVATIONS = ("relu", "leaky_relu", "silu", "gelu")
+type ActivationName = Literal["relu", "leaky_relu", "silu", "gelu"]
+type ActivationLike = ActivationName | tuple[ActivationName, float] | None
+
+
+class _Arithmetic(Protocol):
+    """The part of `numerics.arithmetic.Arithmetic` that keeps a formula's subnormals."""
+
+    def multiply(self, a: jax.Array, b: jax.Array, /) -> jax.Array: ...
+    def comparable(self, x: jax.Array, /) -> jax.Array: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Definition:
+    """An activation's formulas and properties. NaN propagates, and slopes at zero are PyTorch's.
+
+    Attributes:
+      forward: Maps (z, negative slope, arithmetic) to the activation of z.
+      backward: Maps (dy, z, negative slope) to dz, for Pallas, which cannot lower every JVP.
+      is_bitwise: Whether `forward` gives the same bits on every backend.
+      takes_slope: Whether callers may pass (name, negative slope).
+      only_masks: Whether it gives z or 0, so that it takes integers and rounds no cotangent.
+    """
+
+    forward: Callable[[jax.Array, float, _Arithmetic], jax.Array]
+    backward: Callable[[jax.Array, jax.Array, float], jax.Array]
+    is_bitwise: bool = False
+    takes_slope: bool = False
+    only_masks: bool = False
+
+
+def _leaky_relu(z: jax.Array, slope: float, ops: _Arithmetic) -> jax.Array:
+    # z appears once, or the transpose would add two cotangents with the backend's own add.
+    return ops.multiply(z, jnp.where(ops.comparable(z) > 0, jnp.ones_like(z), slope))
+
+
+def _silu_derivative(z: jax.Array) -> jax.Array:
+    gate = lax.logistic(z)
+    return gate + z * gate * (1 - gate)
+
+
+def _normal_cdf(z: jax.Array) -> jax.Array:
+    return 0.5 + 0.5 * lax.erf(z * math.sqrt(0.5))
+
+
+def _normal_pdf(z: jax.Array) -> jax.Array:
+    return jnp.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
+
+
+ACTIVATIONS = {
+    "relu": Definition(
+        lambda z, slope, ops: jnp.where(ops.comparable(z) <= 0, 0, z),
+        lambda dy, z, slope: jnp.where(z <= 0, 0, dy),
+        is_bitwise=True,
+        only_masks=True,
+    ),
+    "leaky_relu": Definition(
+        _leaky_relu,
+        lambda dy, z, slope: jnp.where(z <= 0, dy * slope, dy),
+        is_bitwise=True,
+        takes_slope=True,
+    ),
+    "silu": Definition(
+        lambda z, slope, ops: z * lax.logistic(z), lambda dy, z, slope: dy * _silu_derivative(z)
+    ),
+    "gelu": Definition(
+        lambda z, slope, ops: z * _normal_cdf(z),
+        lambda dy, z, slope: dy * (_normal_cdf(z) + z * _normal_pdf(z)),
+    ),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Activation:
+    """The activation of one call. `negative_slope` is ignored unless it takes a slope."""
+
     name: str
-    negative_slope: float = 0.01  # Read by leaky_relu only.
+    negative_slope: float = 0.01
+
+    def __post_init__(self) -> None:
+        checks.choice("activation", self.name, ACTIVATIONS)
+
+    @property
+    def definition(self) -> Definition:
+        return ACTIVATIONS[self.name]
 
 
-def parse_activation(value: Any) -> Activation | None:
-    """Reads None, a name, or ("leaky_relu", slope)."""
+def parse_activation(value: object) -> Activation | None:
+    """Returns the activation for None, a name, or (name, slope)."""
     if value is None:
         return None
     if not isinstance(value, list | tuple):
         return Activation(checks.choice("activation", value, ACTIVATIONS))
+    sloped = [name for name, row in ACTIVATIONS.items() if row.takes_slope]
     match value:
-        case ("leaky_relu", numbers.Real() as slope) if math.isfinite(slope):
-            return Activation("leaky_relu", float(slope))
+        case (str() as name, numbers.Real() as slope) if name in sloped and math.isfinite(slope):
+            return Activation(name, float(slope))
+    pairs = " or ".join(f"({name!r}, slope)" for name in sloped)
     raise ValueError(
-        f"activation={value!r} is not understood; pass a name, or ('leaky_relu', slope) with a "
-        "finite number for the slope."
+        f"activation={value!r} is not understood; pass a name, or {pairs} with a finite number "
+        "for the slope."
     )

@@ -93,8 +93,8 @@ class ConvSpec:
     @property
     def is_bitwise(self) -> bool:
         """Whether the contract fixes every bit of the output, on any data."""
-        is_smooth = self.activation is not None and self.activation.name in ("silu", "gelu")
-        return self.numerics.has_one_sum and not is_smooth and self.norm is None
+        is_fixed = self.activation is None or self.activation.definition.is_bitwise
+        return self.numerics.has_one_sum and is_fixed and self.norm is None
 
     @property
     def out_shape(self) -> tuple[int, ...]:

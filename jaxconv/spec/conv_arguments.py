@@ -178,7 +178,7 @@ def _build_spec(
     w_dtype = formats.array_dtype("w", w, ("int8",) if is_integer else formats.FLOAT_DTYPES)
     addends = formats.INTEGER_DTYPES if is_integer else formats.FLOAT_DTYPES
     parsed_activation = parse_activation(activation)
-    if is_integer and activation not in (None, "relu"):
+    if is_integer and parsed_activation and not parsed_activation.definition.only_masks:
         raise ValueError(
             f"activation={activation!r} has no integer form; pass 'relu', or convert the result "
             "to a floating-point type and apply it then."

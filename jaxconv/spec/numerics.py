@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from jaxconv.spec import checks, formats
+from jaxconv.spec.accumulate import ACCUMULATE_MODES, AccumulateMode
 
-ACCUMULATE_MODES = ("fast", "winograd", "exact", "sequential")
 ROUNDING_MODES = ("nearest", "toward_zero", "stochastic")
 _ACCUMULATORS = (*formats.ARITHMETIC_DTYPES, "int32", *formats.COMPLEX_DTYPES)
 _OUT_DTYPES = (*formats.FLOAT_DTYPES, "int32", *formats.COMPLEX_DTYPES)
@@ -58,7 +58,7 @@ class Numerics:
         checks.choice("accumulate", self.accumulate, ACCUMULATE_MODES)
         checks.choice("rounding", self.rounding, ROUNDING_MODES)
         checks.boolean("saturate", self.saturate)
-        if not self.is_portable and self.accumulator in formats.HALF_DTYPES:
+        if self.accumulator in formats.HALF_DTYPES and not mode_of(self).takes_half_accumulator:
             raise ValueError(
                 f"accumulator={self.accumulator!r} contradicts accumulate={self.accumulate!r}, "
                 "which sums in float32 or wider; to round the finished sum, pass "
@@ -87,7 +87,7 @@ class Numerics:
     @property
     def is_portable(self) -> bool:
         """Whether the order of the sum is defined, so that no backend can change the bits."""
-        return self.accumulate in ("exact", "sequential")
+        return mode_of(self).is_portable
 
     @property
     def has_one_sum(self) -> bool:
@@ -138,16 +138,20 @@ class Numerics:
                     f"{field}={value!r} does not apply to operands that are summed and stored as "
                     f"{dtype}; leave it out."
                 )
-        if dtype in formats.COMPLEX_DTYPES and self.accumulate == "exact":
+        if dtype in formats.COMPLEX_DTYPES and not mode_of(self).takes_complex:
             raise NotImplementedError(
-                f"accumulate='exact' takes no {dtype} operands; pass accumulate='sequential', or "
-                "contract their real and imaginary parts."
+                f"accumulate={self.accumulate!r} takes no {dtype} operands; pass "
+                "accumulate='sequential', or contract their real and imaginary parts."
             )
         return plain
 
 
+def mode_of(numerics: Numerics) -> AccumulateMode:
+    return ACCUMULATE_MODES[numerics.accumulate]
+
+
 def plain_mode(numerics: Numerics) -> str:
-    """Returns how to add a list of terms: "exact", "sequential", or in any order, "fast"."""
+    """Returns `accumulate` for a portable floating-point sum, and "fast" if any order will do."""
     has_order = numerics.is_portable and numerics.accumulator != "int32"
     return numerics.accumulate if has_order else "fast"
 

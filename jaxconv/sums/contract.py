@@ -11,6 +11,7 @@ from jaxconv.numerics.arithmetic import for_numerics
 from jaxconv.spec import formats
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.geometry import INDEX_LIMIT
+from jaxconv.spec.numerics import mode_of
 from jaxconv.sums import phases, sampling
 from jaxconv.sums.loop import Loop
 from jaxconv.xla import storage
@@ -70,7 +71,7 @@ def bilinear_loop(
 ) -> Loop:
     """The loop that `bilinear` runs on operands of these types."""
     problem = spec.sum.producing(produce)
-    split = phases.by_phase(problem, keep_order=spec.numerics.accumulate == "sequential")
+    split = phases.by_phase(problem, keep_order=mode_of(spec.numerics).has_fixed_order)
     inner = spec.replace(sum=split, x_dtype=dtypes[0], w_dtype=dtypes[1])
     return Loop.of(inner.with_numerics(out_dtype=spec.type_of(produce)[1]), platform, reserved)
 

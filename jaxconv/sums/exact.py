@@ -107,6 +107,7 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
         4 * (most_limbs + 3 * (group_digits + kind.reach) + spare) + 12 * formats.itemsize(wide),
         kind.most_terms,
         lambda shape: jnp.zeros((most_limbs, *shape), np.int32),
+        cpu_tile_bytes=2**27,
     )
 
 

@@ -35,4 +35,4 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
         return lax.psum(own, spec.across.mesh_axes), scratch
 
     width = formats.itemsize(accumulator)
-    return Summer("a dot", total, (4 * width, 4 * width), 3 * width)
+    return Summer("a dot", total, (4 * width, 4 * width), 3 * width, is_one_dot=True)

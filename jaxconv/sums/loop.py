@@ -18,9 +18,8 @@ from jaxconv.sums.summer import Summer
 from jaxconv.xla import storage, tiles, workspace
 from jaxconv.xla.tiles import Box
 
-_SUMMERS = {"fast": fast.summer, "exact": exact.summer, "sequential": sequential.summer}
-# Tiles of this size are the fastest on a CPU, as the parts of them that are used stay in cache.
-_CPU_TILE_BYTES = {"exact": 2**27, "sequential": 2**23}
+# Each portable row of `ACCUMULATE_MODES` has an entry. The other rows, and integers, use "fast".
+SUMMERS = {"fast": fast.summer, "exact": exact.summer, "sequential": sequential.summer}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,16 +34,15 @@ class Loop:
         cls, spec: ContractSpec, platform: str, reserved: int = 0, whole: Sequence[str] = ()
     ) -> "Loop":
         """`reserved` bytes of the workspace are the caller's. No label in `whole` is split."""
-        mode = plain_mode(spec.numerics)
-        summer = _SUMMERS[mode](spec, platform)
+        summer = SUMMERS[plain_mode(spec.numerics)](spec, platform)
         reserved += storage.blank_bytes(*spec.type_of("y"))
         limit: float = workspace.DEFAULT
         if spec.workspace_limit is not None:
             limit = min(spec.workspace_limit - reserved, workspace.LARGEST)
-        elif mode == "fast" and not spec.sum.rules:
+        elif summer.is_one_dot and not spec.sum.rules:
             limit = math.inf  # One dot, as in einsum.
         if platform == "cpu":
-            limit = min(limit, _CPU_TILE_BYTES.get(mode, limit))
+            limit = min(limit, summer.cpu_tile_bytes)
         return cls(spec, summer, tiling.choose_tile(spec, summer, limit, whole), reserved)
 
     def plan(self) -> Plan:

@@ -44,7 +44,9 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
         return lax.psum(own, spec.across.mesh_axes), scratch
 
     width = formats.itemsize(spec.epilogue_dtype)
-    return Summer("a loop over the terms", total, (5 * width, 5 * width), 16 * width)
+    return Summer(
+        "a loop over the terms", total, (5 * width, 5 * width), 16 * width, cpu_tile_bytes=2**23
+    )
 
 
 def _aligned(array: jax.Array, labels: tuple[str, ...], problem: Sum) -> jax.Array:

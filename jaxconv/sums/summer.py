@@ -1,6 +1,7 @@
 """What the three ways to sum have in common."""
 
 import dataclasses
+import math
 import string
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,6 +29,9 @@ class Summer:
       scratch: Makes, for a shape of tile, the memory that passes from each tile to the next.
       term_bytes: A bound on the memory for each unfolded element of x, and of w.
       output_bytes: A bound on the memory for each output, apart from the epilogue's.
+      most_terms: The most terms in one chunk.
+      cpu_tile_bytes: The tile size that is fastest on a CPU, because it stays in cache.
+      is_one_dot: Whether a chunk is a single dot, so that a plain einsum needs no tiles.
     """
 
     name: str
@@ -36,6 +40,8 @@ class Summer:
     output_bytes: int
     most_terms: int | None = None
     scratch: Callable[[tuple[int, ...]], Any] = lambda shape: ()
+    cpu_tile_bytes: float = math.inf
+    is_one_dot: bool = False
 
 
 def dot(

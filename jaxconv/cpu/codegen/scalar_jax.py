@@ -48,14 +48,14 @@ def _primitive(equation: Any, values: Sequence[Value]) -> Value:
         return first.compare(prefix + name, values[1])
     if name in ("min", "max"):
         return first.intrinsic(f"{name}imum" if kind == "f" else prefix + name, values[1])
-    element = _ELEMENTS[result.name]
-    if name == "bitcast_convert_type":
+    element = _ELEMENTS.get(result.name)
+    if name == "bitcast_convert_type" and element:
         return first.cast("bitcast", element)
     if name == "convert_element_type" and element == first.type.element:
         return first
     if name == "convert_element_type" and kind == "i" and element == "float":
         return first.cast("sitofp", element)
-    raise NotImplementedError(f"The CPU kernels have no rule for {equation}.")
+    raise NotImplementedError(f"the kernels have no rule for JAX's {name!r} with a {result} result")
 
 
 def _constant(f: Function, number: Any, dtype: np.dtype, lanes: int) -> Value:
@@ -79,7 +79,7 @@ def _evaluate(closed: Any, arguments: Sequence[Value], f: Function, lanes: int) 
 
     for equation in jaxpr.eqns:
         values = list(map(read, equation.invars))
-        if inner := equation.params.get("jaxpr"):
+        if inner := equation.params.get("jaxpr") or equation.params.get("call_jaxpr"):
             results = _evaluate(inner, values, f, lanes)
         else:
             results = [_primitive(equation, values)]
