@@ -1,9 +1,8 @@
 """The tables of implementations that dispatch, `explain`, sweeps and tests all read."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
 import jax
 
@@ -21,53 +20,73 @@ from jaxconv.xla import forward, history, norm, strategies
 from jaxconv.xla.method import Strategy
 from jaxconv.xla.weight_gradient import weight_gradient
 
+type ImplementationName = Literal["reference", "im2col", "xla", "cpu", "pallas"]
+type NormImplementationName = Literal["reference", "xla", "pallas"]
+type Forward = Callable[[Operands, ConvSpec, Target], list[jax.Array]]
 type Gradient = Callable[[jax.Array, jax.Array, ConvSpec, Target], jax.Array]
 
 
-@dataclasses.dataclass(frozen=True)
-class Implementation:
-    """One way to run a convolution.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Row[Spec]:
+    """What dispatch asks of a row in either table.
 
     Attributes:
       why_unsupported: Returns why it cannot run a spec on a target, or None if it can.
-      why_not_default: Returns why `implementation=None` passes it over, or None where it is the
-        best choice. Its last argument says whether the pass is backward.
-      why_default: What makes it the best choice, where it is.
+      why_not_default: Returns why `implementation=None` skips it, or None where it is the best
+        choice. Its last argument says whether the pass is backward.
+      why_default: The reason that `explain` gives for preferring it.
+      uses_interpreter: Whether it runs in the interpreter when `interpret_pallas()` is active.
+    """
+
+    why_unsupported: Callable[[Spec, Target], str | None] = lambda *_: None
+    why_not_default: Callable[[Spec, Target, bool], str | None] = lambda *_: None
+    why_default: str = "it is the fastest of those that can run this call"
+    uses_interpreter: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Implementation(Row[ConvSpec]):
+    """One way to run a convolution.
+
+    Attributes:
       plan: Returns how it would run, with the least workspace if the limit cannot be met.
       forward: Computes the results, epilogue included.
-      sums: Computes the bare sums of a tangent or a cotangent, in whatever types it has.
+      sums: Convolves a tangent or a cotangent of any dtype, with no epilogue.
       weight_gradient: Computes it from x and the cotangent of the sums.
       input_gradient: Computes it from that cotangent and w. An implementation that has one also
         runs transposed convolutions, and takes either weight layout in every pass. For the rest,
-        dispatch builds all three from their ordinary convolutions.
+        `passes` builds all three from their ordinary convolutions.
     """
 
-    why_unsupported: Callable[[ConvSpec, Target], str | None]
-    why_not_default: Callable[[ConvSpec, Target, bool], str | None]
-    why_default: str
     plan: Callable[[ConvSpec, Target], Plan]
-    forward: Callable[[Operands, ConvSpec, Target], list[jax.Array]]
-    sums: Callable[[Operands, ConvSpec, Target], list[jax.Array]]
+    forward: Forward
+    sums: Forward
     weight_gradient: Gradient
     input_gradient: Gradient | None = None
 
 
-_RUNS_EVERYWHERE = "it is the fastest of those that can run this call"
+@dataclasses.dataclass(frozen=True)
+class NormImplementation(Row[RmsNormSpec]):
+    """One way to run `rms_norm`. Without `backward`, which also takes dy, JAX derives it."""
+
+    run: Callable[[jax.Array, jax.Array, RmsNormSpec, Target], jax.Array]
+    backward: Callable[..., list[jax.Array]] | None = None
 
 
 def _pure_jax(strategy: Strategy, why_not_default: str | None) -> Implementation:
-    """Where the result has only one right value, they all compute it in the same way."""
+    """Returns an implementation that uses `xla/` for fast sums, and `sums/` for the others."""
 
     def plan(spec: ConvSpec, target: Target) -> Plan:
         if spec.has_history:
-            return history.plan(spec, functools.partial(plan, target=target))
+            joined = plan(history.joined_spec(spec), target)
+            return dataclasses.replace(joined, extra_passes=("x: join the history",))
         if sums.is_needed(spec):
             return sums.plan(spec, target.platform)
         return forward.plan(spec, target.platform, strategy)
 
     def run(operands: Operands, spec: ConvSpec, target: Target) -> list[jax.Array]:
         if spec.has_history:
-            operands, spec = history.join(operands, spec)
+            operands, spec = history.join(operands, spec), history.joined_spec(spec)
         if sums.is_needed(spec):
             return sums.conv(operands, spec, target.platform)
         return forward.conv(operands, spec, target.platform, strategy)
@@ -75,66 +94,50 @@ def _pure_jax(strategy: Strategy, why_not_default: str | None) -> Implementation
     def of_weights(x: jax.Array, g: jax.Array, spec: ConvSpec, target: Target) -> jax.Array:
         return weight_gradient(x, g, spec, target.platform, strategy)
 
-    return Implementation(
-        lambda *_: None, lambda *_: why_not_default, _RUNS_EVERYWHERE, plan, run, run, of_weights
-    )
+    return Implementation(plan, run, run, of_weights, why_not_default=lambda *_: why_not_default)
 
 
-def _kernel_weight_gradient(*arguments: Any) -> jax.Array:
-    """The kernel has no form without aliasing."""
+def _pallas_weight_gradient(x: jax.Array, g: jax.Array, spec: ConvSpec, at: Target) -> jax.Array:
+    """Returns the kernel's result, or "xla"'s if the aliasing that the kernel needs is off."""
     if choice.may_alias():
-        return pallas_gradients.weight_gradient(*arguments)
-    return IMPLEMENTATIONS["xla"].weight_gradient(*arguments)
+        return pallas_gradients.weight_gradient(x, g, spec, at)
+    return IMPLEMENTATIONS["xla"].weight_gradient(x, g, spec, at)
 
 
-# The default is the last row that has no reason against it.
+# In each table, the default is the last row whose `why_not_default` returns None.
 IMPLEMENTATIONS = {
     "reference": _pure_jax(strategies.REFERENCE, "it is kept plain, for checking the others"),
     "im2col": _pure_jax(strategies.IM2COL, "'xla' uses a patch matrix where that is faster"),
     "xla": _pure_jax(strategies.TUNED, None),
     "cpu": Implementation(
-        cpu.why_unsupported,
-        cpu.why_not_default,
-        cpu.IS_FASTER,
-        cpu.plan,
-        cpu.conv,
-        cpu.conv,
-        cpu.weight_gradient_of,
-        cpu.input_gradient,
+        plan=cpu.plan,
+        forward=cpu.conv,
+        sums=cpu.conv,
+        weight_gradient=cpu.weight_gradient_of,
+        input_gradient=cpu.input_gradient,
+        why_unsupported=cpu.why_unsupported,
+        why_not_default=cpu.why_not_default,
+        why_default=cpu.IS_FASTER,
     ),
     "pallas": Implementation(
-        pallas.why_unsupported,
-        pallas.why_not_default,
-        choice.IS_RECORDED,
-        pallas.plan,
-        pallas.conv,
-        pallas_gradients.sums,
-        _kernel_weight_gradient,
+        plan=pallas.plan,
+        forward=pallas.conv,
+        sums=pallas_gradients.sums,
+        weight_gradient=_pallas_weight_gradient,
+        why_unsupported=pallas.why_unsupported,
+        why_not_default=pallas.why_not_default,
+        why_default=choice.IS_RECORDED,
+        uses_interpreter=True,
     ),
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class NormImplementation:
-    """One way to run `rms_norm`. `run` takes x and gamma.
-
-    `backward` also takes the result's cotangent. Without one, JAX derives it. The other fields
-    are as in `Implementation`.
-    """
-
-    run: Callable[[jax.Array, jax.Array, RmsNormSpec, Target], jax.Array]
-    why_not_default: Callable[[RmsNormSpec, Target, bool], str | None] = lambda *_: None
-    why_unsupported: Callable[[RmsNormSpec, Target], str | None] = lambda *_: None
-    backward: Callable[..., list[jax.Array]] | None = None
-
-
 NORM_IMPLEMENTATIONS = {
     "reference": NormImplementation(lambda x, gamma, spec, _: norm.plain(x, gamma, spec)),
     "xla": NormImplementation(lambda x, gamma, spec, at: norm.tuned(x, gamma, spec, at.platform)),
     "pallas": NormImplementation(
-        pallas_norm.rms_norm,
-        choice.why_not_recorded,
-        pallas_norm.why_unsupported,
-        pallas_norm.backward,
+        run=pallas_norm.rms_norm,
+        backward=pallas_norm.backward,
+        why_unsupported=pallas_norm.why_unsupported,
+        why_not_default=choice.why_not_recorded,
+        uses_interpreter=True,
     ),
 }

@@ -1,49 +1,49 @@
 """Plans and runs each pass of a convolution, and supplies those that a back end lacks."""
 
-import functools
-
 import jax
+from jax import lax
 
-from jaxconv.dispatch import transposed
-from jaxconv.dispatch.implementations import Implementation
+from jaxconv.dispatch.implementations import Forward, Implementation
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.layout import Layout, inverse
 from jaxconv.spec.plan import Plan
 from jaxconv.spec.target import Target
-from jaxconv.xla import input_gradient
-
-
-def _needs_phases(chosen: Implementation, spec: ConvSpec) -> bool:
-    return spec.is_transposed and chosen.input_gradient is None
+from jaxconv.sums import conv as sums
+from jaxconv.xla import input_gradient, storage, transposed
 
 
 def plan(chosen: Implementation, spec: ConvSpec, target: Target) -> Plan:
     """Returns the plan of the forward pass. Raises ValueError if it exceeds the workspace limit."""
-    if _needs_phases(chosen, spec):
-        found = transposed.plan(spec, target.platform, lambda inner: chosen.plan(inner, target))
+    if chosen.input_gradient or not spec.is_transposed:
+        return chosen.plan(spec, target).within(spec.workspace_limit)
+    adjoint = transposed.adjoint_spec(spec.with_batch(max(spec.geometry.batch, 1)))
+    if sums.is_needed(spec):
+        plans = [sums.plan_input_gradient(spec.x_dtype, adjoint, target.platform)]
     else:
-        found = chosen.plan(spec, target)
-    return found.within(spec.workspace_limit)
+        phases = input_gradient.phase_specs(adjoint, spec.x_dtype)
+        plans = [chosen.plan(phase, target) for phase in phases]
+    return transposed.plan(plans, spec, adjoint).within(spec.workspace_limit)
 
 
 def forward(
     chosen: Implementation, operands: Operands, spec: ConvSpec, target: Target
 ) -> list[jax.Array]:
-    if not _needs_phases(chosen, spec):
+    """Returns the results of a convolution or a transposed one, epilogue included."""
+    if chosen.input_gradient or not spec.is_transposed:
         return chosen.forward(operands, spec, target)
-    return transposed.conv(
-        operands, spec, target.platform, lambda each, inner: chosen.forward(each, inner, target)
-    )
+    adjoint = transposed.adjoint_spec(spec)
+    w = storage.read(lambda w, _: transposed.adjoint_weights(w, spec), operands.w, None)
+    if sums.is_needed(spec):
+        total = sums.input_gradient(operands.x, w, adjoint, target.platform)
+    else:
+        total = _by_phase(chosen.forward, operands.x, w, adjoint, target)
+    return transposed.finish(total, operands, spec)
 
 
 def bilinear(
     chosen: Implementation, produce: str, a: jax.Array, b: jax.Array, spec: ConvSpec, target: Target
 ) -> jax.Array:
     """Returns the sums "y" from x and w, the gradient "x" from y and w, or "w" from x and y."""
-
-    def sums(operands: Operands, inner: ConvSpec) -> list[jax.Array]:
-        return chosen.sums(operands, inner, target)
-
     if chosen.input_gradient is None and spec.weight_layout is not Layout.CHANNELS_LAST:
         order = spec.weight_layout.weight_axes(a.ndim)
         last = spec.replace(weight_layout=Layout.CHANNELS_LAST)
@@ -51,11 +51,25 @@ def bilinear(
             return bilinear(chosen, produce, a, b, last, target).transpose(inverse(order))
         return bilinear(chosen, produce, a, b.transpose(order), last, target)
     if produce == "y":
-        return sums(Operands(a, b), spec)[0]
+        return chosen.sums(Operands(a, b), spec, target)[0]
     if produce == "w":
         return chosen.weight_gradient(a, b, spec, target)
-    if chosen.input_gradient is None:
-        zero_padded = functools.partial(input_gradient.by_phase, a, b, forward=sums)
-        return input_gradient.with_padding_folded(zero_padded, spec)
-    own = chosen.input_gradient
-    return input_gradient.with_padding_folded(lambda inner: own(a, b, inner, target), spec)
+    zero_padded = input_gradient.with_zero_padding(spec)
+    if chosen.input_gradient:
+        gradient = chosen.input_gradient(a, b, zero_padded, target)
+    else:
+        gradient = _by_phase(chosen.sums, a, b, zero_padded, target)
+    return input_gradient.fold_padding(gradient, spec)
+
+
+def _by_phase(
+    convolve: Forward, g: jax.Array, w: jax.Array, spec: ConvSpec, target: Target
+) -> jax.Array:
+    """Returns the gradient of zero-padded x, from one convolution for each phase of the stride."""
+    g, parts = input_gradient.arrange_cotangent(g, spec), []
+    for phase in input_gradient.phases(spec, g.dtype.name):
+        (part,) = convolve(Operands(g, phase.weights(w)), phase.spec, target)
+        if spec.workspace_limit is not None:  # One at a time, so that they share a workspace.
+            part, g, w = lax.optimization_barrier((part, g, w))
+        parts.append(part)
+    return input_gradient.interleave(parts, spec)

@@ -2,23 +2,16 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
-from jaxconv.dispatch.implementations import IMPLEMENTATIONS, NORM_IMPLEMENTATIONS
+from jaxconv.dispatch.implementations import NORM_IMPLEMENTATIONS, Row
 from jaxconv.dispatch.target import current_interpreter, target_for
 from jaxconv.spec import checks
-from jaxconv.spec.conv import ConvSpec
-from jaxconv.spec.norm import RmsNormSpec
 from jaxconv.spec.target import Interpreter, Target
-
-
-def _table(spec: ConvSpec | RmsNormSpec) -> Mapping[str, Any]:
-    return IMPLEMENTATIONS if isinstance(spec, ConvSpec) else NORM_IMPLEMENTATIONS
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """A primitive's parameter. A name of None is settled when the call is lowered.
+    """A parameter of the primitives. A name of None is resolved when the call is lowered.
 
     Attributes:
       why_portable: As in `Target`. Lowering fills it in.
@@ -28,33 +21,42 @@ class Request:
     interpreter: Interpreter | None = None
     why_portable: str | None = None
 
+    @classmethod
+    def parse(cls, implementation: object, table: Mapping[str, Row]) -> "Request":
+        """Returns the request for a public function's `implementation` argument."""
+        if implementation is None:
+            return cls()
+        name = checks.choice("implementation", implementation, table)
+        return cls(name, current_interpreter.value if table[name].uses_interpreter else None)
+
     @property
-    def effects(self) -> frozenset[Any]:
+    def effects(self) -> frozenset[object]:
         return self.interpreter.effects if self.interpreter else frozenset()
 
-    def settle(
-        self, spec: ConvSpec | RmsNormSpec, platform: str, backward: bool = False
+    @property
+    def has_norm_backward(self) -> bool:
+        """Whether it names an implementation that has its own backward pass of `rms_norm`."""
+        row = NORM_IMPLEMENTATIONS.get(self.name or "")
+        return row is not None and row.backward is not None
+
+    def resolve[Spec](
+        self, table: Mapping[str, Row[Spec]], spec: Spec, platform: str, backward: bool = False
     ) -> tuple[str, Target]:
-        """Returns the name of the implementation that is to run a call, and where."""
+        """Returns the name of the implementation that is to run a call, and its target."""
         target = target_for(platform, self.interpreter, self.why_portable)
-        willing = (
+        defaults = (
             name
-            for name, entry in reversed(list(_table(spec).items()))
-            if entry.why_not_default(spec, target, backward) is None
+            for name, row in reversed(list(table.items()))
+            if row.why_not_default(spec, target, backward) is None
         )
-        return self.name or next(willing), target
+        return self.name or next(defaults), target
 
 
-def request(requested: Any, table: Mapping[str, Any] = IMPLEMENTATIONS) -> Request:
-    """Checks a public function's `implementation` argument."""
-    name = None if requested is None else checks.choice("implementation", requested, table)
-    return Request(name, current_interpreter.value if name == "pallas" else None)
-
-
-def supported(spec: ConvSpec | RmsNormSpec, request: Request, platform: str) -> tuple[Any, Target]:
-    """Returns the table's entry that is to run a call, and where, or refuses the call."""
-    name, target = request.settle(spec, platform)
-    entry = _table(spec)[name]
-    if reason := entry.why_unsupported(spec, target):
+def supported[R: Row](
+    table: Mapping[str, R], spec: object, request: Request, platform: str
+) -> tuple[R, Target]:
+    """Returns the row that is to run a call, and its target. Raises if it cannot run the call."""
+    name, target = request.resolve(table, spec, platform)
+    if reason := table[name].why_unsupported(spec, target):
         raise NotImplementedError(f"implementation={name!r} cannot run this call: {reason}.")
-    return entry, target
+    return table[name], target

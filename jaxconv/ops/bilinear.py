@@ -104,7 +104,7 @@ def _compute(
         problem = spec if isinstance(spec, ContractSpec) else conv.as_contraction(spec)
         total = contract.bilinear(a, b, produce, problem.replace(across=across), platform)
         return total.reshape(shape)
-    name, target = request.settle(spec, platform, backward=True)
+    name, target = request.resolve(IMPLEMENTATIONS, spec, platform, backward=True)
     if across.mesh_axes and produce != "y":  # Devices add their sums before they are rounded.
         spec = spec.replace(**{f"{produce}_dtype": spec.numerics.accumulator})
     elif across.mesh_axes:

@@ -8,7 +8,8 @@ from typing import Any
 
 import jax
 
-from jaxconv.dispatch.request import Request, request
+from jaxconv.dispatch.implementations import IMPLEMENTATIONS
+from jaxconv.dispatch.request import Request
 from jaxconv.ops import arrays, primitive
 from jaxconv.ops.fused import conv_p
 from jaxconv.ops.packing import PackedWeights
@@ -70,7 +71,7 @@ def run(operands: Operands, spec: ConvSpec, key: Any, implementation: Any) -> An
     results = _conv(
         *(getattr(operands, each) for each in spec.operand_names),
         spec=spec,
-        request=request(implementation),
+        request=Request.parse(implementation, IMPLEMENTATIONS),
     )
     return tuple(results) if spec.returns_prenorm else results[0]
 

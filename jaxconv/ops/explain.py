@@ -8,7 +8,7 @@ import jax
 from jaxconv.dispatch import passes
 from jaxconv.dispatch import target as targets
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS
-from jaxconv.dispatch.request import request
+from jaxconv.dispatch.request import Request
 from jaxconv.ops import arrays, call
 from jaxconv.ops.causal_conv import causal_conv
 from jaxconv.ops.conv import conv
@@ -75,7 +75,7 @@ def explain(
     """
     call.check_keywords(_OPS[checks.choice("op", op, _OPS)], options)
     options.pop("key", None)
-    requested = request(options.pop("implementation", None))
+    requested = Request.parse(options.pop("implementation", None), IMPLEMENTATIONS)
     if checks.boolean("for_export", for_export):
         requested = dataclasses.replace(requested, why_portable=EXPORTED)
     _, spec = call.check(conv_arguments.BUILDERS[op], _shaped, x, w, bias, **options)
@@ -85,7 +85,7 @@ def explain(
         platform = targets.platform_of(next(iter(x.devices())))
     else:
         platform = targets.default_platform()
-    chosen, target = requested.settle(spec, platform)
+    chosen, target = requested.resolve(IMPLEMENTATIONS, spec, platform)
     if interpreter := targets.current_interpreter.value:
         target = dataclasses.replace(target, interpreter=interpreter)
 

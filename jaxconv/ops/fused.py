@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
 from jaxconv.dispatch import passes
+from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.dispatch.request import Request, supported
 from jaxconv.numerics import arithmetic, epilogue, placement
 from jaxconv.ops import primitive, tangents
@@ -18,6 +19,8 @@ from jaxconv.sharding import explicit, shards, signature
 from jaxconv.sharding.lowering import Sharded
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.norm import RmsNormSpec
+
+_supported = functools.partial(supported, IMPLEMENTATIONS)
 
 
 def _named(arrays: Sequence[Any], spec: ConvSpec) -> dict[str, Any]:
@@ -30,7 +33,7 @@ def _compute(
     request: Request,
     platform: str,
 ) -> list[jax.Array]:
-    chosen, target = supported(spec, request, platform)
+    chosen, target = _supported(spec, request, platform)
     passes.plan(chosen, spec, target)
     if spec.geometry.batch == 0:
         return [jnp.zeros(spec.out_shape, spec.numerics.out_dtype)] * spec.results
@@ -42,7 +45,7 @@ def _sharded(spec: ConvSpec, request: Request) -> Sharded:
 
 
 conv_p = primitive.define(
-    "jaxconv_conv", _compute, _sharded, check=supported, multiple_results=True
+    "jaxconv_conv", _compute, _sharded, check=_supported, multiple_results=True
 )
 
 
@@ -80,7 +83,7 @@ def _steps_six_to_eight(
     z: jax.Array, gamma: Any, key: Any, spec: ConvSpec, request: Request
 ) -> list[jax.Array]:
     numerics, wide = spec.numerics, spec.epilogue_dtype
-    if spec.norm is None or request.name != "pallas":
+    if spec.norm is None or not request.has_norm_backward:
         values = epilogue.step_six(z, gamma, (spec.channel_axis,), spec)
         return [store(value, key, numerics) for value in values]
     stores = numerics == numerics.unrounded(numerics.out_dtype)

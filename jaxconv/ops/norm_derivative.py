@@ -28,7 +28,7 @@ def _straight_through(*operands: jax.Array, spec: RmsNormSpec) -> jax.Array:
 
 
 def tangent(primals: Any, tangents: Any, spec: RmsNormSpec, request: Request) -> jax.Array:
-    if request.name is None or NORM_IMPLEMENTATIONS[request.name].backward is None:
+    if not request.has_norm_backward:
         # Keeping x costs less than keeping several wide arrays made from it.
         value = jax.checkpoint(functools.partial(_straight_through, spec=spec))
         return primitive.jvp_of(value, primals, tangents)[1]
@@ -49,7 +49,7 @@ def _compute(
 ) -> list[jax.Array]:
     if not backward:
         return _in_jax(*arrays, backward=False, spec=spec)
-    name, target = request.settle(spec, platform)
+    name, target = request.resolve(NORM_IMPLEMENTATIONS, spec, platform)
     run: Any = NORM_IMPLEMENTATIONS[name].backward
     return run(*arrays, spec, target) if spec.rows else list(map(jnp.zeros_like, arrays[:2]))
 

@@ -10,12 +10,14 @@ from jax.interpreters import ad, batching
 from jax.typing import ArrayLike
 
 from jaxconv.dispatch.implementations import NORM_IMPLEMENTATIONS
-from jaxconv.dispatch.request import Request, request, supported
+from jaxconv.dispatch.request import Request, supported
 from jaxconv.ops import arrays, norm_derivative, primitive
 from jaxconv.sharding import explicit, shards, signature
 from jaxconv.sharding.lowering import Sharded
 from jaxconv.spec.layout import Layout
 from jaxconv.spec.norm import RmsNormSpec, build_rms_norm_spec
+
+_supported = functools.partial(supported, NORM_IMPLEMENTATIONS)
 
 
 def rms_norm(
@@ -52,7 +54,9 @@ def rms_norm(
         x, gamma, eps=eps, clamp=clamp, activation=activation, layout=layout, out_dtype=out_dtype
     )
     arrays.require_x64_for(out_dtype=spec.out_dtype)
-    return _rms_norm(x, gamma, spec=spec, request=request(implementation, NORM_IMPLEMENTATIONS))
+    return _rms_norm(
+        x, gamma, spec=spec, request=Request.parse(implementation, NORM_IMPLEMENTATIONS)
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "request"))
@@ -69,7 +73,7 @@ def _compute(
     request: Request,
     platform: str,
 ) -> jax.Array:
-    chosen, target = supported(spec, request, platform)
+    chosen, target = _supported(spec, request, platform)
     return chosen.run(x, gamma, spec, target) if x.size else jnp.zeros(x.shape, spec.out_dtype)
 
 
@@ -77,7 +81,7 @@ def _sharded(spec: RmsNormSpec, request: Request) -> Sharded:
     return Sharded(signature.of_norm(spec, "xg", "x"), functools.partial(shards.norm, spec=spec))
 
 
-norm_p = primitive.define("jaxconv_rms_norm", _compute, _sharded, check=supported)
+norm_p = primitive.define("jaxconv_rms_norm", _compute, _sharded, check=_supported)
 
 
 @norm_p.def_effectful_abstract_eval

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxconv.dispatch import transposed
 from jaxconv.dispatch.request import Request
 from jaxconv.numerics import arithmetic, placement
 from jaxconv.ops import bilinear
@@ -17,7 +16,7 @@ from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Axis, Geometry
 from jaxconv.spec.layout import Layout
 from jaxconv.sums import conv as sums
-from jaxconv.xla import history, storage
+from jaxconv.xla import history, storage, transposed
 
 type Arrays = dict[str, jax.Array]
 

@@ -43,7 +43,7 @@ def contract(
 
     def finish(total: jax.Array, box: Box) -> list[jax.Array]:
         if places is None:
-            index = noise.flat_index(spec.whole_shape, box.starts, box.sizes)
+            index = box.flat_index(spec.whole_shape)
             addend = None if c is None else box.of(c)
         else:
             index = box.of(flat)

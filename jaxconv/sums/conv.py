@@ -12,8 +12,8 @@ from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.layout import inverse
 from jaxconv.spec.plan import Plan
 from jaxconv.spec.summation import Sum, Window
+from jaxconv.sums import contract
 from jaxconv.sums.loop import Loop
-from jaxconv.xla import storage
 from jaxconv.xla.tiles import Box
 
 
@@ -67,9 +67,8 @@ def channel_labels(problem: Sum) -> tuple[str, ...]:
 
 def _loop(spec: ConvSpec, platform: str) -> Loop:
     contraction = as_contraction(spec)
-    reserved = spec.reserved_bytes + spec.returns_prenorm * storage.blank_bytes(*spec.type_of("y"))
     whole = channel_labels(contraction.sum) if spec.norm else ()
-    return Loop.of(contraction, platform, reserved, whole)
+    return Loop.of(contraction, platform, spec.reserved_bytes, whole, spec.results)
 
 
 def plan(spec: ConvSpec, platform: str) -> Plan:
@@ -102,7 +101,17 @@ def conv(operands: Operands, spec: ConvSpec, platform: str) -> list[jax.Array]:
             gamma,
             channels,
             spec,
-            None if key is None else noise.at(key, noise.flat_index(shape, box.starts, box.sizes)),
+            None if key is None else noise.at(key, box.flat_index(shape)),
         )
 
-    return [y.reshape(spec.out_shape) for y in loop.run(x, w, finish, results=spec.results)]
+    return [y.reshape(spec.out_shape) for y in loop.run(x, w, finish)]
+
+
+def plan_input_gradient(g_dtype: str, spec: ConvSpec, platform: str) -> Plan:
+    dtypes, contraction = (g_dtype, spec.w_dtype), as_contraction(spec)
+    return contract.bilinear_loop(dtypes, "x", contraction, platform, spec.reserved_bytes).plan()
+
+
+def input_gradient(g: jax.Array, w: jax.Array, spec: ConvSpec, platform: str) -> jax.Array:
+    """Returns the gradient of x, with its channels split as in `as_contraction`."""
+    return contract.bilinear(g, w, "x", as_contraction(spec), platform, spec.reserved_bytes)

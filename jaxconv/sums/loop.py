@@ -15,7 +15,7 @@ from jaxconv.spec.plan import Plan
 from jaxconv.sums import blocks, exact, fast, sequential, tiling
 from jaxconv.sums.blocks import Block, Region
 from jaxconv.sums.summer import Summer
-from jaxconv.xla import storage, tiles, workspace
+from jaxconv.xla import tiles, workspace
 from jaxconv.xla.tiles import Box
 
 # Each portable row of `ACCUMULATE_MODES` has an entry. The other rows, and integers, use "fast".
@@ -24,26 +24,33 @@ SUMMERS = {"fast": fast.summer, "exact": exact.summer, "sequential": sequential.
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
+    """A sum, with the method and the tile sizes that it runs with."""
+
     spec: ContractSpec
     summer: Summer
     tile: dict[str, int]
+    outputs: tiles.Outputs
     reserved: int
 
     @classmethod
     def of(
-        cls, spec: ContractSpec, platform: str, reserved: int = 0, whole: Sequence[str] = ()
+        cls,
+        spec: ContractSpec,
+        platform: str,
+        reserved: int = 0,
+        whole: Sequence[str] = (),
+        results: int = 1,
     ) -> "Loop":
-        """`reserved` bytes of the workspace are the caller's. No label in `whole` is split."""
+        """Returns the loop for a spec. It leaves `reserved` bytes, and never splits `whole`."""
         summer = SUMMERS[plain_mode(spec.numerics)](spec, platform)
-        reserved += storage.blank_bytes(*spec.type_of("y"))
-        limit: float = workspace.DEFAULT
-        if spec.workspace_limit is not None:
-            limit = min(spec.workspace_limit - reserved, workspace.LARGEST)
-        elif summer.is_one_dot and not spec.sum.rules:
+        outputs = tiles.Outputs(*spec.type_of("y"), results)
+        reserved += outputs.workspace_bytes
+        limit: float = workspace.budget(spec.workspace_limit, workspace.DEFAULT, reserved)
+        if spec.workspace_limit is None and summer.is_one_dot and not spec.sum.rules:
             limit = math.inf  # One dot, as in einsum.
         if platform == "cpu":
             limit = min(limit, summer.cpu_tile_bytes)
-        return cls(spec, summer, tiling.choose_tile(spec, summer, limit, whole), reserved)
+        return cls(spec, summer, tiling.choose_tile(spec, summer, limit, whole), outputs, reserved)
 
     def plan(self) -> Plan:
         needed = self.reserved + tiling.tile_bytes(self.spec, self.summer, self.tile)
@@ -55,9 +62,8 @@ class Loop:
         w: jax.Array | None,
         finish: Callable[[jax.Array, Box], list[jax.Array]],
         skip: jax.Array | None = None,
-        results: int = 1,
     ) -> list[jax.Array]:
-        """Stores the `results` that `finish` makes of each tile's sums.
+        """Returns the results, where `finish` turns each tile's sums into its part of them.
 
         The sums are +0, and x and w are not read, if either is None or if `skip` is true.
         """
@@ -94,12 +100,11 @@ class Loop:
                 total, scratch = lax.cond(skip, no_terms, lambda s: all_terms(box, s), scratch)
             # The barrier keeps XLA from merging the epilogue into the sum, and moving a rounding.
             parts = finish(lax.optimization_barrier(total), box)
-            pairs = zip(ys, parts, strict=True)
-            return [storage.write(y, part, box.starts) for y, part in pairs], scratch
+            return self.outputs.write(ys, parts, box), scratch
 
-        state = [storage.blank(*spec.type_of("y"))] * results, self.summer.scratch(shape)
+        state = self.outputs.allocate(), self.summer.scratch(shape)
         ys, _ = tiles.for_each_overlapping_box(spec.whole_shape, shape, one_tile, state)
-        return [y.view(spec.numerics.out_dtype) for y in ys]
+        return self.outputs.results(ys)
 
     def _for_each_chunk(
         self, labels: Sequence[str], region: Region, body: Callable[[Region, Any], Any], carry: Any

@@ -8,25 +8,23 @@ from jax import lax
 from jaxconv.numerics import epilogue, noise, rounding
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.plan import Plan
-from jaxconv.xla import storage, tiles, workspace
+from jaxconv.xla import storage, tiles, windows, workspace
 from jaxconv.xla.method import Strategy
 
 
-def limit_for(spec: ConvSpec, strategy: Strategy) -> int:
-    limit = strategy.default_workspace if spec.workspace_limit is None else spec.workspace_limit
-    return min(limit, workspace.LARGEST)
+def _outputs(spec: ConvSpec) -> tiles.Outputs:
+    return tiles.Outputs(*spec.type_of("y"), spec.results)
 
 
-def _staging_bytes(spec: ConvSpec) -> int:
-    blank = storage.blank_bytes(spec.out_shape, spec.numerics.out_dtype)
-    return spec.reserved_bytes + spec.results * blank
+def _reserved_bytes(spec: ConvSpec) -> int:
+    return spec.reserved_bytes + _outputs(spec).workspace_bytes
 
 
 def _tile(spec: ConvSpec, platform: str, strategy: Strategy) -> tuple[int, ...]:
     method = strategy.forward(spec, platform)
-    limit = limit_for(spec, strategy)
+    limit = workspace.budget(spec.workspace_limit, strategy.default_workspace)
     if spec.workspace_limit is not None:
-        limit -= _staging_bytes(spec)
+        limit -= _reserved_bytes(spec)
     return workspace.choose_tile(spec.geometry, method, limit, split_channels=spec.norm is None)
 
 
@@ -35,14 +33,14 @@ def plan(spec: ConvSpec, platform: str, strategy: Strategy) -> Plan:
     if spec.geometry.batch == 0:
         return Plan(method.lowering.name, spec.geometry.y_shape, 0)
     tile = _tile(spec, platform, strategy)
-    needed = workspace.tile_bytes(spec.geometry, tile, method) + _staging_bytes(spec)
+    needed = workspace.tile_bytes(spec.geometry, tile, method) + _reserved_bytes(spec)
     return Plan(method.lowering.name, tile, needed)
 
 
 def conv(operands: Operands, spec: ConvSpec, platform: str, strategy: Strategy) -> list[jax.Array]:
     x, w, bias, residual, gamma, _, key = operands
     geometry, method = spec.geometry, strategy.forward(spec, platform)
-    tile = _tile(spec, platform, strategy)
+    tile, outputs = _tile(spec, platform, strategy), _outputs(spec)
     x_format, w_format = spec.numerics.operands
     data_axes = spec.layout.data_axes(x.ndim)
     weight_axes = spec.weight_layout.weight_axes(w.ndim)
@@ -58,26 +56,26 @@ def conv(operands: Operands, spec: ConvSpec, platform: str, strategy: Strategy) 
         block_bias = None if bias is None else channels.of(bias)
 
         def one_tile(positions: tiles.Box, ys: list[jax.Array]) -> list[jax.Array]:
-            window = tiles.read_window(x, positions, geometry, spec.layout)
+            window = windows.read_window(x, positions, geometry, spec.layout)
             window = rounding.round_operand(window, x_format, method.operand_dtype)
-            part = tiles.tile_geometry(geometry, positions.sizes).replace(out_channels=count)
+            part = windows.tile_geometry(geometry, positions.sizes).replace(out_channels=count)
             total = lax.optimization_barrier(method.lowering.run(window, block, part, method))
             box = positions + channels
             stored = box.stored(spec.layout)
-            index = noise.flat_index(spec.out_shape, stored.starts, stored.sizes)
+            index = stored.flat_index(spec.out_shape)
             parts = epilogue.apply(
                 total,
                 None if block_bias is None else lax.broadcast(block_bias, positions.sizes),
-                None if residual is None else tiles.read(residual, box, spec.layout),
+                None if residual is None else windows.read(residual, box, spec.layout),
                 gamma,
                 (total.ndim - 1,),
                 spec,
                 None if key is None else noise.at(key, index.transpose(data_axes)),
             )
-            return [tiles.write(*pair, box, spec.layout) for pair in zip(ys, parts, strict=True)]
+            parts = [windows.in_stored_order(each, spec.out_shape, spec.layout) for each in parts]
+            return outputs.write(ys, parts, stored)
 
         return tiles.for_each_box(geometry.y_shape[:-1], tile[:-1], one_tile, ys)
 
-    ys = [storage.blank(spec.out_shape, spec.numerics.out_dtype)] * spec.results
-    ys = tiles.for_each_box(geometry.y_shape[-1:], tile[-1:], channel_block, ys)
-    return [y.view(spec.numerics.out_dtype) for y in ys]
+    ys = tiles.for_each_box(geometry.y_shape[-1:], tile[-1:], channel_block, outputs.allocate())
+    return outputs.results(ys)

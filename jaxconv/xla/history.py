@@ -1,6 +1,5 @@
 """A stream's history beside its chunk: joining the two, and keeping the frames that come last."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from jax import lax
 from jaxconv.numerics import placement
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec, Operands
-from jaxconv.spec.plan import ALLOCATION_SLACK, Plan
+from jaxconv.spec.plan import ALLOCATION_SLACK
 from jaxconv.xla import storage
 
 
@@ -21,20 +20,18 @@ def joiner(spec: ConvSpec) -> Callable[[jax.Array, jax.Array], jax.Array]:
     return lambda history, x: jnp.concatenate([history, x], spec.time_axis)
 
 
-def _joined_spec(spec: ConvSpec) -> ConvSpec:
+def joined_spec(spec: ConvSpec) -> ConvSpec:
+    """Returns the spec of the joined input, with workspace reserved for that copy."""
     joined = spec.joined()
     size = math.prod(joined.geometry.x_shape) * formats.itemsize(spec.x_dtype)
     return joined.replace(reserved_bytes=size + ALLOCATION_SLACK)
 
 
-def plan(spec: ConvSpec, forward: Callable[[ConvSpec], Plan]) -> Plan:
-    return dataclasses.replace(forward(_joined_spec(spec)), extra_passes=("x: join the history",))
-
-
-def join(operands: Operands, spec: ConvSpec) -> tuple[Operands, ConvSpec]:
-    """The same call with no history."""
+def join(operands: Operands, spec: ConvSpec) -> Operands:
+    """Returns the operands with the history and x concatenated."""
+    assert operands.history is not None
     x = storage.rearranged(joiner(spec), operands.history, operands.x)
-    return operands._replace(x=x, history=None), _joined_spec(spec)
+    return operands._replace(x=x, history=None)
 
 
 def _along_time(move: Callable[..., jax.Array], spec: ConvSpec, x: jax.Array, *others: Any) -> Any:

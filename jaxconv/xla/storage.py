@@ -6,12 +6,10 @@ flushes subnormals.
 """
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jaxconv.numerics import arithmetic, bits
@@ -55,19 +53,3 @@ def written_out(array: jax.Array) -> jax.Array:
     if array.dtype.name in _MISHANDLED:
         return lax.optimization_barrier(array)
     return lax.optimization_barrier(array[None])[0]
-
-
-def blank(shape: Sequence[int], dtype: str) -> jax.Array:
-    """An array for `write` to fill. `.view(dtype)` then gives the result."""
-    return jnp.zeros(shape, "int8" if dtype in FP8_DTYPES else dtype)
-
-
-def blank_bytes(shape: Sequence[int], dtype: str) -> int:
-    """The memory that `blank` takes beside the result."""
-    return math.prod(shape) if dtype in FP8_DTYPES else 0
-
-
-def write(array: jax.Array, part: jax.Array, starts: Sequence[Any]) -> jax.Array:
-    return lax.dynamic_update_slice(
-        array, part.view(array.dtype), starts, allow_negative_indices=False
-    )

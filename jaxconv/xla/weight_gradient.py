@@ -7,7 +7,7 @@ from jax import lax
 
 from jaxconv.numerics import rounding
 from jaxconv.spec.conv import ConvSpec
-from jaxconv.xla import forward, tiles, workspace
+from jaxconv.xla import tiles, windows, workspace
 from jaxconv.xla.method import Strategy
 
 
@@ -19,16 +19,17 @@ def weight_gradient(
     method = strategy.weight_gradient(spec.replace(w_dtype=g.dtype.name), platform)
     # The running sum is as large as w whatever the tile, so the limit is for the rest.
     smallest = workspace.smallest_tile(geometry, split_channels=False)
-    limit = forward.limit_for(spec, strategy) + workspace.tile_bytes(geometry, smallest, method)
+    limit = workspace.budget(spec.workspace_limit, strategy.default_workspace)
+    limit += workspace.tile_bytes(geometry, smallest, method)
     tile = workspace.choose_tile(geometry, method, limit, split_channels=False)
     channels = tiles.Box((np.int32(0),), (geometry.out_channels,))
 
     def add_tile(positions: tiles.Box, total: jax.Array) -> jax.Array:
-        window = tiles.read_window(x, positions, geometry, spec.layout)
+        window = windows.read_window(x, positions, geometry, spec.layout)
         window = rounding.round_operand(window, spec.numerics.operands[0], method.operand_dtype)
-        cotangent = tiles.read(g, positions + channels, spec.layout).astype(method.operand_dtype)
+        cotangent = windows.read(g, positions + channels, spec.layout).astype(method.operand_dtype)
         window, cotangent = lax.optimization_barrier((window, cotangent))
-        part = tiles.tile_geometry(geometry, positions.sizes)
+        part = windows.tile_geometry(geometry, positions.sizes)
         return total + method.lowering.run(window, cotangent, part, method)
 
     total = jnp.zeros(geometry.w_shape, method.accumulator)

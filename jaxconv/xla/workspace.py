@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from jaxconv.spec import formats
 from jaxconv.spec.geometry import INDEX_LIMIT, Geometry
-from jaxconv.xla import tiles
+from jaxconv.xla import windows
 from jaxconv.xla.method import Method
 
 DEFAULT = 2**30
@@ -17,12 +17,17 @@ _LOOP_STATE_BYTES = 4096
 _INDEX_BYTES = 32
 
 
+def budget(limit: int | None, default: int, reserved: int = 0) -> int:
+    """Returns the bytes that tiles may use, after `reserved` is taken from the caller's limit."""
+    return default if limit is None else min(limit - reserved, LARGEST)
+
+
 def tile_bytes(geometry: Geometry, tile: Sequence[int], method: Method) -> int:
     """An upper bound on XLA's temporary memory for (N, *S, C) tiles of the output.
 
     It assumes the costliest layout and epilogue, so that neither changes the tiles, or the bits.
     """
-    part = tiles.tile_geometry(geometry, tile[:-1]).replace(out_channels=tile[-1])
+    part = windows.tile_geometry(geometry, tile[:-1]).replace(out_channels=tile[-1])
     # An axis that is cropped, and not cut into tiles, is first read whole.
     positions = part.batch * math.prod(
         max(inner.padded, outer.size if outputs == outer.out else 0)

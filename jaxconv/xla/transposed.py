@@ -1,0 +1,68 @@
+"""The passes that turn an input gradient into a transposed convolution.
+
+A transposed convolution is the input gradient of an ordinary one, its adjoint, and then an
+epilogue. `dispatch/passes.py` runs that gradient.
+"""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxconv.numerics import epilogue, noise
+from jaxconv.spec import formats
+from jaxconv.spec.conv import ConvSpec, Operands
+from jaxconv.spec.layout import Layout
+from jaxconv.spec.plan import Plan
+from jaxconv.xla import storage
+
+_PASSES = ("w: sort the taps by phase", "output: interleave the phases, then apply the epilogue")
+_ALLOCATION_SLACK = 4096
+
+
+def adjoint_weights(w: jax.Array, spec: ConvSpec) -> jax.Array:
+    """Returns the weights of the adjoint convolution, as (*K, Cout/groups, Cin)."""
+    if spec.weight_layout is Layout.CHANNELS_FIRST:
+        return w.transpose(spec.weight_layout.weight_axes(w.ndim))
+    by_group = w.reshape(*w.shape[:-1], spec.geometry.groups, -1)
+    return by_group.swapaxes(-1, -3).reshape(spec.adjoint().geometry.w_shape)
+
+
+def adjoint_spec(spec: ConvSpec) -> ConvSpec:
+    """Returns the adjoint convolution, with workspace reserved for the passes around it."""
+    geometry, width = spec.geometry, formats.itemsize(spec.epilogue_dtype)
+    # The passes hold whole blocks of `stride` outputs.
+    positions = math.prod(axis.size + 2 * (axis.stride - 1) for axis in geometry.axes)
+    outputs = geometry.batch * positions * geometry.out_channels
+    elements = (5 if spec.norm else 3) * outputs + 3 * math.prod(geometry.w_shape)
+    if spec.layout is Layout.CHANNELS_FIRST:
+        elements += math.prod(geometry.x_shape)
+    return spec.adjoint().replace(reserved_bytes=elements * width + _ALLOCATION_SLACK)
+
+
+def plan(phases: Sequence[Plan], spec: ConvSpec, adjoint: ConvSpec) -> Plan:
+    """Returns the plan of the phase that needs the most workspace, with the extra passes added."""
+    idle = Plan("nothing", spec.geometry.y_shape, adjoint.reserved_bytes)
+    largest = max(phases, key=lambda each: each.workspace_bytes, default=idle)
+    return Plan(
+        f"{largest.method}, by phase",
+        largest.tile,
+        largest.workspace_bytes,
+        (*largest.extra_passes, *_PASSES),
+        largest.cost,
+    )
+
+
+def finish(total: jax.Array, operands: Operands, spec: ConvSpec) -> list[jax.Array]:
+    """Returns the results, given the sums of the whole output."""
+    _, _, bias, residual, gamma, _, key = operands
+    shape, channels = spec.out_shape, (spec.channel_axis,)
+    if bias is not None:
+        bias = jnp.expand_dims(bias, [axis for axis in range(len(shape)) if axis not in channels])
+    if spec.numerics.is_portable:
+        total = lax.optimization_barrier(total)
+    bits = None if key is None else noise.at(key, noise.flat_index(shape, (0,) * len(shape), shape))
+    results = epilogue.apply(total.reshape(shape), bias, residual, gamma, channels, spec, bits)
+    return list(map(storage.written_out, results))
