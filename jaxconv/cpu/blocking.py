@@ -61,7 +61,7 @@ def spread(floats: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Blocking:
-    """The sizes of the pieces.
+    """The sizes of the pieces that a layer is cut into.
 
     Attributes:
       slides: The layer's, or in `transformed` those of Winograd's products.
@@ -85,7 +85,7 @@ class Blocking:
 
     @functools.cached_property
     def boxes(self) -> tuple[int, ...]:
-        """How many there are along each axis."""
+        """The number of boxes along each axis."""
         return tuple(cdiv(slide.steps, n) for slide, n in zip(self.slides, self.box, strict=True))
 
     @property
@@ -104,7 +104,7 @@ class Blocking:
         return (columns, 1) if self.tile.product is Product.BY_GROUP else (1, columns)
 
     def channel_strides(self, channels: int) -> tuple[int, int]:
-        """Returns those of the groups and of their channels, at one position of a buffer."""
+        """Returns the strides of the groups and of their channels, at one position."""
         return (1, self.groups) if self.tile.product is Product.BY_GROUP else (channels, 1)
 
     @property
@@ -113,7 +113,7 @@ class Blocking:
 
     @functools.cached_property
     def window_strides(self) -> tuple[int, ...]:
-        """Those of the packed window's axes, then of its groups and its channels."""
+        """The strides of the packed window's axes, then of its groups and its channels."""
         pitch = spread(self.groups * self.inputs)
         slots = dense_strides([*(each.slots for each in self.windows), pitch])[:-1]
         return (*slots, *self.channel_strides(self.inputs))
@@ -156,7 +156,7 @@ class Blocking:
         return first, list(map(part, first, sizes, (slide.outputs for slide in self.slides)))
 
     def inputs_of(self, box: list[Int]) -> tuple[list[Int], list[Extent]]:
-        """As `outputs_of`, for the inputs that its window spans."""
+        """Returns the first input of a box's window, and how many it spans along each axis."""
         first, extents = [], []
         for origin, steps, slide in zip(self.origin(box), self.box, self.slides, strict=True):
             start, most = (

@@ -1,4 +1,4 @@
-"""The sizes of blocks and boxes that are worth trying."""
+"""The candidate sizes of channel blocks and boxes of positions."""
 
 import math
 from collections.abc import Iterator

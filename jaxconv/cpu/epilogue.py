@@ -104,7 +104,7 @@ def finish(
     results = [view(name, layer.y_strides) for name in RESULTS[: spec.results]]
     optional = {"bias": per_channel, "residual": layer.y_strides}
     addends = [view(name, strides) for name, strides in optional.items() if name in buffers]
-    key = [(Pointer(buffers["key"], "i32") + i).load() for i in range(2 * ("key" in buffers))]
+    key = [(Pointer(buffers["key"], "i32") + i).load() for i in (0, 1)] if "key" in buffers else []
 
     def stored(z: Value, normalised: Value, offset: Int) -> list[Value]:
         if spec.activation:

@@ -28,12 +28,12 @@ from jaxconv.cpu.codegen.views import View, dense_strides
 from jaxconv.cpu.layer import cdiv, round_up
 from jaxconv.cpu.microkernel import DOT_LANES, ENTRY, Product, Run, Table, TableWriter
 
-_FEW_STEPS = 4  # So few that one register tile covers them.
-_LARGE_ARRAY = 2**19  # Elements, of which a core's own caches keep few.
+_FEW_STEPS = 4  # One register tile covers this many.
+_LARGE_ARRAY = 2**19  # In elements. Little of such an array stays in a core's caches.
 
 
 def _sums_in_place(blocking: Blocking) -> bool:
-    """Whether the sums are the results as they stand, and whole tiles fit in the output."""
+    """Returns whether sums can go straight into the output: no epilogue, and whole tiles fit."""
     layer, spec = blocking.layer, blocking.layer.spec
     is_plain = spec.numerics == spec.numerics.unrounded("float32") and not spec.numerics.round_sum
     groups, outputs = blocking.panel_shape
@@ -50,7 +50,7 @@ def _sums_in_place(blocking: Blocking) -> bool:
 
 
 def _sums_strides(blocking: Blocking) -> tuple[int, ...]:
-    """Those of a box's outputs along each axis, then of its groups and its channels."""
+    """Returns the strides of a box's outputs along each axis, then of its groups and channels."""
     if _sums_in_place(blocking):
         return blocking.layer.y_strides
     sizes = [n * slide.phases for n, slide in zip(blocking.box, blocking.slides, strict=True)]
@@ -67,7 +67,7 @@ def _panel_floats(blocking: Blocking) -> int:
 
 
 def _reads_weights_in_place(blocking: Blocking) -> bool:
-    """Whether packing would only copy each weight to use it once, as in a stream's short step."""
+    """Returns whether each weight is used only once, so that packing would not pay."""
     layer, tile, spec = blocking.layer, blocking.tile, blocking.layer.spec
     is_as_packed = (
         tile.product is Product.OUTER
@@ -79,7 +79,7 @@ def _reads_weights_in_place(blocking: Blocking) -> bool:
 
 
 def _run(blocking: Blocking) -> Run:
-    """A run is one tap of every channel in the block."""
+    """Returns the micro-kernel's run of terms: one tap of every channel in the block."""
     tile = blocking.tile
     if tile.product is Product.DOT:
         return Run(blocking.inputs // DOT_LANES, DOT_LANES, DOT_LANES, blocking.inputs)
@@ -236,7 +236,7 @@ class _Task:
             return w.moved(0, group, block, output).pointer, False
         pack = functools.partial(self._pack_panel, block, group, output)
         packing.pack_halves(blocking, scratch["panel"], floats, pack)
-        # Zero times inf is NaN, so only finite weights may.
+        # Zero times inf is NaN, so only finite weights may skip the padding.
         may_skip = packing.is_finite(blocking, scratch["panel"], floats, self.positions.has_masks())
         if not blocking.winograd_axes:
             return scratch["panel"], may_skip

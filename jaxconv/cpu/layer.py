@@ -38,7 +38,7 @@ class Tap(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Slide:
-    """The kernel's movement along one axis. Each step makes `phases` neighbouring outputs.
+    """How the filter slides along one axis. Each step makes `phases` consecutive outputs.
 
     Attributes:
       history: How many inputs before the first are read from a stream's history.
@@ -131,7 +131,7 @@ class Layer:
 
     @functools.cached_property
     def slides(self) -> tuple[Slide, ...]:
-        """One for the batch, and then the spatial axes."""
+        """The slide of the batch axis, and then of each spatial axis."""
         spec, batch = self.spec, self.spec.geometry.batch
         spatial = (
             _slide(axis, spec.is_transposed, spec.has_history and index == 0)
@@ -165,7 +165,7 @@ class Layer:
         return all(formats.fits(each, "bfloat16") for each in self.spec.operand_formats)
 
     def _strides(self, sizes: Sequence[int], channels: int) -> tuple[int, ...]:
-        """Returns those of the slides' axes, the group and the channel."""
+        """Returns the strides of the slides' axes, the group and the channel."""
         if self.spec.layout is Layout.CHANNELS_LAST:
             return dense_strides((*sizes, self.groups, channels))
         item, group, channel, *rest = dense_strides((sizes[0], self.groups, channels, *sizes[1:]))

@@ -49,7 +49,7 @@ class Product(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """`rows` by `vectors` accumulators, of `lanes` lanes each."""
+    """A register tile: `rows` by `vectors` accumulators, of `lanes` lanes each."""
 
     product: Product
     rows: int
@@ -63,7 +63,7 @@ class Tile:
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """A run's number of steps, and how far `a` and `b` move at each.
+    """A run of evenly spaced terms: its length, and how far `a` and `b` move at each step.
 
     Attributes:
       vector_stride: The distance between the vectors of `b` at one step.
@@ -180,7 +180,7 @@ def _write(f: Function, tile: Tile, run: Run, prefetches: bool) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Entries in memory, and their number."""
+    """The address of a table's entries, and their number."""
 
     entries: Pointer
     count: Int

@@ -21,7 +21,7 @@ _MOST_SHARE_BYTES = 2**23
 
 
 def count_winograd_axes(layer: Layer) -> int:
-    """Returns how many of the last axes use Winograd's method: none unless asked, and it pays."""
+    """Returns how many of the last axes use Winograd's method, if it is allowed and faster."""
 
     def suits(slide: Slide) -> bool:
         is_dense = slide.kernel == winograd.TAPS == slide.offsets[-1] - slide.offsets[0] + 1
@@ -64,7 +64,7 @@ def input_block(layer: Layer, product: Product, winograd_axes: int) -> int:
     most = max(3 * terms // (2 * taps) if winograd_axes else most, LINE)
 
     def cycles(size: int) -> float:
-        return cdiv(channels, size) * (taps * size + 4 + 4 * bool(size % LINE))
+        return cdiv(channels, size) * (taps * size + (8 if size % LINE else 4))
 
     return min(range(multiple, min(most, round_up(channels, multiple)) + 1, multiple), key=cycles)
 

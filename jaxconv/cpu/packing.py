@@ -44,7 +44,7 @@ def clear_if_short(
 
 
 def _copied_from(index: Value, slide: Slide) -> Int:
-    """Returns the input that stands at an index in padding other than zeros."""
+    """Returns the index of the input that is copied to an index in non-zero padding."""
     last = slide.size - 1
     if slide.mode == "replicate" or last == 0:
         return ir.minimum(ir.maximum(index, 0), last)
@@ -169,7 +169,7 @@ def ready_window(
 
 
 def is_finite(blocking: Blocking, buffer: Pointer, floats: int, is_asked: Value) -> Value:
-    """Returns whether a packed block was asked about, and holds no inf or NaN."""
+    """Returns whether `is_asked` is true and a packed block holds no inf or NaN."""
     f = buffer.address.function
     words = Type("i16" if blocking.halves == 2 else "i32", LINE * blocking.halves)
     exponent = 0x7F80 << (words.bits - 16)

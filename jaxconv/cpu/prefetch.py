@@ -1,4 +1,4 @@
-"""A queue of cache lines that the micro-kernel asks for a few at a time, between its products.
+"""A queue of cache lines that the micro-kernel prefetches a few at a time, between products.
 
 Packing a block would otherwise wait for memory with nothing to do, and its short strided rows
 defeat the hardware's own prefetcher.
@@ -21,7 +21,7 @@ FLOATS = 2 * (_ADDRESSES + _MOST_LINES + 1)
 
 @dataclasses.dataclass(frozen=True)
 class Queue:
-    """It lies in scratch memory, and drops what it has no room for."""
+    """A prefetch queue in scratch memory. Lines that it has no room for are dropped."""
 
     place: Pointer
 

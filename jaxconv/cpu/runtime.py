@@ -72,13 +72,13 @@ class Kernel:
 
 
 def _field(address: Value, struct: Any, name: str) -> Pointer:
-    elements: dict[Any, ir.Element] = {ctypes.c_void_p: "ptr", ctypes.c_int32: "i32"}
+    elements: dict[type, ir.Element] = {ctypes.c_void_p: "ptr", ctypes.c_int32: "i32"}
     place = Pointer(address, "i8") + getattr(struct, name).offset
     return place.to(elements.get(dict(struct._fields_)[name], "i64"))
 
 
 def _is_metadata_query(frame: Value) -> Value:
-    """XLA asks a handler for its version by calling it with an extension."""
+    """Returns whether XLA is only asking for the handler's version, through an extension."""
     f = frame.function
     extension, answer = _field(frame, ffi.CallFrame, "extension_start").load(), f.variable(0)
     with f.when(extension.differs(0)):

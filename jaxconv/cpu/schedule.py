@@ -1,7 +1,7 @@
 """Chooses a layer's register tile, blocking and threads, by the cost model.
 
-These choices may follow the host, the batch and the workspace limit, because none changes a bit.
-Those that would are in `order`.
+These choices may depend on the host, the batch and the workspace limit, as none affects results.
+Those that do are in `order`.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ _CYCLES_PER_WORKER = 40_000  # Less work than this does not repay waking a threa
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """A blocking, with what it asks of the runtime.
+    """A blocking, with the tasks, threads and scratch that it needs.
 
     Attributes:
       shares: How many parts a weight gradient's positions are summed in.

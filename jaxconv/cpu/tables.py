@@ -111,7 +111,7 @@ def positions(
     counts: Sequence[Int],
     strides: Sequence[int],
 ) -> TableWriter:
-    """As `row_starts`, for every position.
+    """Lists every position in a box, with its offset by these other strides.
 
     The columns that touch the padding are listed one by one, so that tiles share their masks.
     """

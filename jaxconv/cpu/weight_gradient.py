@@ -37,7 +37,7 @@ def elements(layer: Layer) -> int:
 
 
 def _sums_strides(blocking: Blocking) -> tuple[int, ...]:
-    """Those of the taps, the groups, the input channels and the output channels."""
+    """Returns the strides of the taps, the groups, the input channels and the output channels."""
     pitch = spread(blocking.groups * blocking.outputs)
     group, output = blocking.channel_strides(blocking.outputs)
     return blocking.inputs * pitch, group, pitch, output
@@ -156,7 +156,7 @@ class _Task:
         return writer.padded(inner.tile)
 
     def _runs(self, number: Int) -> TableWriter:
-        """A run is a row of the box. Two boxes that are packed together share all their rows."""
+        """Lists the box's rows as runs. Two boxes that are packed together share all their rows."""
         inner, box = self.blocking.transformed, self._box(number)
         counts = inner.box if inner.halves > 1 else [each.length for each in inner.steps_of(box)]
         strides = _panel_strides(inner)[:-2]

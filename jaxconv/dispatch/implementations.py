@@ -1,6 +1,7 @@
 """The tables of implementations that dispatch, `explain`, sweeps and tests all read."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Literal
 
@@ -15,8 +16,8 @@ from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.norm import RmsNormSpec
 from jaxconv.spec.plan import Plan
 from jaxconv.spec.target import Target
-from jaxconv.sums import conv as sums
-from jaxconv.xla import forward, history, norm, strategies
+from jaxconv.sums import pure_jax
+from jaxconv.xla import norm, strategies
 from jaxconv.xla.method import Strategy
 from jaxconv.xla.weight_gradient import weight_gradient
 
@@ -74,26 +75,11 @@ class NormImplementation(Row[RmsNormSpec]):
 
 
 def _pure_jax(strategy: Strategy, why_not_default: str | None) -> Implementation:
-    """Returns an implementation that uses `xla/` for fast sums, and `sums/` for the others."""
-
-    def plan(spec: ConvSpec, target: Target) -> Plan:
-        if spec.has_history:
-            joined = plan(history.joined_spec(spec), target)
-            return dataclasses.replace(joined, extra_passes=("x: join the history",))
-        if sums.is_needed(spec):
-            return sums.plan(spec, target.platform)
-        return forward.plan(spec, target.platform, strategy)
-
-    def run(operands: Operands, spec: ConvSpec, target: Target) -> list[jax.Array]:
-        if spec.has_history:
-            operands, spec = history.join(operands, spec), history.joined_spec(spec)
-        if sums.is_needed(spec):
-            return sums.conv(operands, spec, target.platform)
-        return forward.conv(operands, spec, target.platform, strategy)
-
     def of_weights(x: jax.Array, g: jax.Array, spec: ConvSpec, target: Target) -> jax.Array:
         return weight_gradient(x, g, spec, target.platform, strategy)
 
+    plan = functools.partial(pure_jax.plan, strategy)
+    run = functools.partial(pure_jax.conv, strategy)
     return Implementation(plan, run, run, of_weights, why_not_default=lambda *_: why_not_default)
 
 

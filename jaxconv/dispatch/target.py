@@ -1,7 +1,6 @@
 """Finds the `Target` of a call: its platform, the local GPU, and that GPU's tuning records."""
 
 import functools
-from typing import Any
 
 import jax
 
@@ -15,7 +14,7 @@ _INTERPRETED_MULTIPROCESSORS = 2
 current_interpreter = jax.make_user_context(None)
 
 
-def local_gpu() -> Any:
+def local_gpu() -> jax.Device | None:
     return jax.local_devices(backend="cuda")[0] if default_platform() == "cuda" else None
 
 
@@ -32,8 +31,8 @@ def target_for(
     return Target(platform, why_portable=why_portable)
 
 
-def platform_of(device: Any) -> str:
-    """A device's platform as lowering names it, which tells "cuda" from "rocm"."""
+def platform_of(device: jax.Device) -> str:
+    """Returns a device's platform as lowering names it, which tells "cuda" from "rocm"."""
     if device.platform != "gpu":
         return device.platform
     return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
@@ -47,5 +46,5 @@ def default_platform() -> str:
 
 
 def default_target() -> Target:
-    """The target of a call made here and now."""
+    """Returns the target of a call on the default device."""
     return target_for(default_platform(), current_interpreter.value)

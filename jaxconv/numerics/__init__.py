@@ -1,1 +1,1 @@
-"""Rounding and the epilogue, written once for XLA and for Pallas kernels."""
+"""Rounding and the epilogue (bias, residual, norm, activation), shared by every back end."""

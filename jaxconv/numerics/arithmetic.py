@@ -1,14 +1,14 @@
-"""The elementwise operations around a sum: the backend's own, or ones with portable bits."""
+"""Elementwise arithmetic in two forms: the backend's own, and one that is bitwise portable."""
 
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -16,38 +16,44 @@ from jaxconv.numerics import bits, ieee, placement, rounding
 from jaxconv.spec import formats
 from jaxconv.spec.numerics import Numerics
 
+type Arrays = Sequence[jax.Array]
+type BatchDims = Sequence[int | None]
+
 
 @dataclasses.dataclass(frozen=True)
 class Arithmetic:
-    """All of it can be differentiated.
+    """A set of differentiable elementwise operations.
 
     Attributes:
       convert: Changes type, rounding to nearest.
       convert_tangent: The same, where XLA must not skip the rounding, forwards or transposed.
-      comparable: Gives a value that can be compared with zero in the argument's place.
+      comparable: Returns a value of the same sign that is never flushed to zero.
     """
 
     convert: Callable[[jax.Array, str], jax.Array]
     convert_tangent: Callable[[jax.Array, str], jax.Array]
     add: Callable[[jax.Array, jax.Array], jax.Array]
-    multiply: Callable[[jax.Array, Any], jax.Array]
+    multiply: Callable[[jax.Array, jax.Array], jax.Array]
     comparable: Callable[[jax.Array], jax.Array]
 
 
-def _elementwise(name: str, compute: Callable[..., jax.Array]) -> Primitive:
-    """JAX cannot differentiate through bits, so each operation is a primitive with its rules."""
+def mapped_size(arrays: Arrays, dims: BatchDims) -> int:
+    return next(a.shape[dim] for a, dim in zip(arrays, dims, strict=True) if dim is not None)
+
+
+def _elementwise(name: str, compute: Callable[..., jax.Array], *static: str) -> Primitive:
+    """Returns a primitive for `compute`, because JAX cannot differentiate bit operations."""
     primitive = Primitive(f"jaxconv_{name}")
-    primitive.def_impl(jax.jit(compute, static_argnames=["dtype"] * (name == "convert")))
+    primitive.def_impl(jax.jit(compute, static_argnames=static))
     mlir.register_lowering(primitive, mlir.lower_fun(compute, multiple_results=False))
 
     @primitive.def_abstract_eval
-    def _(x: Any, *_: Any, dtype: str | None = None) -> Any:
+    def _(x: ShapedArray, *_: ShapedArray, dtype: str | None = None) -> ShapedArray:
         return x.update(dtype=jnp.dtype(dtype or x.dtype), weak_type=False)
 
-    def batch(arrays: Any, dims: Any, **params: Any) -> tuple[jax.Array, int]:
-        size = next(a.shape[dim] for a, dim in zip(arrays, dims, strict=True) if dim is not None)
-        stacked = map(functools.partial(batching.bdim_at_front, size=size), arrays, dims)
-        return primitive.bind(*placement.together(*stacked), **params), 0
+    def batch(arrays: Arrays, dims: BatchDims, **params: str) -> tuple[jax.Array, int]:
+        to_front = functools.partial(batching.bdim_at_front, size=mapped_size(arrays, dims))
+        return primitive.bind(*placement.together(*map(to_front, arrays, dims)), **params), 0
 
     batching.primitive_batchers[primitive] = batch
     return primitive
@@ -58,7 +64,7 @@ def _convert(x: jax.Array, dtype: str) -> jax.Array:
     return rounding.portable_cast(lax.optimization_barrier(x) if x.itemsize < 4 else x, dtype)
 
 
-_convert_p = _elementwise("convert", _convert)
+_convert_p = _elementwise("convert", _convert, "dtype")
 _add_p = _elementwise("add", ieee.add)
 _multiply_p = _elementwise("multiply", ieee.multiply)
 
@@ -68,7 +74,7 @@ def convert(x: jax.Array, dtype: str) -> jax.Array:
 
 
 def _native_convert(x: jax.Array, dtype: str) -> jax.Array:
-    """`rounding.cast` makes fp8 from bits, which have no gradient."""
+    """Returns x as `dtype`. fp8 needs the primitive, as `rounding.cast` has no gradient there."""
     return convert(x, dtype) if dtype in formats.FP8_DTYPES else rounding.cast(x, dtype)
 
 
@@ -76,7 +82,7 @@ def _add(a: jax.Array, b: jax.Array) -> jax.Array:
     return _add_p.bind(*placement.together(*jnp.broadcast_arrays(a, b)))
 
 
-def _multiply(a: jax.Array, b: Any) -> jax.Array:
+def _multiply(a: jax.Array, b: jax.Array) -> jax.Array:
     return _multiply_p.bind(*placement.together(*jnp.broadcast_arrays(a, jnp.asarray(b, a.dtype))))
 
 
@@ -86,18 +92,18 @@ def _comparable(x: jax.Array) -> jax.Array:
     return ieee.comparable(x)
 
 
-def _add_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _add_jvp(primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
     nonzero = (each for each in tangents if not isinstance(each, ad.Zero))
     return _add(*primals), functools.reduce(_add, nonzero)
 
 
-def _multiply_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _multiply_jvp(primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
     pairs = zip(tangents, reversed(primals), strict=True)
     terms = (_multiply(each, other) for each, other in pairs if not isinstance(each, ad.Zero))
     return _multiply(*primals), functools.reduce(_add, terms)
 
 
-def _multiply_transpose(cotangent: Any, tangent: Any, factor: jax.Array) -> list[Any]:
+def _multiply_transpose(cotangent: jax.Array, _: object, factor: jax.Array) -> list[object]:
     return [None if isinstance(cotangent, ad.Zero) else _multiply(cotangent, factor), None]
 
 
@@ -114,7 +120,7 @@ PORTABLE = Arithmetic(convert, convert, _add, _multiply, _comparable)
 
 
 def unfusable(product: jax.Array) -> jax.Array:
-    """Keeps a product out of an FMA without storing it, by a step that the compiler cannot drop."""
+    """Returns the product through a no-op that stops the compiler fusing it into an FMA."""
     if product.dtype.kind != "f":
         return lax.optimization_barrier(product)
     raw = bits.of(product)
@@ -122,5 +128,5 @@ def unfusable(product: jax.Array) -> jax.Array:
 
 
 def for_numerics(numerics: Numerics) -> Arithmetic:
-    """Integer arithmetic is portable as it is."""
+    """Returns the arithmetic that a call needs. Native integer arithmetic is already portable."""
     return PORTABLE if numerics.is_portable and numerics.accumulator != "int32" else NATIVE

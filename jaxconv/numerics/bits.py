@@ -1,11 +1,10 @@
-"""Floats as integers. XLA's CPU backend flushes subnormals in arithmetic, but never in these."""
-
-from typing import Any
+"""Operations on the bits of floats. Unlike XLA's CPU arithmetic, they never flush subnormals."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxconv.spec import formats
 from jaxconv.spec.formats import FORMATS
@@ -15,11 +14,11 @@ _FLOAT32_UNIT = 2.0**-149
 
 
 def of(x: jax.Array) -> jax.Array:
-    """The bits of floats, as signed integers."""
+    """Returns the bits of floats, as signed integers."""
     return lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
 
 
-def constant(value: float, dtype: Any) -> np.ndarray:
+def constant(value: float, dtype: DTypeLike) -> np.ndarray:
     return np.array(value, dtype).view(f"int{8 * np.dtype(dtype).itemsize}")
 
 
@@ -36,13 +35,13 @@ def signed(bits: jax.Array) -> jax.Array:
 
 
 def magnitude(x: jax.Array) -> jax.Array:
-    """The bits of |x|. They sort as the values do, with inf and then NaN at the top."""
+    """Returns the bits of |x|. They sort as the values do, with inf and then NaN at the top."""
     bits = of(x)
     return bits & np.iinfo(bits.dtype).max
 
 
 def sign(x: jax.Array) -> jax.Array:
-    """The sign bit, in its place."""
+    """Returns the bits of x with all but the sign bit cleared."""
     return of(x) ^ magnitude(x)
 
 
@@ -55,17 +54,17 @@ def is_finite(x: jax.Array) -> jax.Array:
 
 
 def decompose(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Integers such that a finite float32 or float64 |x| is significand * 2**exponent."""
+    """Returns integers such that a finite float32 or float64 |x| is significand * 2**exponent."""
     source, bits = FORMATS[x.dtype.name], magnitude(x)
     binade = jnp.maximum(bits >> source.fraction_bits, 1) - 1
     return bits - (binade << source.fraction_bits), binade + source.unit_exponent
 
 
 def compose(word: jax.Array, exponent: jax.Array, *, to_odd: bool) -> jax.Array:
-    """The bits of word * 2**exponent, rounded once to the float as wide as the unsigned `word`.
+    """Returns the bits of word * 2**exponent, rounded once to a float as wide as `word`.
 
-    A caller that dropped bits must set the word's last, two or more places below the last that is
-    kept. Rounding `to_odd` does the same, so that a later rounding to fewer bits is the only one.
+    `word` is unsigned. If the caller dropped any bits, its last must be a sticky bit, at least two
+    places below the last bit kept. `to_odd` rounds to odd, which avoids double rounding later.
     """
     width = 8 * word.dtype.itemsize
     target = FORMATS[f"float{width}"]
@@ -83,14 +82,14 @@ def compose(word: jax.Array, exponent: jax.Array, *, to_odd: bool) -> jax.Array:
     )
 
 
-def shift_right_sticky(word: jax.Array, count: Any) -> jax.Array:
-    """Sets the last bit if any set bit is shifted out."""
+def shift_right_sticky(word: jax.Array, count: jax.Array | int) -> jax.Array:
+    """Returns word >> count, with the last bit set if any set bit was shifted out."""
     kept = word >> count
     return kept | ((kept << count) != word).astype(word.dtype)
 
 
 def recast(x: jax.Array, dtype: str) -> jax.Array:
-    """Converts values that `dtype` holds. Subnormals survive, and every NaN gets the same bits."""
+    """Returns values that fit in `dtype` as that type, keeping subnormals, with one NaN payload."""
     if x.dtype == "bfloat16":
         x = to_float(of(x).astype(np.int32) << 16)
     elif x.dtype.itemsize < 4:

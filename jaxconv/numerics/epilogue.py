@@ -1,14 +1,13 @@
-"""Steps 4 to 8 of the numerics contract, on a whole output or one tile of it."""
+"""The epilogue: rounding the sums, adding the bias and residual, norm, activation and storing."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxconv.numerics import arithmetic, norm, placement, rounding
-from jaxconv.numerics.arithmetic import Arithmetic
+from jaxconv.numerics.arithmetic import Arithmetic, Arrays
 from jaxconv.spec import formats
 from jaxconv.spec.activation import Activation
 from jaxconv.spec.conv import ConvSpec
@@ -24,15 +23,16 @@ def apply(
     spec: ConvSpec,
     noise: jax.Array | None = None,
 ) -> list[jax.Array]:
-    """Turns a convolution's sums into its results. A norm needs all the channels."""
+    """Returns a convolution's results from its sums. With a norm, `total` needs every channel."""
     z = add(total, bias, residual, spec)
-    return [store(each, spec.numerics, noise) for each in step_six(z, gamma, channel_axes, spec)]
+    values = normalise_and_activate(z, gamma, channel_axes, spec)
+    return [store(each, spec.numerics, noise) for each in values]
 
 
 def add(
     total: jax.Array, bias: jax.Array | None, residual: jax.Array | None, spec: ConvSpec
 ) -> jax.Array:
-    """Steps 4 and 5. The other arrays must broadcast against `total`."""
+    """Returns `total` rounded to `round_sum`, plus the bias and residual, which broadcast to it."""
     ops, wide = arithmetic.for_numerics(spec.numerics), spec.epilogue_dtype
     value = ops.convert(rounding.round_to(total, spec.numerics.round_sum), wide)
     for addend in (bias, residual):
@@ -41,10 +41,10 @@ def add(
     return value
 
 
-def step_six(
+def normalise_and_activate(
     z: jax.Array, gamma: jax.Array | None, channel_axes: tuple[int, ...], spec: ConvSpec
 ) -> list[jax.Array]:
-    """The norm and the activation, and then z itself if the spec returns it too."""
+    """Returns z after the norm and activation, and then z itself if the spec returns it too."""
     ops, value = arithmetic.for_numerics(spec.numerics), z
     if spec.norm is not None and gamma is not None:
         gamma = ops.convert_tangent(gamma, spec.epilogue_dtype)
@@ -59,7 +59,7 @@ def scale_and_add(
     c: jax.Array | None,
     numerics: Numerics,
 ) -> jax.Array:
-    """Steps 4 and 5 of a contraction. A scalar of None is one, and a zero drops its term."""
+    """Returns alpha * total + beta * c. A scalar of None means 1, and a zero drops its term."""
     ops = arithmetic.for_numerics(numerics)
 
     def scaled(x: jax.Array, scalar: jax.Array | None) -> jax.Array:
@@ -84,12 +84,12 @@ def activate(
 
 
 def store(value: jax.Array, numerics: Numerics, noise: jax.Array | None = None) -> jax.Array:
-    """Steps 7 and 8. `round_result` fits in `out_dtype`, so only one of them rounds."""
+    """Returns the value rounded once, to `round_result` or `out_dtype`, and cast to `out_dtype`."""
     dtype = numerics.out_dtype
     if numerics.round_result or numerics.rounding != "nearest" or numerics.saturate:
         target = numerics.round_result or dtype
         value = rounding.round_to(value, target, numerics.rounding, numerics.saturate, noise)
-    if numerics.is_portable and dtype in formats.COMPLEX_DTYPES:  # Each part gets the one NaN.
+    if numerics.is_portable and dtype in formats.COMPLEX_DTYPES:  # Gives NaNs one payload.
         parts = (arithmetic.convert(part, part.dtype.name) for part in (value.real, value.imag))
         return lax.complex(*parts)
     return arithmetic.for_numerics(numerics).convert(value, dtype)
@@ -99,12 +99,12 @@ def store(value: jax.Array, numerics: Numerics, noise: jax.Array | None = None) 
 def straight_through_store(
     value: jax.Array, noise: jax.Array | None, numerics: Numerics
 ) -> jax.Array:
-    """`store`, for a result that leaves jaxconv: it cannot be skipped, and it has a gradient."""
+    """Returns `store`'s result with a straight-through gradient. XLA cannot skip the rounding."""
     return lax.optimization_barrier(store(value, numerics, noise))
 
 
 @straight_through_store.defjvp
-def _(numerics: Numerics, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _(numerics: Numerics, primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
     stored, ops = straight_through_store(*primals, numerics), arithmetic.for_numerics(numerics)
     tangent = placement.like(tangents[0], jax.typeof(stored))
     return stored, ops.convert_tangent(tangent, numerics.out_dtype)

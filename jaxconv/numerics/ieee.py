@@ -14,7 +14,7 @@ from jaxconv.spec.formats import FORMATS
 
 
 def add(a: jax.Array, b: jax.Array, target: str | None = None) -> jax.Array:
-    """a + b, rounded to their type. Two values of a half-precision `target` are rounded to it.
+    """Returns a + b, rounded to their type, or to a half-precision `target` that holds both.
 
     Rounding twice is harmless there: float32 has over twice the bits, and two to spare.
     """
@@ -45,7 +45,7 @@ def add(a: jax.Array, b: jax.Array, target: str | None = None) -> jax.Array:
 
 
 def multiply(a: jax.Array, b: jax.Array, target: str | None = None) -> jax.Array:
-    """a * b, rounded once: to their type, or to a half-precision `target`."""
+    """Returns a * b, rounded once: to their type, or to a half-precision `target`."""
     if a.dtype.kind == "c":
         return lax.complex(
             add(multiply(a.real, b.real), -multiply(a.imag, b.imag)),
@@ -63,7 +63,7 @@ def multiply(a: jax.Array, b: jax.Array, target: str | None = None) -> jax.Array
 
 
 def _high_word(left: jax.Array, right: jax.Array) -> jax.Array:
-    """`lax.mulhi`, which XLA cannot compile in a program for several devices."""
+    """Returns `lax.mulhi(left, right)`, which XLA cannot compile for several devices."""
     half = 4 * left.dtype.itemsize
     (a, b), (c, d) = ((each >> half, each << half >> half) for each in (left, right))
     middle = a * d + (b * d >> half)
@@ -77,7 +77,7 @@ def _normalised(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def comparable(x: jax.Array) -> jax.Array:
-    """A value on the same side of zero as x, which no backend flushes."""
+    """Returns a value on the same side of zero as x, which no backend flushes."""
     least_normal = bits.constant(2.0 ** FORMATS[x.dtype.name].min_exponent, x.dtype)
     magnitude = bits.magnitude(x)
     raised = jnp.where(magnitude == 0, 0, jnp.maximum(magnitude, least_normal))

@@ -1,12 +1,12 @@
 """Random bits for stochastic rounding, which depend only on a key and an element's index."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 MOST_ELEMENTS = 2**32
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -14,7 +14,7 @@ _PARITY = np.uint32(0x1BD11BDA)
 
 
 def at(key: jax.Array | Sequence[jax.Array], index: jax.Array) -> jax.Array:
-    """Threefry-2x32 of (0, index) under the two words of `key`, with its halves XORed.
+    """Returns Threefry-2x32 of (0, index) under the two words of `key`, with its halves XORed.
 
     JAX's own primitive is a loop on CPUs, which holds several arrays the size of `index`.
     """
@@ -29,11 +29,21 @@ def at(key: jax.Array | Sequence[jax.Array], index: jax.Array) -> jax.Array:
 
 
 def flat_index(
-    shape: Sequence[int], starts: Sequence[Any], sizes: Sequence[int], sharding: Any = None
+    shape: Sequence[int],
+    starts: Sequence[ArrayLike],
+    sizes: Sequence[int],
+    sharding: jax.NamedSharding | None = None,
 ) -> jax.Array:
-    """The row-major index of each element in one box of an array."""
+    """Returns the row-major index of each element in one box of an array."""
     index = jnp.zeros(sizes, np.uint32, out_sharding=sharding)
     for axis, (extent, start) in enumerate(zip(shape, starts, strict=True)):
         position = lax.broadcasted_iota(np.uint32, sizes, axis, out_sharding=sharding)
         index = index * np.uint32(extent % MOST_ELEMENTS) + position + jnp.uint32(start)
     return index
+
+
+def for_array(
+    key: jax.Array | None, shape: Sequence[int], sharding: jax.NamedSharding | None = None
+) -> jax.Array | None:
+    """Returns the random bits for a whole array, or None without a key."""
+    return None if key is None else at(key, flat_index(shape, [0] * len(shape), shape, sharding))

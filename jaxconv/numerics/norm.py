@@ -1,4 +1,4 @@
-"""The root-mean-square norm of step 6, on float32 or float64 values."""
+"""RMS normalisation of float32 or float64 values."""
 
 import functools
 import math
@@ -15,7 +15,7 @@ from jaxconv.spec.norm import NormSpec
 def normalise(
     z: jax.Array, gamma: jax.Array, norm: NormSpec, axes: tuple[int, ...], in_order: bool = False
 ) -> jax.Array:
-    """`gamma` has the sizes of z's channel `axes`.
+    """Returns z over its root mean square along `axes`, times `gamma`, which has those axes.
 
     With `in_order`, a row's bits do not depend on the shape of the array that it is in.
     """
@@ -24,7 +24,7 @@ def normalise(
 
 
 def inverse_root(sum_of_squares: jax.Array, norm: NormSpec) -> jax.Array:
-    """What a row is multiplied by, before gamma."""
+    """Returns the factor that a row is multiplied by, before gamma."""
     return lax.rsqrt(_floored(sum_of_squares * (1 / norm.channels), norm))
 
 
@@ -58,7 +58,7 @@ def _(
 
 
 def _pairwise_sum(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """`axes` are neighbours."""
+    """Returns the sum over adjacent `axes`, in a fixed order, with those axes kept."""
     kept = [1 if axis in axes else size for axis, size in enumerate(terms.shape)]
     count, axis = math.prod(terms.shape[axis] for axis in axes), axes[0]
     terms = lax.collapse(terms, axis, axes[-1] + 1)

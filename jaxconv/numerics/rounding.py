@@ -1,11 +1,10 @@
 """Rounding that no compiler can skip.
 
 XLA may drop a narrowing cast that is followed by a widening one, and `reduce_precision` flushes
-subnormals. Integer operations on the bits have neither fault, and they also run in kernels.
+subnormals. Integer operations on the bits do neither, and they also run in kernels.
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +25,7 @@ def round_to(
     saturate: bool = False,
     noise: jax.Array | None = None,
 ) -> jax.Array:
-    """Rounds float32 or float64 values to `target` once, and keeps their dtype.
+    """Returns float32 or float64 values rounded once to `target`, in the same dtype.
 
     Stochastic rounding takes a uniform uint32 for each element in `noise`.
     """
@@ -51,7 +50,7 @@ def round_to(
 
 
 def _nearest(magnitude: jax.Array, source: Format, target: Format) -> jax.Array:
-    """Ties go to even. A carry out of the fraction reaches the exponent, as it should."""
+    """Rounds to nearest, ties to even. A carry out of the fraction increments the exponent."""
     has_own_subnormals = target.min_exponent > source.min_exponent
     dropped: jax.Array | int = source.fraction_bits - target.fraction_bits
     if has_own_subnormals:
@@ -66,7 +65,7 @@ def _nearest(magnitude: jax.Array, source: Format, target: Format) -> jax.Array:
 
 
 def _lost_bits(magnitude: jax.Array, source: Format, target: Format) -> jax.Array:
-    """How many binades each value lies below the target's normal range."""
+    """Returns how many binades each value lies below the target's normal range."""
     exponent = jnp.maximum(magnitude >> source.fraction_bits, 1) - source.max_exponent
     return jnp.maximum(target.min_exponent - exponent, 0)
 
@@ -110,7 +109,7 @@ def _within_range(
 
 
 def cast(x: jax.Array, dtype: str) -> jax.Array:
-    """Converts with one rounding. The caller keeps XLA from undoing it, with a barrier."""
+    """Returns x as `dtype`, rounded once. The caller needs a barrier to stop XLA undoing it."""
     if x.dtype != dtype and dtype in formats.FP8_DTYPES:
         return portable_cast(x, dtype)  # XLA would round to float16 on the way.
     if x.dtype == np.float64 and dtype in formats.HALF_DTYPES:
@@ -118,22 +117,22 @@ def cast(x: jax.Array, dtype: str) -> jax.Array:
     return x.astype(dtype)
 
 
-def portable_cast(x: jax.Array, dtype: str, *how: Any) -> jax.Array:
-    """`round_to` and then a change of type, with the same bits on any backend."""
+def portable_cast(x: jax.Array, dtype: str) -> jax.Array:
+    """Returns x as `dtype`, rounded to nearest, with the same bits on every backend."""
     if dtype not in FORMATS:
         return x.astype(dtype)
-    return bits.recast(round_to(bits.recast(x, formats.widened(x.dtype.name)), dtype, *how), dtype)
+    return bits.recast(round_to(bits.recast(x, formats.widened(x.dtype.name)), dtype), dtype)
 
 
 def round_operand(x: jax.Array, target: str | None, dtype: str) -> jax.Array:
-    """Step 1: the values of x rounded to `target`, in a `dtype` that holds them."""
+    """Returns the values of x rounded to `target`, in a `dtype` that holds them."""
     if formats.after_rounding(x.dtype.name, target) == x.dtype.name:
         return x.astype(dtype)
     return round_to(x.astype(formats.widened(x.dtype.name)), target).astype(dtype)
 
 
 def cast_tangent(tangent: jax.Array, dtype: str) -> jax.Array:
-    """A linear cast whose narrow side XLA must really compute, forwards and transposed."""
+    """Returns a linear cast whose rounding XLA cannot skip, forwards or transposed."""
     if tangent.dtype == dtype:
         return tangent
     if formats.itemsize(dtype) < tangent.dtype.itemsize:
@@ -143,10 +142,12 @@ def cast_tangent(tangent: jax.Array, dtype: str) -> jax.Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def convert(x: jax.Array, dtype: str) -> jax.Array:
-    """`cast` for values that leave jaxconv: it cannot be skipped, and it has a gradient."""
+    """Returns `cast`'s result with a straight-through gradient. XLA cannot skip the rounding."""
     return lax.optimization_barrier(cast(lax.optimization_barrier(x), dtype))
 
 
 @convert.defjvp
-def _(dtype: str, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _(
+    dtype: str, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     return convert(primals[0], dtype), cast_tangent(tangents[0], dtype)

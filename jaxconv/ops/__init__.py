@@ -1,1 +1,1 @@
-"""The public functions: they check arguments, build a spec and choose an implementation."""
+"""The public functions, and the JAX primitives behind them with their transformation rules."""

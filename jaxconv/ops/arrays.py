@@ -1,4 +1,4 @@
-"""Accepting what callers pass as arrays."""
+"""Converts and checks the arrays and random keys that callers pass."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import numpy as np
 from jaxconv.numerics import noise
 
 
-def as_array(name: str, value: Any) -> jax.Array:
+def as_array(name: str, value: object) -> jax.Array:
     if isinstance(value, jax.Array):
         return value
     if isinstance(value, np.ndarray) and not value.dtype.isnative:
@@ -33,7 +33,7 @@ def require_x64_for(**dtypes: str) -> None:
 
 
 def key_words(key: Any, rounding: str, shape: Sequence[int]) -> jax.Array | None:
-    """The key as a pair of uint32, or None unless the rounding is stochastic."""
+    """Returns the key as a pair of uint32, or None unless the rounding is stochastic."""
     if rounding != "stochastic":
         return None
     if key is None:

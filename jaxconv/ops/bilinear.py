@@ -12,12 +12,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad, batching
+from jax.core import ShapedArray
+from jax.interpreters import ad
 
 from jaxconv.dispatch import passes
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.dispatch.request import Request
 from jaxconv.numerics import placement, rounding
+from jaxconv.numerics.arithmetic import Arrays, BatchDims, mapped_size
 from jaxconv.ops import primitive
 from jaxconv.sharding import explicit, shards, signature
 from jaxconv.sharding.lowering import Sharded
@@ -28,10 +30,11 @@ from jaxconv.spec.summation import OPERANDS, Across, Sum
 from jaxconv.sums import contract, conv
 
 type Spec = ConvSpec | ContractSpec
+type Hint = tuple[tuple[str, placement.Entry], ...]
 
 
 def bind(a: jax.Array, b: jax.Array, **params: Any) -> jax.Array:
-    """Takes `produce`, `spec` and `request`, and perhaps these:
+    """Binds the primitive. It needs `produce`, `spec` and `request`; the rest are optional.
 
     Args:
       narrow: See `tangent_sums`.
@@ -48,9 +51,9 @@ def tangent_sums(
     spec: Spec,
     request: Request = Request(),
     narrow: str | None = None,
-    hint: tuple[tuple[str, Any], ...] = (),
+    hint: Hint = (),
 ) -> jax.Array:
-    """Step 3 alone, where the operand named by `tangent` is a tangent, and so is not rounded.
+    """Returns the sums of products, where the operand that `tangent` names is not rounded.
 
     The caller promises that the result's cotangent will fit in the dtype `narrow`, which lets the
     backward sums use half-precision hardware without rounding anything.
@@ -62,12 +65,16 @@ def tangent_sums(
 
 
 def spread(
-    tangent: jax.Array, axes: Sequence[str], factor: jax.Array, result: Any, spec: ContractSpec
+    tangent: jax.Array,
+    axes: Sequence[str],
+    factor: jax.Array,
+    result: ShapedArray,
+    spec: ContractSpec,
 ) -> jax.Array:
-    """A tangent with these of the output's axes, times a factor with all of them or none.
+    """Returns a tangent with some output `axes`, broadcast and multiplied by `factor`.
 
-    Transposed, it is a sum over the other axes, which follows `accumulate`. It is placed on the
-    mesh as the type `result` is.
+    `factor` is a scalar or has the output's shape. The transpose sums over the other axes, as
+    `accumulate` says. The product is sharded like the type `result`.
     """
     y = spec.sum.y
     problem = Sum(
@@ -95,7 +102,7 @@ def _compute(
     request: Request,
     across: Across,
     platform: str,
-    **_: Any,
+    **_: object,
 ) -> jax.Array:
     shape, dtype = spec.type_of(produce)
     if 0 in (a.size, b.size, *shape):
@@ -113,39 +120,35 @@ def _compute(
     return rounding.cast(jax.lax.psum(own, across.mesh_axes), dtype)
 
 
-def _sharded(produce: str, spec: Spec, across: Across, hint: Any, **_: Any) -> Sharded:
+def _sharded(produce: str, spec: Spec, across: Across, hint: Hint, **_: object) -> Sharded:
     on_shard = functools.partial(shards.bilinear, produce=produce, spec=spec, across=across)
     return Sharded(signature.of_bilinear(produce, spec), on_shard, hint)
 
 
-bilinear_p = primitive.define("jaxconv_bilinear", _compute, _sharded)
-
-
-@bilinear_p.def_effectful_abstract_eval
-def _abstract_eval(
-    *types: Any, produce: str, spec: Spec, request: Request, across: Across, hint: Any, **_: Any
-) -> Any:
+def _abstract_eval(*types: ShapedArray, produce: str, spec: Spec, **params: Any) -> primitive.Typed:
     found, results = signature.of_bilinear(produce, spec), [spec.type_of(produce)]
-    return explicit.result_types(found, types, results, hint, across.mesh_axes)[0], request.effects
+    (y,) = explicit.result_types(found, types, results, params["hint"], params["across"].mesh_axes)
+    return y, params["request"].effects
 
 
-def _jvp(position: int) -> Any:
-    def rule(tangent: jax.Array, *arrays: jax.Array, spec: Spec, **params: Any) -> jax.Array:
-        operands = [tangent if index == position else array for index, array in enumerate(arrays)]
-        name = OPERANDS[params["produce"]][position]
-        return bilinear_p.bind(*operands, spec=_unrounded(spec, name), **params)
-
-    return rule
+def _jvp(primals: Arrays, tangents: Arrays, *, spec: Spec, **params: Any) -> primitive.WithTangents:
+    (a, b), (da, db), y = primals, tangents, bilinear_p.bind(*primals, spec=spec, **params)
+    terms = [
+        bilinear_p.bind(*pair, spec=_unrounded(spec, name), **params)
+        for name, pair in zip(OPERANDS[params["produce"]], ((da, b), (a, db)), strict=True)
+        if not any(isinstance(each, ad.Zero) for each in pair)
+    ]
+    return y, functools.reduce(ad.add_jaxvals, terms)
 
 
 def _transpose(
-    cotangent: Any,
+    cotangent: jax.Array,
     *arrays: Any,
     produce: str,
     spec: Spec,
     request: Request,
     narrow: str | None,
-    **_: Any,
+    **_: object,
 ) -> list[jax.Array | None]:
     if isinstance(cotangent, ad.Zero):
         return [None, None]
@@ -164,16 +167,15 @@ def _transpose(
     return [result if name == wanted else None for name in OPERANDS[produce]]
 
 
-def _batch(arrays: Any, dims: Any, **params: Any) -> tuple[jax.Array, int]:
+def _batch(arrays: Arrays, dims: BatchDims, **params: Any) -> primitive.Batched:
     if isinstance(spec := params["spec"], ContractSpec):
         axes = dict(zip(OPERANDS[params["produce"]], dims, strict=True)) | {params["produce"]: 0}
-        problem = spec.sum.batched(primitive.mapped_size(arrays, dims), axes)
+        problem = spec.sum.batched(mapped_size(arrays, dims), axes)
         return bilinear_p.bind(*arrays, **params | {"spec": spec.replace(sum=problem)}), 0
     # A weight gradient sums over the batch, so mapped items cannot join it.
     merges = [params["produce"] != "w", False]
     return primitive.batch(bilinear_p, arrays, dims, merges, params)
 
 
-ad.defjvp(bilinear_p, _jvp(0), _jvp(1))
+bilinear_p = primitive.define("jaxconv_bilinear", _compute, _sharded, _abstract_eval, _jvp, _batch)
 ad.primitive_transposes[bilinear_p] = _transpose
-batching.primitive_batchers[bilinear_p] = _batch

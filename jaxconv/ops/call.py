@@ -1,4 +1,4 @@
-"""The way from a public convolution's arguments to its primitive."""
+"""Checks the arguments of a public convolution, and binds its primitive."""
 
 import dataclasses
 import functools
@@ -12,44 +12,51 @@ from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.dispatch.request import Request
 from jaxconv.ops import arrays, primitive
 from jaxconv.ops.fused import conv_p
+from jaxconv.ops.options import Pair
 from jaxconv.ops.packing import PackedWeights
 from jaxconv.sharding import manual, shards, signature
 from jaxconv.spec import checks
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.conv_arguments import build_causal_conv_spec
+from jaxconv.spec.formats import Shaped
 from jaxconv.spec.layout import parse_layout
 from jaxconv.spec.norm import Norm
 
-# Arguments that no spec holds.
-UNCHECKED = ("key", "implementation")
 
-
-def check_keywords(function: Callable[..., Any], options: Collection[str]) -> None:
+def check_keywords(function: Any, options: Collection[str]) -> None:
     for option in options:
         checks.choice("option", option, inspect.signature(function).parameters)
 
 
-def check(*arguments: Any, **options: Any) -> tuple[Operands, ConvSpec]:
-    """`read`, for a call that JAX is to run."""
-    operands, spec = read(*arguments, **options)
+def check(
+    build_spec: Callable[..., ConvSpec],
+    accept: Callable[[str, object], Shaped] = arrays.as_array,
+    *,
+    key: object = None,
+    implementation: object = None,
+    **arguments: Any,
+) -> tuple[Operands, ConvSpec]:
+    """Returns `read`'s result, given all the arguments of a call that JAX is to run."""
+    del key, implementation  # No spec holds them. `run` checks them.
+    operands, spec = read(build_spec, accept, **arguments)
     arrays.require_x64_for(accumulator=spec.numerics.accumulator, out_dtype=spec.numerics.out_dtype)
     return operands, spec
 
 
 def read(
     build_spec: Callable[..., ConvSpec],
-    accept: Callable[[str, Any], Any],
-    x: Any,
-    w: Any,
-    bias: Any = None,
+    accept: Callable[[str, object], Shaped],
+    x: object,
+    w: object,
+    bias: object = None,
     *,
-    norm: Any = None,
-    axis_names: Any = None,
+    norm: object = None,
+    axis_names: object = None,
     **options: Any,
 ) -> tuple[Operands, ConvSpec]:
-    """The arrays that are present, each passed through `accept`, and the call's spec."""
+    """Returns the arrays that are present, each passed through `accept`, and the call's spec."""
     packed = isinstance(w, PackedWeights)
-    given = {"x": accept("x", x), "w": accept("w", w.values if packed else w)}
+    given = {"x": accept("x", x), "w": accept("w", w.values if isinstance(w, PackedWeights) else w)}
     optional = {"bias": bias} | {name: options.pop(name, None) for name in ("residual", "history")}
     given |= {name: accept(name, each) for name, each in optional.items() if each is not None}
     gamma = None
@@ -65,15 +72,17 @@ def read(
     return Operands(**given, gamma=gamma), spec
 
 
-def run(operands: Operands, spec: ConvSpec, key: Any, implementation: Any) -> Any:
-    """The result, or the pair of them."""
+def run(
+    operands: Operands, spec: ConvSpec, key: object, implementation: object
+) -> jax.Array | Pair:
+    """Returns the result, or with `return_prenorm` the result and the value before the norm."""
     operands = operands._replace(key=arrays.key_words(key, spec.numerics.rounding, spec.out_shape))
     results = _conv(
         *(getattr(operands, each) for each in spec.operand_names),
         spec=spec,
         request=Request.parse(implementation, IMPLEMENTATIONS),
     )
-    return tuple(results) if spec.returns_prenorm else results[0]
+    return (results[0], results[1]) if spec.returns_prenorm else results[0]
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "request"))

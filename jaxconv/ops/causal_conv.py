@@ -1,4 +1,4 @@
-"""`causal_conv` and `initial_history`."""
+"""`causal_conv` and `initial_history`: convolving a stream one chunk at a time."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,10 +6,14 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jaxconv.ops import arrays, call
-from jaxconv.ops.conv import AxisNames, Padding
+from jaxconv.dispatch.implementations import ImplementationName
+from jaxconv.ops import call
+from jaxconv.ops.options import AxisNames, Padding, Pair, stream_overloads
 from jaxconv.ops.packing import PackedWeights
+from jaxconv.spec.activation import ActivationLike
 from jaxconv.spec.conv_arguments import build_causal_conv_spec
+from jaxconv.spec.geometry import PaddingMode
+from jaxconv.spec.layout import LayoutName
 from jaxconv.spec.norm import Norm
 from jaxconv.spec.numerics import Numerics
 from jaxconv.xla import history as histories
@@ -18,6 +22,7 @@ _first_history = jax.jit(histories.first, static_argnums=1)
 _next_history = jax.jit(histories.after, static_argnums=2)
 
 
+@stream_overloads
 def causal_conv(
     x: ArrayLike,
     w: ArrayLike | PackedWeights,
@@ -27,20 +32,20 @@ def causal_conv(
     history_length: int | None = None,
     stride: int | Sequence[int] = 1,
     padding: Padding = "same",
-    padding_mode: str | Sequence[str] = "zeros",
+    padding_mode: PaddingMode | Sequence[PaddingMode] = "zeros",
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
-    layout: str = "channels_last",
+    layout: LayoutName = "channels_last",
     residual: ArrayLike | None = None,
-    activation: str | tuple[str, float] | None = None,
+    activation: ActivationLike = None,
     norm: Norm | None = None,
     return_prenorm: bool = False,
     numerics: Numerics = Numerics(),
     key: jax.Array | None = None,
     workspace_limit: int | None = None,
-    implementation: str | None = None,
+    implementation: ImplementationName | None = None,
     axis_names: AxisNames = None,
-) -> tuple[Any, jax.Array]:
+) -> tuple[jax.Array | Pair, jax.Array]:
     """Convolves one chunk of a stream that runs along the first spatial axis.
 
     The outputs of successive chunks, joined, are those of `conv` with causal padding on the whole
@@ -56,37 +61,16 @@ def causal_conv(
         must then be "zeros" or "replicate".
 
     Returns:
-      What `conv` would, and the next history: the last `history_length` inputs, in x's layout and
-      dtype. Its shape does not depend on the chunk's length.
+      What `conv` would return, and the next history: the last `history_length` inputs, in x's
+      layout and dtype. Its shape does not depend on the chunk's length.
     """
-    operands, spec = call.check(
-        build_causal_conv_spec,
-        arrays.as_array,
-        x,
-        w,
-        bias,
-        history=history,
-        history_length=history_length,
-        stride=stride,
-        padding=padding,
-        padding_mode=padding_mode,
-        dilation=dilation,
-        groups=groups,
-        layout=layout,
-        residual=residual,
-        activation=activation,
-        norm=norm,
-        return_prenorm=return_prenorm,
-        numerics=numerics,
-        workspace_limit=workspace_limit,
-        axis_names=axis_names,
-    )
+    operands, spec = call.check(build_causal_conv_spec, **locals())
     y = call.run(operands, spec, key, implementation)
     return y, _next_history(operands.history, operands.x, spec)
 
 
 def initial_history(x: ArrayLike, w: ArrayLike | PackedWeights, **options: Any) -> jax.Array:
-    """The history that `history=None` stands for, as an array that can be a `lax.scan`'s carry.
+    """Returns the history that `history=None` stands for, to use as a `lax.scan`'s first carry.
 
     Args:
       x: The stream's first chunk.
@@ -96,6 +80,5 @@ def initial_history(x: ArrayLike, w: ArrayLike | PackedWeights, **options: Any) 
     call.check_keywords(causal_conv, options)
     if options.get("history") is not None:
         raise TypeError("history is an array, but initial_history makes one; leave it out.")
-    options = {name: each for name, each in options.items() if name not in call.UNCHECKED}
-    operands, spec = call.check(build_causal_conv_spec, arrays.as_array, x, w, **options)
+    operands, spec = call.check(build_causal_conv_spec, x=x, w=w, **options)
     return _first_history(operands.x, spec)

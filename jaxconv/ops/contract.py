@@ -1,4 +1,4 @@
-"""`contract`."""
+"""`contract`: a two-operand einsum with scaling, sliding windows and `conv`'s numerics."""
 
 import functools
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxconv.numerics import arithmetic
 from jaxconv.ops import arrays, fused_contraction, primitive
-from jaxconv.ops.conv import Padding
+from jaxconv.ops.options import Padding
 from jaxconv.sharding import signature
 from jaxconv.spec.contract import ContractSpec, build_contract_spec, check_needed, check_scalar
 from jaxconv.spec.numerics import Numerics
@@ -63,40 +63,25 @@ def contract(
       ValueError, TypeError: An argument is wrong, or `workspace_limit` cannot be met.
       NotImplementedError: An exact sum of complex numbers was asked for.
     """
-    given = {
-        name: None if array is None else arrays.as_array(name, array)
-        for name, array in (("a", a), ("b", b), ("c", c))
-    }
-    traced = {
-        "alpha": isinstance(alpha, jax.core.Tracer),
-        "beta": isinstance(beta, jax.core.Tracer),
-    }
-    scalars: dict[str, Any] = {"alpha": alpha, "beta": beta}
+    return _check_and_run(**locals())
+
+
+def _check_and_run(subscripts: str, key: object, **options: Any) -> jax.Array:
+    given = {name: options.pop(name) for name in "abc"}
+    given |= {name: arrays.as_array(name, each) for name, each in given.items() if each is not None}
+    scalars = {name: options.pop(name) for name in ("alpha", "beta")}
+    traced = {name: isinstance(each, jax.core.Tracer) for name, each in scalars.items()}
     for name, scalar in scalars.items():
         check_scalar(name, scalar)
         if not traced[name]:
             check_needed(name, scalar, given)
-    spec = build_contract_spec(
-        subscripts,
-        *given.values(),
-        conjugate_a=conjugate_a,
-        conjugate_b=conjugate_b,
-        mirror_a=mirror_a,
-        mirror_b=mirror_b,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        packed_int8=packed_int8,
-        every=every,
-        numerics=numerics,
-        workspace_limit=workspace_limit,
-    )
+    spec = build_contract_spec(subscripts, *given.values(), **options)
     arrays.require_x64_for(accumulator=spec.numerics.accumulator)
-    operands: dict[str, Any] = {}
+    operands: dict[str, ArrayLike | None] = {}
     for name, needs in (("alpha", {"x": given["a"], "w": given["b"]}), ("beta", {"c": given["c"]})):
         scalar = _as_scalar(name, scalars[name], spec.epilogue_dtype)
         if any(array is None for array in needs.values()):
-            if traced[name]:  # Only a run can tell whether it is zero.
+            if traced[name]:  # Whether it is zero is known only at run time.
                 present = {each: None if array is None else () for each, array in given.items()}
                 jax.debug.callback(functools.partial(check_needed, name, arrays=present), scalar)
         elif traced[name] or scalar != 0:
@@ -108,11 +93,10 @@ def contract(
     return _contract(operands, spec)
 
 
-def _as_scalar(name: str, value: Any, dtype: str) -> Any:
-    """In the type that step 5 computes in."""
-    is_traced = isinstance(value, jax.core.Tracer)
+def _as_scalar(name: str, value: ArrayLike, dtype: str) -> jax.Array | np.ndarray:
+    """Returns alpha or beta as `dtype`, after checking that it can be converted."""
     check_scalar(name, value, dtype)
-    if not is_traced:
+    if not isinstance(value, jax.core.Tracer):
         with np.errstate(over="ignore"):
             return np.asarray(value).astype(dtype)
     if jnp.issubdtype(value.dtype, jnp.floating) and np.dtype(dtype).kind == "f":

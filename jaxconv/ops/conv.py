@@ -1,21 +1,23 @@
-"""`conv`."""
+"""`conv`: a convolution with a fused bias, residual, norm and activation."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax.typing import ArrayLike
 
-from jaxconv.ops import arrays, call
+from jaxconv.dispatch.implementations import ImplementationName
+from jaxconv.ops import call
+from jaxconv.ops.options import AxisNames, Padding, Pair, prenorm_overloads
 from jaxconv.ops.packing import PackedWeights
+from jaxconv.spec.activation import ActivationLike
 from jaxconv.spec.conv_arguments import build_conv_spec
+from jaxconv.spec.geometry import PaddingMode
+from jaxconv.spec.layout import LayoutName
 from jaxconv.spec.norm import Norm
 from jaxconv.spec.numerics import Numerics
 
-type Padding = int | str | Sequence[int | str | Sequence[int]]
-type AxisNames = str | Sequence[str | Sequence[str] | None] | None
 
-
+@prenorm_overloads
 def conv(
     x: ArrayLike,
     w: ArrayLike | PackedWeights,
@@ -23,20 +25,20 @@ def conv(
     *,
     stride: int | Sequence[int] = 1,
     padding: Padding = "valid",
-    padding_mode: str | Sequence[str] = "zeros",
+    padding_mode: PaddingMode | Sequence[PaddingMode] = "zeros",
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
-    layout: str = "channels_last",
+    layout: LayoutName = "channels_last",
     residual: ArrayLike | None = None,
-    activation: str | tuple[str, float] | None = None,
+    activation: ActivationLike = None,
     norm: Norm | None = None,
     return_prenorm: bool = False,
     numerics: Numerics = Numerics(),
     key: jax.Array | None = None,
     workspace_limit: int | None = None,
-    implementation: str | None = None,
+    implementation: ImplementationName | None = None,
     axis_names: AxisNames = None,
-) -> Any:
+) -> jax.Array | Pair:
     """Cross-correlates x with w on 1 to 3 spatial axes: activation(norm(x * w + bias + residual)).
 
     Products are summed in float32 (float64 for float64 input), never in TF32 or half precision.
@@ -78,24 +80,5 @@ def conv(
       ValueError, TypeError: An argument is wrong, or `workspace_limit` cannot be met.
       NotImplementedError: The implementation cannot run this call.
     """
-    operands, spec = call.check(
-        build_conv_spec,
-        arrays.as_array,
-        x,
-        w,
-        bias,
-        stride=stride,
-        padding=padding,
-        padding_mode=padding_mode,
-        dilation=dilation,
-        groups=groups,
-        layout=layout,
-        residual=residual,
-        activation=activation,
-        norm=norm,
-        return_prenorm=return_prenorm,
-        numerics=numerics,
-        workspace_limit=workspace_limit,
-        axis_names=axis_names,
-    )
+    operands, spec = call.check(build_conv_spec, **locals())
     return call.run(operands, spec, key, implementation)

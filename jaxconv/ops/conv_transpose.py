@@ -1,18 +1,21 @@
-"""`conv_transpose`."""
+"""`conv_transpose`: a transposed convolution with the same options as `conv`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax.typing import ArrayLike
 
-from jaxconv.ops import arrays, call
-from jaxconv.ops.conv import AxisNames, Padding
+from jaxconv.dispatch.implementations import ImplementationName
+from jaxconv.ops import call
+from jaxconv.ops.options import AxisNames, Padding, Pair, prenorm_overloads
+from jaxconv.spec.activation import ActivationLike
 from jaxconv.spec.conv_arguments import build_conv_transpose_spec
+from jaxconv.spec.layout import LayoutName
 from jaxconv.spec.norm import Norm
 from jaxconv.spec.numerics import Numerics
 
 
+@prenorm_overloads
 def conv_transpose(
     x: ArrayLike,
     w: ArrayLike,
@@ -23,18 +26,18 @@ def conv_transpose(
     output_padding: int | Sequence[int] = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
-    layout: str = "channels_last",
+    layout: LayoutName = "channels_last",
     residual: ArrayLike | None = None,
-    activation: str | tuple[str, float] | None = None,
+    activation: ActivationLike = None,
     norm: Norm | None = None,
     return_prenorm: bool = False,
     numerics: Numerics = Numerics(),
     key: jax.Array | None = None,
     workspace_limit: int | None = None,
-    implementation: str | None = None,
+    implementation: ImplementationName | None = None,
     axis_names: AxisNames = None,
-) -> Any:
-    """PyTorch's transposed convolution, with `conv`'s numerics and epilogue.
+) -> jax.Array | Pair:
+    """Computes a transposed convolution as PyTorch defines it, with `conv`'s numerics.
 
     On each axis, x[i] * w[k] is added to output i * stride + k * dilation - low. No work is spent
     on inserted zeros. Arguments that are not listed here are `conv`'s.
@@ -50,24 +53,5 @@ def conv_transpose(
       Along each axis, (size - 1) * stride + (k - 1) * dilation + 1 - low - high + output_padding
       outputs.
     """
-    operands, spec = call.check(
-        build_conv_transpose_spec,
-        arrays.as_array,
-        x,
-        w,
-        bias,
-        stride=stride,
-        padding=padding,
-        output_padding=output_padding,
-        dilation=dilation,
-        groups=groups,
-        layout=layout,
-        residual=residual,
-        activation=activation,
-        norm=norm,
-        return_prenorm=return_prenorm,
-        numerics=numerics,
-        workspace_limit=workspace_limit,
-        axis_names=axis_names,
-    )
+    operands, spec = call.check(build_conv_transpose_spec, **locals())
     return call.run(operands, spec, key, implementation)

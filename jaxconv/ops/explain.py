@@ -1,9 +1,10 @@
-"""`explain`."""
+"""`explain`: which implementation a convolution would use, and why."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
+from jax.typing import ArrayLike
 
 from jaxconv.dispatch import passes
 from jaxconv.dispatch import target as targets
@@ -13,17 +14,21 @@ from jaxconv.ops import arrays, call
 from jaxconv.ops.causal_conv import causal_conv
 from jaxconv.ops.conv import conv
 from jaxconv.ops.conv_transpose import conv_transpose
+from jaxconv.ops.packing import PackedWeights
 from jaxconv.spec import checks, conv_arguments
+from jaxconv.spec.formats import Shaped
 from jaxconv.spec.plan import Plan
 from jaxconv.spec.target import EXPORTED
 
-_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
-_OPS: dict[str, Any] = {each.__name__: each for each in (conv, conv_transpose, causal_conv)}
+type OpName = Literal["conv", "conv_transpose", "causal_conv"]
+type PlatformName = Literal["cpu", "cuda", "rocm", "tpu"]
+
+_OPS = {"conv": conv, "conv_transpose": conv_transpose, "causal_conv": causal_conv}
 
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """What a convolution would do. Print it.
+    """How a convolution would run. `str` gives a readable summary.
 
     Attributes:
       implementation: The one that would run, or None if the call would be refused.
@@ -49,22 +54,23 @@ class Explanation:
                 f"  tile (N, *S, C): {self.plan.tile}",
                 f"  workspace: at most {self.plan.workspace_bytes:,} bytes",
                 *(f"  extra pass over {work}" for work in self.plan.extra_passes),
-                *[f"  model, not a measurement: {self.plan.cost}"] * bool(self.plan.cost),
             ]
+            if self.plan.cost:
+                lines.append(f"  model, not a measurement: {self.plan.cost}")
         return "\n".join(lines + [f"not {name}: {why}" for name, why in self.why_not.items()])
 
 
 def explain(
-    x: Any,
-    w: Any,
-    bias: Any = None,
+    x: ArrayLike | Shaped,
+    w: ArrayLike | Shaped | PackedWeights,
+    bias: ArrayLike | Shaped | None = None,
     *,
-    op: str = "conv",
-    platform: str | None = None,
+    op: OpName = "conv",
+    platform: PlatformName | None = None,
     for_export: bool = False,
     **options: Any,
 ) -> Explanation:
-    """Says which implementation would run, how, and why not the others. Runs nothing.
+    """Returns which implementation would run, how, and why not the others. Runs nothing.
 
     Args:
       x, w, bias: As for `conv`. Any array may be a `jax.ShapeDtypeStruct`.
@@ -74,18 +80,17 @@ def explain(
       **options: That function's keyword arguments.
     """
     call.check_keywords(_OPS[checks.choice("op", op, _OPS)], options)
-    options.pop("key", None)
-    requested = Request.parse(options.pop("implementation", None), IMPLEMENTATIONS)
+    requested = Request.parse(options.get("implementation"), IMPLEMENTATIONS)
     if checks.boolean("for_export", for_export):
         requested = dataclasses.replace(requested, why_portable=EXPORTED)
-    _, spec = call.check(conv_arguments.BUILDERS[op], _shaped, x, w, bias, **options)
+    _, spec = call.check(conv_arguments.BUILDERS[op], _shaped, x=x, w=w, bias=bias, **options)
     if platform is not None:
-        checks.choice("platform", platform, _PLATFORMS)
+        where: str = checks.choice("platform", platform, get_args(PlatformName.__value__))
     elif isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
-        platform = targets.platform_of(next(iter(x.devices())))
+        where = targets.platform_of(next(iter(x.devices())))
     else:
-        platform = targets.default_platform()
-    chosen, target = requested.resolve(IMPLEMENTATIONS, spec, platform)
+        where = targets.default_platform()
+    chosen, target = requested.resolve(IMPLEMENTATIONS, spec, where)
     if interpreter := targets.current_interpreter.value:
         target = dataclasses.replace(target, interpreter=interpreter)
 
@@ -102,7 +107,7 @@ def explain(
     runs = chosen not in why_not
     return Explanation(
         chosen if runs else None,
-        platform,
+        where,
         spec.out_shape,
         spec.numerics.out_dtype,
         spec.geometry.flops,
@@ -111,7 +116,7 @@ def explain(
     )
 
 
-def _shaped(name: str, value: Any) -> Any:
+def _shaped(name: str, value: object) -> Shaped:
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         return jax.ShapeDtypeStruct(value.shape, jax.dtypes.canonicalize_dtype(value.dtype))
     return arrays.as_array(name, value)

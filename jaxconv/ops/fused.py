@@ -1,17 +1,18 @@
-"""The convolution with its epilogue as one primitive, so that implementations can fuse them."""
+"""The primitive for a convolution and its epilogue, which implementations can then fuse."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad, batching
+from jax.core import ShapedArray
+from jax.interpreters import ad
 
 from jaxconv.dispatch import passes
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.dispatch.request import Request, supported
 from jaxconv.numerics import arithmetic, epilogue, placement
+from jaxconv.numerics.arithmetic import Arrays, BatchDims
 from jaxconv.ops import primitive, tangents
 from jaxconv.ops.rms_norm import norm_p
 from jaxconv.ops.round_to import store
@@ -23,16 +24,11 @@ from jaxconv.spec.norm import RmsNormSpec
 _supported = functools.partial(supported, IMPLEMENTATIONS)
 
 
-def _named(arrays: Sequence[Any], spec: ConvSpec) -> dict[str, Any]:
+def _named(arrays: Arrays, spec: ConvSpec) -> dict[str, jax.Array]:
     return dict(zip(spec.operand_names, arrays, strict=True))
 
 
-def _compute(
-    *arrays: jax.Array,
-    spec: ConvSpec,
-    request: Request,
-    platform: str,
-) -> list[jax.Array]:
+def _compute(*arrays: jax.Array, spec: ConvSpec, request: Request, platform: str) -> Arrays:
     chosen, target = _supported(spec, request, platform)
     passes.plan(chosen, spec, target)
     if spec.geometry.batch == 0:
@@ -44,28 +40,24 @@ def _sharded(spec: ConvSpec, request: Request) -> Sharded:
     return Sharded(signature.of_conv(spec), functools.partial(shards.conv, spec=spec))
 
 
-conv_p = primitive.define(
-    "jaxconv_conv", _compute, _sharded, check=_supported, multiple_results=True
-)
-
-
-@conv_p.def_effectful_abstract_eval
-def _abstract_eval(*types: Any, spec: ConvSpec, request: Request) -> Any:
+def _abstract_eval(*types: ShapedArray, spec: ConvSpec, request: Request) -> primitive.Typed:
     results = [spec.type_of("y")] * spec.results
     return explicit.result_types(signature.of_conv(spec), types, results), request.effects
 
 
-def _jvp(primals: Any, given: Any, *, spec: ConvSpec, request: Request) -> tuple[Any, Any]:
+def _jvp(
+    primals: Arrays, given: Arrays, *, spec: ConvSpec, request: Request
+) -> primitive.WithTangents:
     arrays, ops = _named(primals, spec), arithmetic.for_numerics(spec.numerics)
     nonzero = {name: t for name, t in _named(given, spec).items() if not isinstance(t, ad.Zero)}
     dgamma = nonzero.pop("gamma", None)
-    (y, *_), _ = _abstract_eval(*map(jax.typeof, primals), spec=spec, request=request)
-    dz = tangents.of_steps_one_to_five(arrays, nonzero, y, spec, request) if nonzero else None
+    (y, *_), _ = conv_p.abstract_eval(*map(jax.typeof, primals), spec=spec, request=request)
+    dz = tangents.before_norm(arrays, nonzero, y, spec, request) if nonzero else None
     if spec.activation is None and spec.norm is None:
         assert dz is not None
         results = conv_p.bind(*primals, spec=spec, request=request)
         return results, [ops.convert_tangent(dz, spec.numerics.out_dtype)]
-    # The slope of step 6 needs its input, so here the kernel stops after step 5.
+    # The derivatives of the norm and activation need their input, so the kernel stops there.
     key, gamma = arrays.pop("key", None), arrays.pop("gamma", None)
     unfused = spec.replace(
         activation=None,
@@ -75,16 +67,16 @@ def _jvp(primals: Any, given: Any, *, spec: ConvSpec, request: Request) -> tuple
     )
     (z,) = conv_p.bind(*arrays.values(), spec=unfused, request=request)
     z = placement.like(z, y)
-    finish = functools.partial(_steps_six_to_eight, key=key, spec=spec, request=request)
+    finish = functools.partial(_normalise_and_store, key=key, spec=spec, request=request)
     return primitive.jvp_of(finish, (z, gamma), (dz, dgamma))
 
 
-def _steps_six_to_eight(
-    z: jax.Array, gamma: Any, key: Any, spec: ConvSpec, request: Request
+def _normalise_and_store(
+    z: jax.Array, gamma: jax.Array | None, key: jax.Array | None, spec: ConvSpec, request: Request
 ) -> list[jax.Array]:
     numerics, wide = spec.numerics, spec.epilogue_dtype
     if spec.norm is None or not request.has_norm_backward:
-        values = epilogue.step_six(z, gamma, (spec.channel_axis,), spec)
+        values = epilogue.normalise_and_activate(z, gamma, (spec.channel_axis,), spec)
         return [store(value, key, numerics) for value in values]
     stores = numerics == numerics.unrounded(numerics.out_dtype)
     dtype = numerics.out_dtype if stores else wide
@@ -94,13 +86,21 @@ def _steps_six_to_eight(
     return [y if stores else store(y, key, numerics), *prenorm]
 
 
-def _batch(arrays: Any, dims: Any, **params: Any) -> tuple[Any, Any]:
+def _batch(arrays: Arrays, dims: BatchDims, **params: Any) -> primitive.Batched:
     spec = params["spec"]
-    if spec.numerics.rounding == "stochastic":  # Each item counts its own elements.
+    if spec.numerics.rounding == "stochastic":  # Each item indexes its own random bits.
         return primitive.batch_by_loop(conv_p, arrays, dims, params)
     merges = [name in ("x", "residual", "history") for name in spec.operand_names]
     return primitive.batch(conv_p, arrays, dims, merges, params)
 
 
-ad.primitive_jvps[conv_p] = _jvp
-batching.primitive_batchers[conv_p] = _batch
+conv_p = primitive.define(
+    "jaxconv_conv",
+    _compute,
+    _sharded,
+    _abstract_eval,
+    _jvp,
+    _batch,
+    check=_supported,
+    multiple_results=True,
+)

@@ -1,13 +1,14 @@
-"""The contraction with its epilogue as one primitive."""
+"""The primitive for a contraction and its epilogue."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.interpreters import ad, batching
 
 from jaxconv.numerics import arithmetic, placement
+from jaxconv.numerics.arithmetic import Arrays, BatchDims
 from jaxconv.ops import bilinear, primitive
 from jaxconv.sharding import explicit, shards, signature
 from jaxconv.sharding.lowering import Sharded
@@ -16,11 +17,13 @@ from jaxconv.sums import contract
 
 
 def bind(arrays: dict[str, jax.Array], spec: ContractSpec) -> jax.Array:
-    """`arrays` has any of the keyword arguments of `sums.contract.contract`."""
+    """Binds the primitive. The keys of `arrays` are keywords of `sums.contract.contract`."""
     return contract_p.bind(*arrays.values(), names=tuple(arrays), spec=spec)
 
 
-def _compute(*arrays: jax.Array, names: tuple[str, ...], spec: ContractSpec, platform: str) -> Any:
+def _compute(
+    *arrays: jax.Array, names: tuple[str, ...], spec: ContractSpec, platform: str
+) -> jax.Array:
     return contract.contract(spec, platform, **dict(zip(names, arrays, strict=True)))
 
 
@@ -29,24 +32,26 @@ def _sharded(names: tuple[str, ...], spec: ContractSpec) -> Sharded:
     return Sharded(signature.of_contraction(names, spec), on_shard)
 
 
-contract_p = primitive.define("jaxconv_contract", _compute, _sharded)
-
-
-@contract_p.def_abstract_eval
-def _abstract_eval(*types: Any, names: tuple[str, ...], spec: ContractSpec) -> Any:
+def _abstract_eval(
+    *types: ShapedArray, names: tuple[str, ...], spec: ContractSpec
+) -> primitive.Typed:
     results = [(spec.out_shape, spec.numerics.out_dtype)]
-    return explicit.result_types(signature.of_contraction(names, spec), types, results)[0]
+    (y,) = explicit.result_types(signature.of_contraction(names, spec), types, results)
+    return y, frozenset()
 
 
 def _tangent_terms(
-    primals: dict[str, jax.Array], tangents: dict[str, jax.Array], y: Any, whole: ContractSpec
+    primals: dict[str, jax.Array],
+    tangents: dict[str, jax.Array],
+    y: ShapedArray,
+    whole: ContractSpec,
 ) -> list[jax.Array]:
-    """What each tangent adds to step 5. `tangents` holds only those that are not zero."""
+    """Returns the term that each of the nonzero `tangents` adds to the result's tangent."""
     ops, wide = arithmetic.for_numerics(whole.numerics), whole.epilogue_dtype
     plain = whole.replace(conjugate=(False, False))
 
     def unless_zero(scalar: str, array: jax.Array) -> jax.Array:
-        """A zero scalar keeps an array's NaNs out of the derivatives too."""
+        """Returns zeros if the scalar is zero, to keep the array's NaNs out of derivatives."""
         if scalar not in primals:
             return array
         masked = jnp.where(ops.comparable(primals[scalar]) == 0, 0, ops.convert(array, wide))
@@ -75,7 +80,9 @@ def _tangent_terms(
     return terms
 
 
-def _jvp(primals: Any, tangents: Any, *, names: tuple[str, ...], spec: ContractSpec) -> Any:
+def _jvp(
+    primals: Arrays, tangents: Arrays, *, names: tuple[str, ...], spec: ContractSpec
+) -> primitive.WithTangents:
     arrays, ops = dict(zip(names, primals, strict=True)), arithmetic.for_numerics(spec.numerics)
     nonzero = {
         name: t for name, t in zip(names, tangents, strict=True) if not isinstance(t, ad.Zero)
@@ -92,18 +99,19 @@ def _jvp(primals: Any, tangents: Any, *, names: tuple[str, ...], spec: ContractS
     return y, ops.convert_tangent(placement.like(tangent, jax.typeof(y)), spec.numerics.out_dtype)
 
 
-def _batch(arrays: Any, dims: Any, *, names: tuple[str, ...], spec: ContractSpec) -> Any:
-    mapped = {name for name, dim in zip(names, dims, strict=True) if dim is not None}
-    # Scalars serve a whole call, and samples and random bits are counted within one.
+def _batch(
+    arrays: Arrays, dims: BatchDims, *, names: tuple[str, ...], spec: ContractSpec
+) -> primitive.Batched:
+    named, axes = dict(zip(names, arrays, strict=True)), dict(zip(names, dims, strict=True))
+    mapped = {name for name, dim in axes.items() if dim is not None}
+    # Scalars, sampled outputs and random bits all belong to one call, so these must loop.
     if mapped & {"alpha", "beta"} or "key" in names or spec.every is not None:
         return primitive.batch_by_loop(contract_p, arrays, dims, {"names": names, "spec": spec})
-    named, axes = (dict(zip(names, each, strict=True)) for each in (arrays, dims))
-    size = primitive.mapped_size(arrays, dims)
+    size = arithmetic.mapped_size(arrays, dims)
     if "c" in named:
         c = arithmetic.for_numerics(spec.numerics).convert(named["c"], spec.epilogue_dtype)
         named["c"] = batching.bdim_at_front(c, axes.pop("c"), size)
     return bind(named, spec.replace(sum=spec.sum.batched(size, axes | {"y": 0}))), 0
 
 
-ad.primitive_jvps[contract_p] = _jvp
-batching.primitive_batchers[contract_p] = _batch
+contract_p = primitive.define("jaxconv_contract", _compute, _sharded, _abstract_eval, _jvp, _batch)

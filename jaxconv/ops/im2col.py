@@ -1,21 +1,17 @@
-"""`im2col`."""
+"""`im2col`: the patch matrix of a convolution's input."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv.numerics import placement, rounding
 from jaxconv.ops import arrays
-from jaxconv.ops.conv import Padding
+from jaxconv.ops.options import Padding
 from jaxconv.spec import checks, formats
 from jaxconv.spec.conv_arguments import spatial_rank
-from jaxconv.spec.geometry import INDEX_LIMIT, Geometry, build_axes
-from jaxconv.spec.layout import Layout, parse_layout
-from jaxconv.xla import padding as pads
-from jaxconv.xla import patches
+from jaxconv.spec.geometry import INDEX_LIMIT, Geometry, PaddingMode, build_axes
+from jaxconv.spec.layout import LayoutName, parse_layout
+from jaxconv.xla.im2col import patch_matrix
 
 
 def im2col(
@@ -24,12 +20,12 @@ def im2col(
     *,
     stride: int | Sequence[int] = 1,
     padding: Padding = "valid",
-    padding_mode: str | Sequence[str] = "zeros",
+    padding_mode: PaddingMode | Sequence[PaddingMode] = "zeros",
     dilation: int | Sequence[int] = 1,
-    layout: str = "channels_last",
-    out_dtype: Any = None,
+    layout: LayoutName = "channels_last",
+    out_dtype: DTypeLike | None = None,
 ) -> jax.Array:
-    """Gathers the input of each output position into a row. The other arguments are `conv`'s.
+    """Returns the input of each output position as a row. Other arguments are as for `conv`.
 
     Values are moved and never multiplied, so inf and NaN stay where they are.
 
@@ -61,35 +57,4 @@ def im2col(
             f"have {geometry.positions * geometry.terms:,} elements, over 2**31 - 1; split x, or "
             "call conv(..., implementation='im2col'), which works in tiles."
         )
-    return _compiled(x, geometry, order, dtype)
-
-
-def _gather(x: jax.Array, geometry: Geometry, layout: Layout) -> jax.Array:
-    padded = pads.pad(x.transpose(layout.data_axes(x.ndim)), geometry.axes)
-    columns = patches.patches(padded, geometry.axes)
-    if layout is Layout.CHANNELS_LAST:
-        return columns
-    by_tap = columns.reshape(*columns.shape[:-1], geometry.taps, geometry.in_channels)
-    return by_tap.swapaxes(-1, -2).reshape(columns.shape)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
-def _im2col(x: jax.Array, geometry: Geometry, layout: Layout, dtype: str) -> jax.Array:
-    return jax.lax.optimization_barrier(_gather(rounding.convert(x, dtype), geometry, layout))
-
-
-@_im2col.defjvp
-def _(geometry: Geometry, layout: Layout, dtype: str, primals: Any, tangents: Any) -> Any:
-    # The transpose adds up overlapping patches, which must not happen in half precision.
-    wide = formats.promote(tangents[0].dtype.name, dtype, "float32")
-    tangent = _gather(rounding.cast_tangent(tangents[0], wide), geometry, layout)
-    return _im2col(*primals, geometry, layout, dtype), rounding.cast_tangent(tangent, dtype)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _compiled(x: jax.Array, geometry: Geometry, layout: Layout, dtype: str) -> jax.Array:
-    own = jax.typeof(x)
-    positions = [placement.entries(own)[axis] for axis in layout.data_axes(x.ndim)[:-1]]
-    return placement.left_to_xla(
-        lambda x: _im2col(x, geometry, layout, dtype), [*positions, None], x
-    )
+    return patch_matrix(x, geometry, order, dtype)

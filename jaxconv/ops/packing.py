@@ -1,29 +1,32 @@
-"""Weights prepared once, for many calls."""
+"""`pack_weights`: transposing and rounding weights once, for many calls."""
 
 import dataclasses
-from typing import Any
+from typing import Literal
 
 import jax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv.numerics import arithmetic, rounding
 from jaxconv.ops import arrays
 from jaxconv.spec import checks, formats
-from jaxconv.spec.layout import LAYOUTS, Layout
+from jaxconv.spec.layout import LAYOUTS, Layout, LayoutName
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PackedWeights:
-    """A pytree that `conv` takes as w, with either layout. `values` is (*K, Cin/groups, Cout)."""
+    """A pytree that `conv` takes as w, in either layout. `values` is (*K, Cin/groups, Cout)."""
 
     values: jax.Array
 
 
 def pack_weights(
-    w: ArrayLike, *, layout: str = "channels_last", dtype: Any = None
+    w: ArrayLike,
+    *,
+    layout: LayoutName | Literal["ggml_packed"] = "channels_last",
+    dtype: DTypeLike | None = None,
 ) -> PackedWeights:
-    """Puts weights in the order that every implementation reads, so that calls need not.
+    """Returns weights in the order that every implementation reads, so no call transposes them.
 
     Results have the same bits as with the plain weights, and gradients flow through packing.
 

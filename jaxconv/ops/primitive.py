@@ -8,17 +8,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxconv.numerics import placement
+from jaxconv.numerics.arithmetic import Arrays, BatchDims, mapped_size
 from jaxconv.sharding import explicit, lowering
 from jaxconv.sharding.lowering import Sharded
 from jaxconv.sharding.signature import Signature
 
+# What JAX's rules return, for a primitive with one result or several.
+type Results = jax.Array | Arrays
+type WithTangents = tuple[Results, Results]
+type Batched = tuple[Results, int | Sequence[int]]
+type Typed = tuple[ShapedArray | Sequence[ShapedArray], frozenset[object]]  # With the effects.
 
-def _informed(params: dict[str, Any], why_portable: str | None) -> dict[str, Any]:
-    """Returns the parameters, with a request that knows whether the program must be portable."""
+
+def _with_reason(params: dict[str, Any], why_portable: str | None) -> dict[str, Any]:
+    """Returns the parameters, with `why_portable` filled in if they have a request."""
     if "request" not in params:
         return params
     return params | {"request": dataclasses.replace(params["request"], why_portable=why_portable)}
@@ -26,13 +34,16 @@ def _informed(params: dict[str, Any], why_portable: str | None) -> dict[str, Any
 
 def define(
     name: str,
-    compute: Callable[..., Any],
+    compute: Callable[..., Results],
     sharded: Callable[..., Sharded],
+    abstract_eval: Callable[..., Typed],
+    jvp: Callable[..., WithTangents],
+    batch: Callable[..., Batched],
     *,
-    check: Callable[..., Any] = lambda **_: None,
+    check: Callable[..., object] = lambda **_: None,
     multiple_results: bool = False,
 ) -> Primitive:
-    """A primitive that becomes `compute(*arrays, platform=..., **params)` when it is lowered.
+    """Returns a primitive that becomes `compute(*arrays, platform=..., **params)` when lowered.
 
     Only then is the platform known, so one traced function can be lowered for any of them.
     `sharded(**params)` says how it runs on several devices, and `check(platform=..., **params)`
@@ -40,8 +51,10 @@ def define(
     """
     primitive = Primitive(name)
     primitive.multiple_results = multiple_results
+    primitive.def_effectful_abstract_eval(abstract_eval)
+    ad.primitive_jvps[primitive], batching.primitive_batchers[primitive] = jvp, batch
 
-    def opaque(*arrays: jax.Array, **params: Any) -> Any:
+    def opaque(*arrays: jax.Array, **params: object) -> Arrays:
         # Without barriers XLA would skip a caller's rounding of an input, or ours of the output,
         # wherever the next operation widens the value again.
         results = compute(*lax.optimization_barrier(arrays), **params)
@@ -50,28 +63,30 @@ def define(
     for platform in ("cpu", "cuda", None):
         here = {"platform": platform or "another platform"}
         run, refuse = functools.partial(opaque, **here), functools.partial(check, **here)
-        mlir.register_lowering(primitive, lowering.rule(run, sharded, refuse, _informed), platform)
+        mlir.register_lowering(
+            primitive, lowering.rule(run, sharded, refuse, _with_reason), platform
+        )
 
     @functools.lru_cache(maxsize=1024)
-    def compiled(**params: Any) -> Callable[..., jax.Array]:
+    def compiled(**params: object) -> Callable[..., jax.Array]:
         return jax.jit(functools.partial(primitive.bind, **params))
 
     @primitive.def_impl
-    def _(*arrays: jax.Array, **params: Any) -> jax.Array:
+    def _(*arrays: jax.Array, **params: object) -> jax.Array:
         with jax.disable_jit(False):
             return compiled(**params)(*arrays)
 
     return primitive
 
 
-def aligned(arrays: Sequence[jax.Array], signature: Signature) -> list[jax.Array]:
-    """A call's operands, resharded before it is bound, so that its derivatives find them so."""
+def aligned(arrays: Arrays, signature: Signature) -> list[jax.Array]:
+    """Returns the operands with consistent shardings, which their derivatives then share."""
     split = explicit.split_of(signature, list(map(jax.typeof, arrays)))
     return explicit.aligned(signature, arrays, split)
 
 
 def jvp_of(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-    """`jax.jvp`, where an argument whose tangent is None or a symbolic zero is a constant."""
+    """Returns `jax.jvp`'s result, where a tangent of None or a symbolic zero marks a constant."""
     varied = {i: each for i, each in enumerate(tangents) if not isinstance(each, ad.Zero | None)}
 
     def of_varied(values: dict[int, Any]) -> Any:
@@ -80,18 +95,14 @@ def jvp_of(function: Callable[..., Any], primals: Sequence[Any], tangents: Seque
     return jax.jvp(of_varied, ({i: primals[i] for i in varied},), (varied,))
 
 
-def mapped_size(arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> int:
-    return next(a.shape[dim] for a, dim in zip(arrays, dims, strict=True) if dim is not None)
-
-
 def batch(
     primitive: Primitive,
-    arrays: Sequence[jax.Array],
-    dims: Sequence[int | None],
+    arrays: Arrays,
+    dims: BatchDims,
     has_batch_axis: Sequence[bool],
     params: dict[str, Any],
-) -> tuple[Any, Any]:
-    """The vmap rule: one larger batch if only arrays that have a batch axis are mapped."""
+) -> Batched:
+    """Applies `vmap` as one larger batch if every mapped array has a batch axis, or else loops."""
     size = mapped_size(arrays, dims)
     mapped = [index for index, dim in enumerate(dims) if dim is not None]
     # Items that an explicit mesh axis splits cannot be interleaved with others.
@@ -112,10 +123,10 @@ def batch(
 
 def batch_by_loop(
     primitive: Primitive,
-    arrays: Sequence[jax.Array],
-    dims: Sequence[int | None],
+    arrays: Arrays,
+    dims: BatchDims,
     params: dict[str, Any],
-) -> tuple[Any, Any]:
+) -> Batched:
     def one(slices: dict[int, jax.Array]) -> jax.Array:
         return primitive.bind(*(slices.get(i, array) for i, array in enumerate(arrays)), **params)
 
@@ -123,12 +134,12 @@ def batch_by_loop(
     types = list(map(jax.typeof, stacked.values()))
     mesh, entry = placement.mesh_of(*types), placement.entries(types[0])[0]
 
-    def split_first(entry: Any, array: jax.Array) -> jax.Array:
+    def split_first(entry: placement.Entry, array: jax.Array) -> jax.Array:
         return placement.resharded(array, [entry, *placement.entries(jax.typeof(array))[1:]], mesh)
 
     results = lax.map(one, jax.tree.map(functools.partial(split_first, None), stacked))
     return _mapped_first(jax.tree.map(functools.partial(split_first, entry), results))
 
 
-def _mapped_first(results: Any) -> tuple[Any, Any]:
+def _mapped_first(results: Results) -> Batched:
     return results, jax.tree.map(lambda _: 0, results)

@@ -6,15 +6,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad, batching
-from jax.typing import ArrayLike
+from jax.core import ShapedArray
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv.dispatch.implementations import NORM_IMPLEMENTATIONS
+from jaxconv.dispatch.implementations import (
+    NORM_IMPLEMENTATIONS,
+    NormImplementationName,
+)
 from jaxconv.dispatch.request import Request, supported
+from jaxconv.numerics.arithmetic import Arrays, BatchDims
 from jaxconv.ops import arrays, norm_derivative, primitive
 from jaxconv.sharding import explicit, shards, signature
 from jaxconv.sharding.lowering import Sharded
-from jaxconv.spec.layout import Layout
+from jaxconv.spec.activation import ActivationLike
+from jaxconv.spec.layout import Layout, LayoutName
 from jaxconv.spec.norm import RmsNormSpec, build_rms_norm_spec
 
 _supported = functools.partial(supported, NORM_IMPLEMENTATIONS)
@@ -26,10 +31,10 @@ def rms_norm(
     *,
     eps: float = 1e-8,
     clamp: bool = False,
-    activation: str | tuple[str, float] | None = None,
-    layout: str = "channels_last",
-    out_dtype: Any = None,
-    implementation: str | None = None,
+    activation: ActivationLike = None,
+    layout: LayoutName = "channels_last",
+    out_dtype: DTypeLike | None = None,
+    implementation: NormImplementationName | None = None,
 ) -> jax.Array:
     """Normalises over channels: activation(x / sqrt(mean(x**2) + eps) * gamma).
 
@@ -42,7 +47,7 @@ def rms_norm(
       clamp: Use x / max(norm(x), eps) * sqrt(C) * gamma instead, as Wan does with eps=1e-12.
       activation: As for `conv`.
       layout: "channels_last" or "channels_first".
-      out_dtype: Any floating-point type. By default x's, or float32 if that is fp8.
+      out_dtype: DTypeLike | None floating-point type. By default x's, or float32 if that is fp8.
       implementation: "reference", "xla", "pallas", or None for the best one known to be right.
 
     Raises:
@@ -66,12 +71,7 @@ def _rms_norm(x: jax.Array, gamma: jax.Array, spec: RmsNormSpec, request: Reques
 
 
 def _compute(
-    x: jax.Array,
-    gamma: jax.Array,
-    *,
-    spec: RmsNormSpec,
-    request: Request,
-    platform: str,
+    x: jax.Array, gamma: jax.Array, *, spec: RmsNormSpec, request: Request, platform: str
 ) -> jax.Array:
     chosen, target = _supported(spec, request, platform)
     return chosen.run(x, gamma, spec, target) if x.size else jnp.zeros(x.shape, spec.out_dtype)
@@ -81,21 +81,19 @@ def _sharded(spec: RmsNormSpec, request: Request) -> Sharded:
     return Sharded(signature.of_norm(spec, "xg", "x"), functools.partial(shards.norm, spec=spec))
 
 
-norm_p = primitive.define("jaxconv_rms_norm", _compute, _sharded, check=_supported)
-
-
-@norm_p.def_effectful_abstract_eval
-def _abstract_eval(*types: Any, spec: RmsNormSpec, request: Request) -> Any:
+def _abstract_eval(*types: ShapedArray, spec: RmsNormSpec, request: Request) -> primitive.Typed:
     found, results = signature.of_norm(spec, "xg", "x"), [(spec.out_shape, spec.out_dtype)]
     return explicit.result_types(found, types, results)[0], request.effects
 
 
-def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+def _jvp(primals: Arrays, tangents: Arrays, **params: Any) -> primitive.WithTangents:
     return norm_p.bind(*primals, **params), norm_derivative.tangent(primals, tangents, **params)
 
 
-def _batch(operands: Any, dims: Any, *, spec: RmsNormSpec, **params: Any) -> tuple[jax.Array, int]:
-    if dims[1] is not None:
+def _batch(
+    operands: Arrays, dims: BatchDims, *, spec: RmsNormSpec, **params: Any
+) -> primitive.Batched:
+    if dims[0] is None or dims[1] is not None:
         return primitive.batch_by_loop(norm_p, operands, dims, params | {"spec": spec})
     place = 2 if spec.layout is Layout.CHANNELS_FIRST else 0  # Anywhere that keeps C in its place.
     x = jnp.moveaxis(operands[0], dims[0], place)
@@ -103,5 +101,6 @@ def _batch(operands: Any, dims: Any, *, spec: RmsNormSpec, **params: Any) -> tup
     return norm_p.bind(x, operands[1], spec=larger, **params), place
 
 
-ad.primitive_jvps[norm_p] = _jvp
-batching.primitive_batchers[norm_p] = _batch
+norm_p = primitive.define(
+    "jaxconv_rms_norm", _compute, _sharded, _abstract_eval, _jvp, _batch, check=_supported
+)

@@ -1,22 +1,22 @@
-"""`round_to`, and steps 7 and 8 on a whole array."""
+"""`round_to`, and the final rounding of a whole result."""
 
 import functools
-from typing import Any
 
 import jax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv.numerics import arithmetic, epilogue, noise, placement
+from jaxconv.numerics.arithmetic import Arrays
 from jaxconv.ops import arrays
 from jaxconv.spec import formats
-from jaxconv.spec.numerics import Numerics
+from jaxconv.spec.numerics import Numerics, RoundingName
 
 
 def round_to(
     x: ArrayLike,
-    format: Any,
+    format: DTypeLike,
     *,
-    rounding: str = "nearest",
+    rounding: RoundingName = "nearest",
     saturate: bool = False,
     key: jax.Array | None = None,
 ) -> jax.Array:
@@ -51,12 +51,9 @@ def round_to(
 
 
 def store(value: jax.Array, key: jax.Array | None, numerics: Numerics) -> jax.Array:
-    """Steps 7 and 8 on float32 or wider."""
-    if key is None:
-        return epilogue.straight_through_store(value, None, numerics)
-    sharding = placement.explicit_sharding(jax.typeof(value))
-    index = noise.flat_index(value.shape, (0,) * value.ndim, value.shape, sharding)
-    return epilogue.straight_through_store(value, noise.at(key, index), numerics)
+    """Returns a whole array of float32 or wider, rounded and stored as `numerics` says."""
+    bits = noise.for_array(key, value.shape, placement.explicit_sharding(jax.typeof(value)))
+    return epilogue.straight_through_store(value, bits, numerics)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -65,7 +62,7 @@ def _straight_through(x: jax.Array, key: jax.Array | None, numerics: Numerics) -
 
 
 @_straight_through.defjvp
-def _(numerics: Numerics, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _(numerics: Numerics, primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
     rounded = _straight_through(*primals, numerics)
     return rounded, placement.like(tangents[0], jax.typeof(rounded))
 

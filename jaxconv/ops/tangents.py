@@ -1,10 +1,10 @@
-"""The tangent of a convolution's steps 1 to 5, with their roundings left out."""
+"""The tangent of a convolution plus its bias and residual. Roundings are straight-through."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 
 from jaxconv.dispatch.request import Request
 from jaxconv.numerics import arithmetic, placement
@@ -21,12 +21,12 @@ from jaxconv.xla import history, storage, transposed
 type Arrays = dict[str, jax.Array]
 
 
-def of_steps_one_to_five(
-    primals: Arrays, tangents: Arrays, y: Any, spec: ConvSpec, request: Request
+def before_norm(
+    primals: Arrays, tangents: Arrays, y: ShapedArray, spec: ConvSpec, request: Request
 ) -> jax.Array:
-    """`tangents` holds only those that are not zero. `y` is the type of the call's result."""
+    """Returns the tangent of the norm's input from the nonzero `tangents`. `y` types the result."""
     if spec.has_history:
-        primals, tangents, spec = *_joined(primals, tangents, spec), spec.joined()
+        primals, tangents, spec = *history.join_tangents(primals, tangents, spec), spec.joined()
     wide, ops = spec.epilogue_dtype, arithmetic.for_numerics(spec.numerics)
     terms = []
     for operand, tangent in tangents.items():
@@ -42,15 +42,6 @@ def of_steps_one_to_five(
     return functools.reduce(ops.add, (placement.like(term, y) for term in terms))
 
 
-def _joined(primals: Arrays, tangents: Arrays, spec: ConvSpec) -> tuple[Arrays, Arrays]:
-    join, names = history.joiner(spec), ("history", "x")
-    others = {name: each for name, each in tangents.items() if name not in names}
-    if len(others) < len(tangents):
-        parts = (tangents.get(name, jnp.zeros_like(primals[name])) for name in names)
-        others = {"x": storage.rearranged_tangent(join, *parts)} | others
-    return primals | {"x": storage.rearranged(join, primals["history"], primals["x"])}, others
-
-
 def _sums(x: jax.Array, w: jax.Array, tangent: str, spec: ConvSpec, request: Request) -> jax.Array:
     only_masks = spec.activation is None or spec.activation.definition.only_masks
     is_narrow = only_masks and not spec.norm and spec.numerics.out_dtype in formats.HALF_DTYPES
@@ -61,9 +52,9 @@ def _sums(x: jax.Array, w: jax.Array, tangent: str, spec: ConvSpec, request: Req
 def _transposed_sums(
     x: jax.Array, w: jax.Array, tangent: str, spec: ConvSpec, request: Request
 ) -> jax.Array:
-    """Here x stands where a cotangent would, which the bilinear primitive never rounds."""
+    """Returns a transposed convolution's tangent sums. The primitive does not round x here."""
     x_format, w_format = spec.numerics.operands
-    if tangent == "w" and not formats.fits(spec.x_dtype, spec.operand_formats[0]):
+    if tangent == "w" and x_format and not formats.fits(spec.x_dtype, spec.operand_formats[0]):
         x = round_to(arithmetic.convert(x, formats.widened(spec.x_dtype)), x_format)
     numerics = spec.numerics.for_tangents()
     adjoint = spec.replace(numerics=numerics, x_dtype=x.dtype.name).adjoint()
@@ -80,7 +71,7 @@ def _transposed_sums(
     return bilinear.bind(x, w, produce="x", spec=adjoint, request=request)
 
 
-def _spread_bias(tangent: jax.Array, y: Any, spec: ConvSpec) -> jax.Array:
+def _spread_bias(tangent: jax.Array, y: ShapedArray, spec: ConvSpec) -> jax.Array:
     if not spec.numerics.is_portable:
         return placement.broadcast_like(tangent, y, (spec.channel_axis,))
     batch, *sizes, channels = spec.geometry.y_shape

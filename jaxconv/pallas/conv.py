@@ -67,13 +67,13 @@ def _is_written_out(axis: Axis, dimension: int) -> bool:
 
 
 def _is_rounded_in_kernel(spec: ConvSpec) -> bool:
-    """Whether x can be read as it is stored, and needs at most a cast to the products' type."""
+    """Returns whether the kernel can read x as it is stored, with at most a cast."""
     is_half = spec.operand_formats[0] == operands.half_dtype(*spec.operand_formats)
     return is_half and operands.why_not_types(spec.x_dtype) is None
 
 
 def _kernel_spec(spec: ConvSpec) -> ConvSpec:
-    """The 3-D problem that is left for the kernel after the preparing passes.
+    """Returns the 3-D problem that is left for the kernel after the extra passes.
 
     fp8 is widened, because Hopper's fp8 tensor cores do not keep float32 sums.
     """
@@ -94,13 +94,13 @@ def _kernel_spec(spec: ConvSpec) -> ConvSpec:
 
 
 def candidates(spec: ConvSpec, target: Target) -> Sequence[Tiling]:
-    """Every way to run it, from the fastest by the model."""
+    """Returns every tiling that can run the spec, fastest first by the cost model."""
     time_axis = 3 - spec.geometry.rank if spec.has_history else None
     return cost.ranked(_kernel_spec(spec), time_axis, choice.may_alias(), target.multiprocessors)
 
 
 def _weight_shape(tiling: Tiling) -> tuple[int, int, int]:
-    """Weights are copied in whole swizzled tiles."""
+    """Returns the shape that w is padded to, as it is copied in whole swizzled tiles."""
     geometry = tiling.spec.geometry
     channels = (
         round_up(geometry.in_channels, 8),
@@ -110,7 +110,7 @@ def _weight_shape(tiling: Tiling) -> tuple[int, int, int]:
 
 
 def _vector_shape(tiling: Tiling) -> tuple[int]:
-    """The bias and gamma are read without a bounds check, for whole tiles."""
+    """Returns the shape that the bias and gamma are padded to, as reads have no bounds check."""
     return (tiling.channel_tiles * tiling.config.out_channels,)
 
 

@@ -1,9 +1,8 @@
-"""Steps 4 to 8 on a consumer's sums, a piece at a time so that the temporaries fit in registers."""
+"""The forward kernel's epilogue, applied a piece at a time so that temporaries fit in registers."""
 
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -21,8 +20,8 @@ from jaxconv.pallas.tiling import PIECE_CHANNELS, RESULT_SLOTS, Tiling
 type Piece = tuple[int, int]  # Its first pixel among the consumer's, and first channel in the tile.
 
 
-def scratch(tiling: Tiling) -> dict[str, Any]:
-    def buffers(slots: int, dtype: str) -> Any:
+def scratch(tiling: Tiling) -> dict[str, object]:
+    def buffers(slots: int, dtype: str) -> object:
         return fragments.swizzled_buffer((CONSUMERS * slots, *tiling.config.piece), dtype)
 
     needed = {"results": buffers(RESULT_SLOTS, tiling.spec.numerics.out_dtype)}
@@ -34,7 +33,7 @@ def scratch(tiling: Tiling) -> dict[str, Any]:
 
 @dataclasses.dataclass
 class Share:
-    """One consumer's part of a tile."""
+    """The part of a tile that one consumer warpgroup computes."""
 
     locate: Callable[[jax.Array], Tile]
     tile: Tile
@@ -54,7 +53,7 @@ class Share:
         return lax.rem(self.consumer, np.int32(config.members)) * config.own_pixels
 
     def _of(self, array: Ref, piece: Piece) -> Ref:
-        """A piece of an array of the output's shape."""
+        """Returns the ref of one piece of an array that has the output's shape."""
         tile, config = self.tile, self.tile.tiling.config
         down, across = fragments.unravel(self.first_pixel + piece[0], (config.rows, config.columns))
         starts = (tile.row + down, tile.column + across, tile.channel + piece[1])
@@ -70,7 +69,8 @@ class Share:
             source = self._of(self.tile.inputs.residual, self.pieces[index])
             fragments.copy_in(source, *self._residual_slot(index))
 
-    def _after_step_five(self, sums: Sequence[jax.Array], piece: Piece) -> jax.Array:
+    def _with_addends(self, sums: Sequence[jax.Array], piece: Piece) -> jax.Array:
+        """Returns one piece of the sums, plus the bias and the residual."""
         tile, (pixel, channel) = self.tile, piece
         part, first = divmod(channel, tile.tiling.config.wgmma_channels)
         total = sums[part][pixel : pixel + WGMMA_ROWS, first : first + PIECE_CHANNELS]
@@ -95,20 +95,23 @@ class Share:
         fragments.copy_out(buffer, self._of(y, piece))
 
     def _normalise(self, sums: Sequence[jax.Array], pixel: int, y: Ref, *prenorm: Ref) -> None:
-        """Does step 5 twice, because the registers cannot hold both the sums and its results."""
+        """Applies the norm and the activation to `WGMMA_ROWS` pixels, and stores them.
+
+        It adds the bias and residual twice, as the registers cannot hold z as well as the sums.
+        """
         spec, squares = self.tile.tiling.spec, None
         assert spec.norm is not None
         for channel in self.channels:
-            z = self._after_step_five(sums, (pixel, channel))
+            z = self._with_addends(sums, (pixel, channel))
             squares = (z * z).sum(1) if squares is None else squares + (z * z).sum(1)
-            # Or the compiler would put off the additions, and keep their operands in registers.
+            # Without this the compiler delays the additions, and keeps their operands in registers.
             squares = lax.optimization_barrier(squares)
             for array in prenorm:
                 self._store(z, (pixel, channel), array)
         assert squares is not None
         scale = norm.inverse_root(squares, spec.norm)
         for channel in self.channels:
-            z = self._after_step_five(sums, (pixel, channel))
+            z = self._with_addends(sums, (pixel, channel))
             gamma = fragments.for_each_row(self.tile.inputs.gamma, channel, z.shape)
             value = z * lax.broadcast_in_dim(scale, z.shape, (0,)) * gamma.astype(z.dtype)
             self._store(epilogue.activate(value, spec.activation), (pixel, channel), y)
@@ -118,10 +121,12 @@ class Share:
         for index in range(self.tile.tiling.residual_slots):
             self._fetch_residual(index)
         sums = self.tile.sum_products(self.first_pixel)
-        # Addresses are worked out afresh, as the main loop has no registers to keep them in.
+        # Addresses are recomputed, as the main loop has no registers to keep them in.
         self.tile, self.consumer = self.locate(self.tile.turn), fragments.opaque(self.consumer)
-        for pixel in self.pixels if spec.norm else ():
-            self._normalise(sums, pixel, *results)
-        for piece in () if spec.norm else self.pieces:
-            z = self._after_step_five(sums, piece)
+        if spec.norm:
+            for pixel in self.pixels:
+                self._normalise(sums, pixel, *results)
+            return
+        for piece in self.pieces:
+            z = self._with_addends(sums, piece)
             self._store(epilogue.activate(z, spec.activation), piece, *results)

@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,21 +24,23 @@ from jaxconv.spec.activation import Activation
 from jaxconv.spec.norm import RmsNormSpec
 from jaxconv.spec.target import Interpreter
 
+type _Part = int | jax.Array  # The index of a range of channels.
+
 
 @dataclasses.dataclass(frozen=True)
 class _NarrowRows:
-    """All of a block's rows at once. Four threads share each, so its sum needs no barrier."""
+    """Works on all of a block's rows at once. Four threads share a row, with no barrier."""
 
     config: NormConfig
     interpreted: bool
 
-    def load(self, buffer: Ref, part: Any) -> jax.Array:
+    def load(self, buffer: Ref, part: _Part) -> jax.Array:
         return fragments.load_matrix(buffer.at[part], self.interpreted).astype(jnp.float32)
 
-    def store(self, buffer: Ref, part: Any, value: jax.Array) -> None:
+    def store(self, buffer: Ref, part: _Part, value: jax.Array) -> None:
         fragments.store_rows(buffer.at[part], value.astype(buffer.dtype), self.interpreted)
 
-    def gamma(self, gamma: Ref, part: Any) -> jax.Array:
+    def gamma(self, gamma: Ref, part: _Part) -> jax.Array:
         shape = (self.config.rows, self.config.width)
         return fragments.for_each_row(gamma, part * shape[1], shape).astype(jnp.float32)
 
@@ -49,14 +50,14 @@ class _NarrowRows:
     def spread(self, value: jax.Array) -> jax.Array:
         return lax.broadcast_in_dim(value, (self.config.rows, self.config.width), (0,))
 
-    def add_up(self, totals: Ref, part: Any, value: jax.Array) -> None:
+    def add_up(self, totals: Ref, part: _Part, value: jax.Array) -> None:
         """Sums over the block's rows."""
         fragments.store(totals.at[part], value.sum(0), self.interpreted)
 
 
 @dataclasses.dataclass(frozen=True)
 class _WideRow:
-    """One row, which the whole warpgroup shares, so that few need be in shared memory."""
+    """Works on one row with the whole warpgroup, so that shared memory need hold only a few."""
 
     config: NormConfig
     row: jax.Array
@@ -65,13 +66,13 @@ class _WideRow:
         layout = plgpu.Layout.WG_STRIDED(vector.shape, vec_size=self.config.width // 128)
         return plgpu.load(vector, layout=layout, optimized=False).astype(jnp.float32)
 
-    def load(self, buffer: Ref, part: Any) -> jax.Array:
+    def load(self, buffer: Ref, part: _Part) -> jax.Array:
         return self._read(buffer.at[part, self.row])
 
-    def store(self, buffer: Ref, part: Any, value: jax.Array) -> None:
+    def store(self, buffer: Ref, part: _Part, value: jax.Array) -> None:
         buffer[part, self.row] = value.astype(buffer.dtype)
 
-    def gamma(self, gamma: Ref, part: Any) -> jax.Array:
+    def gamma(self, gamma: Ref, part: _Part) -> jax.Array:
         return self._read(gamma.at[pl.ds(part * self.config.width, self.config.width)])
 
     def sum(self, parts: Iterable[jax.Array]) -> jax.Array:
@@ -80,7 +81,7 @@ class _WideRow:
     def spread(self, value: jax.Array) -> jax.Array:
         return value
 
-    def add_up(self, totals: Ref, part: Any, value: jax.Array) -> None:
+    def add_up(self, totals: Ref, part: _Part, value: jax.Array) -> None:
         @pl.when(self.row == 0)
         def _() -> None:
             totals[part] = value
@@ -118,8 +119,8 @@ def _backward(rows: _Rows, spec: RmsNormSpec, gamma: Ref, x: Ref, dy: Ref, dgamm
     squares, share = _squares(rows, x), 1 / spec.norm.channels
     scale = norm.inverse_root(squares, spec.norm)
 
-    def terms(part: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """x over its root mean square, gamma, and the cotangent of their product."""
+    def terms(part: _Part) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Returns x over its root mean square, gamma, and the cotangent of their product."""
         unit, factor = rows.load(x, part) * rows.spread(scale), rows.gamma(gamma, part)
         inner = _activation_backward(rows.load(dy, part), unit * factor, spec.activation)
         return unit, factor, inner
@@ -146,7 +147,7 @@ def _on_own_rows(
     config: NormConfig,
     interpreted: bool,
 ) -> None:
-    """Each copy is a matrix and its buffer."""
+    """Copies this block's rows in, computes, and copies out. Each copy is (matrix, buffer)."""
     own = pl.ds(lax.axis_index("block") * config.rows, config.rows)
     # A part may overhang x, which Pallas allows only if its start is traced.
     zero = 0 * lax.axis_index("block")
@@ -164,7 +165,7 @@ def _on_own_rows(
     plgpu.wait_smem_to_gmem(0)
 
 
-def _buffer(config: NormConfig, dtype: Any) -> Any:
+def _buffer(config: NormConfig, dtype: jax.typing.DTypeLike) -> object:
     make = fragments.plain_buffer if config.is_wide else fragments.swizzled_buffer
     return make((config.parts, config.rows, config.width), dtype)
 
@@ -176,7 +177,7 @@ def rms_norm(
     config: NormConfig,
     interpreter: Interpreter | None,
 ) -> jax.Array:
-    """x is a matrix that the copy engine can address, and gamma fills whole parts."""
+    """Returns the norm of x's rows. x must be aligned for TMA, and gamma padded to whole parts."""
 
     def jaxconv_rms_norm(x: Ref, gamma: Ref, y: Ref, xs: Ref, ys: Ref, ready: Ref) -> None:
         compute = functools.partial(_forward, spec=spec, gamma=gamma, x=xs, y=ys)
@@ -200,7 +201,7 @@ def rms_norm_backward(
     config: NormConfig,
     interpreter: Interpreter | None,
 ) -> list[jax.Array]:
-    """The cotangent of x, and each block's part of gamma's, as (blocks, parts, width)."""
+    """Returns the gradient of x, and each block's part of gamma's as (blocks, parts, width)."""
 
     def jaxconv_rms_norm_backward(*refs: Ref, xs: Ref, dys: Ref, ready: Ref) -> None:
         x, gamma, dy, dx, dgamma = refs

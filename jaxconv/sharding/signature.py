@@ -15,7 +15,7 @@ type Labels = tuple[str | None, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """A label that no result has is summed over.
+    """The axis labels of a primitive's operands and results. One that no result has is summed.
 
     Attributes:
       groups: The label "group" is split only by a divisor of this.
@@ -37,7 +37,7 @@ class Signature:
 
 
 def spatial(dimension: int) -> str:
-    """As in `sums.conv.as_contraction`, whose other labels are used here too."""
+    """Returns the label of a spatial axis. All labels match `sums.conv.as_contraction`'s."""
     return f"output {dimension}"
 
 
@@ -106,7 +106,7 @@ def of_bilinear(produce: str, spec: ConvSpec | ContractSpec) -> Signature:
 
 
 def of_norm(spec: RmsNormSpec, operands: str, results: str) -> Signature:
-    """In `operands` and `results`, "x" stands for an array like x, and "g" for one like gamma."""
+    """Returns a norm's signature. "x" in a string is an array like x, and "g" one like gamma."""
     axes = range(len(spec.out_shape))
     rows = tuple(None if axis == spec.channel_axis else f"row {axis}" for axis in axes)
     labels: dict[str, Labels] = {"x": rows, "g": (None,)}

@@ -1,1 +1,1 @@
-"""What a call asks for: frozen, hashable, validated once, with no array code."""
+"""Static descriptions of a call, and the tables of formats, activations and ways to sum."""

@@ -1,16 +1,16 @@
-"""Argument checks whose errors name the argument, its value and the mend."""
+"""Argument checks whose errors name the argument, its value and how to fix it."""
 
 import difflib
 import numbers
 from collections.abc import Collection
-from typing import Any
+from typing import TypeGuard, cast
 
 
-def is_integer(value: Any) -> bool:
+def is_integer(value: object) -> TypeGuard[int]:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def integer(name: str, value: Any, *, least: int) -> int:
+def integer(name: str, value: object, *, least: int) -> int:
     if not is_integer(value):
         raise TypeError(f"{name}={value!r} is not an integer; pass an int of at least {least}.")
     if value < least:
@@ -18,7 +18,11 @@ def integer(name: str, value: Any, *, least: int) -> int:
     return int(value)
 
 
-def boolean(name: str, value: Any) -> bool:
+def optional_integer(name: str, value: object, *, least: int) -> int | None:
+    return None if value is None else integer(name, value, least=least)
+
+
+def boolean(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name}={value!r} is not a bool; pass True or False.")
     return value
@@ -29,7 +33,7 @@ def nearest(word: str, options: Collection[str], cutoff: float = 0.6) -> str | N
     return matches[0] if matches else None
 
 
-def choice(name: str, value: Any, options: Collection[str]) -> str:
+def choice[Name: str](name: str, value: object, options: Collection[Name]) -> Name:
     listed = ", ".join(map(repr, options))
     if not isinstance(value, str):
         raise TypeError(f"{name}={value!r} is not a name; pass one of {listed}.")
@@ -37,11 +41,11 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
         guess = nearest(value, options)
         hint = f" (did you mean {guess!r}?)" if guess else ""
         raise ValueError(f"{name}={value!r} is unknown{hint}; pass one of {listed}.")
-    return value
+    return cast(Name, value)
 
 
-def per_axis(name: str, value: Any, rank: int, axes: str | None = None) -> tuple[Any, ...]:
-    """Repeats a single value, or checks that a sequence has an entry for each spatial axis."""
+def per_axis(name: str, value: object, rank: int, axes: str | None = None) -> tuple[object, ...]:
+    """Returns one entry for each spatial axis, from a single value or a sequence of them."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if not isinstance(value, list | tuple):

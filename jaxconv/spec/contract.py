@@ -1,4 +1,4 @@
-"""`ContractSpec`: everything about one contraction but the values of its arrays."""
+"""`ContractSpec`, and the checks on `contract`'s arguments."""
 
 import dataclasses
 import math
@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxconv.spec import checks, contract_types, formats, subscripts
-from jaxconv.spec.conv import Shaped
 from jaxconv.spec.conv_arguments import addend_dtype
+from jaxconv.spec.formats import Shaped
 from jaxconv.spec.geometry import INDEX_LIMIT
 from jaxconv.spec.numerics import Numerics, check_numerics
 from jaxconv.spec.summation import Across, Sum
@@ -17,13 +17,14 @@ from jaxconv.spec.summation import Across, Sum
 
 @dataclasses.dataclass(frozen=True)
 class ContractSpec:
-    """The operands a and b are called x and w here, as in a convolution.
+    """Static description of a contraction. Its operands a and b are called x and w here.
 
     Attributes:
-      numerics: Resolved.
+      numerics: With the accumulator and the output type filled in.
       conjugate: Whether x and w are conjugated.
       packed_int8: Whether each int32 of x and w holds four int8 terms.
       every: If set, the result is every n-th element of the flattened output.
+      across: The devices that the terms are split between.
     """
 
     sum: Sum
@@ -42,12 +43,12 @@ class ContractSpec:
 
     @property
     def epilogue_dtype(self) -> str:
-        """The type that step 5 computes in."""
+        """The type that alpha, beta and c are applied in."""
         return formats.widened(self.numerics.accumulator)
 
     @property
     def is_bitwise(self) -> bool:
-        """Whether the contract fixes every bit of the output, on any data."""
+        """Whether the output has the same bits on every backend, for any data."""
         return self.numerics.has_one_sum
 
     @property
@@ -60,7 +61,7 @@ class ContractSpec:
         return whole if self.every is None else (-(-math.prod(whole) // self.every),)
 
     def type_of(self, name: str) -> tuple[tuple[int, ...], str]:
-        """The shape and dtype of "x", "w" or the whole result "y"."""
+        """Returns the shape and dtype of "x", "w" or the whole result "y"."""
         dtype = {"x": self.x_dtype, "w": self.w_dtype, "y": self.numerics.out_dtype}[name]
         return self.sum.shape(getattr(self.sum, name)), dtype
 
@@ -72,24 +73,24 @@ class ContractSpec:
 
 
 def build_contract_spec(
-    text: Any,
+    text: str,
     a: Shaped | None,
     b: Shaped | None,
     c: Shaped | None = None,
     *,
-    conjugate_a: Any = False,
-    conjugate_b: Any = False,
-    mirror_a: Any = "",
-    mirror_b: Any = "",
-    stride: Any = 1,
-    padding: Any = "valid",
-    dilation: Any = 1,
-    packed_int8: Any = False,
-    every: Any = None,
-    numerics: Any = Numerics(),
-    workspace_limit: Any = None,
+    conjugate_a: object = False,
+    conjugate_b: object = False,
+    mirror_a: object = "",
+    mirror_b: object = "",
+    stride: object = 1,
+    padding: object = "valid",
+    dilation: object = 1,
+    packed_int8: object = False,
+    every: object = None,
+    numerics: object = Numerics(),
+    workspace_limit: object = None,
 ) -> ContractSpec:
-    """Checks `contract`'s arguments. Axes of a and b that only broadcast are left out."""
+    """Returns the spec for `contract`'s arguments, without the axes that only broadcast."""
     arrays = {"a": a, "b": b, "c": c}
     shapes = {name: None if each is None else tuple(each.shape) for name, each in arrays.items()}
     a_dtype, b_dtype, c_dtype = (None if each is None else str(each.dtype) for each in (a, b, c))
@@ -116,11 +117,9 @@ def build_contract_spec(
         a_dtype or numerics.accumulator,
         b_dtype or numerics.accumulator,
         (checks.boolean("conjugate_a", conjugate_a), checks.boolean("conjugate_b", conjugate_b)),
-        packed_int8,
-        None if every is None else checks.integer("every", every, least=1),
-        None
-        if workspace_limit is None
-        else checks.integer("workspace_limit", workspace_limit, least=0),
+        bool(packed_int8),
+        checks.optional_integer("every", every, least=1),
+        checks.optional_integer("workspace_limit", workspace_limit, least=0),
     )
     addend_dtype("c", c, spec.whole_shape, "the whole output's shape", formats.DTYPES)
     if every is not None and math.prod(spec.whole_shape) > INDEX_LIMIT:
@@ -131,9 +130,9 @@ def build_contract_spec(
     return spec
 
 
-def check_scalar(name: str, value: Any, dtype: str = "complex128") -> None:
-    """Requires a number that keeps its kind when it is converted to `dtype`."""
-    array = value if hasattr(value, "dtype") else np.asarray(value)
+def check_scalar(name: str, value: object, dtype: str = "complex128") -> None:
+    """Raises unless the value is one number that converts to `dtype` without changing kind."""
+    array: Any = value if hasattr(value, "dtype") else np.asarray(value)
     kind = "f" if str(array.dtype) in formats.FLOAT_DTYPES else getattr(array.dtype, "kind", "O")
     if array.shape != () or kind not in "iufc":
         shown = f" has shape {array.shape}" if array.shape else f"={value!r}"
@@ -151,8 +150,8 @@ def check_scalar(name: str, value: Any, dtype: str = "complex128") -> None:
         raise ValueError(f"{name}={value!r} does not fit in int32; pass a smaller integer.")
 
 
-def check_needed(name: str, value: Any, arrays: Mapping[str, Any]) -> None:
-    """Requires the arrays that alpha or beta multiplies, unless it is zero."""
+def check_needed(name: str, value: object, arrays: Mapping[str, object]) -> None:
+    """Raises if alpha or beta is not zero, and an array that it multiplies is None."""
     missing = [each for each in ("ab" if name == "alpha" else "c") if arrays[each] is None]
     if missing and np.asarray(value) != 0:
         raise ValueError(

@@ -7,7 +7,7 @@ from jaxconv.spec.numerics import Numerics
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """a and b may each have any of `operands`; c and the result, any of `results`."""
+    """One combination: a and b each have any of `operands`, and c and the result of `results`."""
 
     operands: tuple[str, ...]
     accumulators: tuple[str, ...]
@@ -30,7 +30,7 @@ TABLE = (
 
 
 def resolve(a: str | None, b: str | None, c: str | None, numerics: Numerics) -> Numerics:
-    """Fills in the defaults, for the dtypes of the arrays that are present."""
+    """Returns the numerics with defaults filled in, given the dtypes of the arrays present."""
     given = {"a": a, "b": b, "accumulator": numerics.accumulator, "c": c}
     given["out_dtype"] = numerics.out_dtype
     for row in TABLE:

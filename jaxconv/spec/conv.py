@@ -1,26 +1,19 @@
-"""`ConvSpec`: everything about one convolution but the values of its arrays."""
+"""`ConvSpec` and `Operands`: the static description of a convolution, and its arrays."""
 
 import dataclasses
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from jaxconv.spec import formats, stream
+from jaxconv.spec import formats
 from jaxconv.spec.activation import Activation
-from jaxconv.spec.geometry import Geometry
+from jaxconv.spec.geometry import Axis, Geometry
 from jaxconv.spec.layout import Layout
 from jaxconv.spec.norm import NormSpec
 from jaxconv.spec.numerics import Numerics
 from jaxconv.spec.transposed import TransposedGeometry
 
 
-class Shaped(Protocol):
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> Any: ...
-
-
 class Operands(NamedTuple):
-    """The arrays of one call. Those that its spec lacks are None."""
+    """The arrays of one call, or inside a Pallas kernel their refs. Absent ones are None."""
 
     x: Any
     w: Any
@@ -33,12 +26,12 @@ class Operands(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ConvSpec:
-    """A dtype of None means that the array is absent.
+    """Static description of a convolution. A dtype of None means that the array is absent.
 
     Attributes:
-      numerics: Resolved.
-      returns_prenorm: Whether a second result skips step 6.
-      has_history: Whether an array stands in place of the first spatial axis's low padding.
+      numerics: With the accumulator and the output type filled in.
+      returns_prenorm: Whether it also returns the value before the norm and activation.
+      has_history: Whether a stream's history replaces the low padding of the first spatial axis.
       reserved_bytes: The part of the workspace that passes around this call have taken.
       axis_names: If the arrays are shards, the manual mesh axes that split each spatial axis.
     """
@@ -84,7 +77,7 @@ class ConvSpec:
 
     @property
     def epilogue_dtype(self) -> str:
-        """The type that steps 5 and 6 compute in."""
+        """The type that the bias, residual, norm and activation are applied in."""
         if self.numerics.accumulator == "int32":
             return "int32"
         others = (self.bias_dtype, self.residual_dtype, self.gamma_dtype)
@@ -92,7 +85,7 @@ class ConvSpec:
 
     @property
     def is_bitwise(self) -> bool:
-        """Whether the contract fixes every bit of the output, on any data."""
+        """Whether the output has the same bits on every backend, for any data."""
         is_fixed = self.activation is None or self.activation.definition.is_bitwise
         return self.numerics.has_one_sum and is_fixed and self.norm is None
 
@@ -106,16 +99,17 @@ class ConvSpec:
 
     @property
     def time_axis(self) -> int:
-        """Where x has its first spatial axis, which a stream runs along."""
+        """The index of x's first spatial axis, which a stream runs along."""
         return self.layout.data_axes(self.geometry.rank + 2)[1]
 
     @property
     def history_shape(self) -> tuple[int, ...]:
-        axes = stream.of_history(self.geometry.axes)
+        time, *others = self.geometry.axes
+        axes = (Axis(time.low), *others)
         return self.layout.stored(self.geometry.replace(axes=axes).x_shape)
 
     def type_of(self, name: str) -> tuple[tuple[int, ...], str]:
-        """The shape and dtype of "x", "w" or the result "y"."""
+        """Returns the shape and dtype of "x", "w" or the result "y"."""
         is_swapped = self.is_transposed and self.weight_layout is Layout.CHANNELS_FIRST
         w_shape = (self.adjoint() if is_swapped else self).geometry.w_shape
         return {
@@ -134,20 +128,21 @@ class ConvSpec:
         return self.replace(geometry=self.geometry.replace(batch=batch))
 
     def without_epilogue(self) -> "ConvSpec":
-        """With no arrays in step 5, and no step 6."""
+        """Returns a copy without bias, residual, norm or activation."""
         return self.replace(
             bias_dtype=None, residual_dtype=None, activation=None, norm=None, returns_prenorm=False
         )
 
     def joined(self) -> "ConvSpec":
-        """The convolution of the history and the chunk as one array."""
+        """Returns the spec for the history and the chunk concatenated into one array."""
         if not self.has_history:
             return self
-        geometry = self.geometry.replace(axes=stream.joined(self.geometry.axes))
+        time, *others = self.geometry.axes
+        geometry = self.geometry.replace(axes=(time.prepadded(), *others))
         return self.replace(geometry=geometry, has_history=False)
 
     def adjoint(self) -> "ConvSpec":
-        """The convolution whose input gradient is this transposed one's steps 1 to 4.
+        """Returns the convolution whose input gradient gives this transposed one's sums.
 
         Its y is this one's x, and its weights are channels-last.
         """

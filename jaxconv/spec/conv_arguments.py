@@ -1,4 +1,4 @@
-"""Checking the arguments of `conv`, `conv_transpose` and `causal_conv`, and making a spec."""
+"""Checks the arguments of `conv`, `conv_transpose` and `causal_conv`, and builds their spec."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,81 +6,32 @@ from typing import Any
 
 from jaxconv.spec import checks, formats, geometry, stream, transposed
 from jaxconv.spec.activation import parse_activation
-from jaxconv.spec.conv import ConvSpec, Shaped
+from jaxconv.spec.conv import ConvSpec
+from jaxconv.spec.formats import Shaped
 from jaxconv.spec.geometry import INDEX_LIMIT, Axis, Geometry
 from jaxconv.spec.layout import Layout, parse_layout
-from jaxconv.spec.norm import build_norm_spec
+from jaxconv.spec.norm import Norm, build_norm_spec
 from jaxconv.spec.numerics import Numerics, check_numerics
 
 
-def build_conv_spec(
-    x: Shaped,
-    w: Shaped,
-    bias: Shaped | None = None,
-    *,
-    stride: Any = 1,
-    padding: Any = "valid",
-    padding_mode: Any = "zeros",
-    dilation: Any = 1,
-    **options: Any,
-) -> ConvSpec:
-    axes = functools.partial(
-        geometry.build_axes,
-        stride=stride,
-        padding=padding,
-        padding_mode=padding_mode,
-        dilation=dilation,
-    )
-    return _build_spec(Geometry, axes, x, w, bias, **options)
+def build_conv_spec(x: Shaped, w: Shaped, bias: Shaped | None = None, **options: Any) -> ConvSpec:
+    return _build_spec(Geometry, geometry.build_axes, x, w, bias, **options)
 
 
 def build_conv_transpose_spec(
-    x: Shaped,
-    w: Shaped,
-    bias: Shaped | None = None,
-    *,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    dilation: Any = 1,
-    **options: Any,
+    x: Shaped, w: Shaped, bias: Shaped | None = None, **options: Any
 ) -> ConvSpec:
     if options.get("packed"):
         raise TypeError(
             "w is packed, which is for conv and causal_conv; pass conv_transpose the plain array."
         )
-    axes = functools.partial(
-        transposed.build_axes,
-        stride=stride,
-        padding=padding,
-        output_padding=output_padding,
-        dilation=dilation,
-    )
-    return _build_spec(transposed.TransposedGeometry, axes, x, w, bias, **options)
+    return _build_spec(transposed.TransposedGeometry, transposed.build_axes, x, w, bias, **options)
 
 
 def build_causal_conv_spec(
-    x: Shaped,
-    w: Shaped,
-    bias: Shaped | None = None,
-    *,
-    history: Shaped | None = None,
-    history_length: Any = None,
-    stride: Any = 1,
-    padding: Any = "same",
-    padding_mode: Any = "zeros",
-    dilation: Any = 1,
-    **options: Any,
+    x: Shaped, w: Shaped, bias: Shaped | None = None, history: Shaped | None = None, **options: Any
 ) -> ConvSpec:
-    axes = functools.partial(
-        stream.build_axes,
-        stride=stride,
-        padding=padding,
-        padding_mode=padding_mode,
-        dilation=dilation,
-        history_length=history_length,
-        has_history=history is not None,
-    )
+    axes = functools.partial(stream.build_axes, has_history=history is not None)
     spec = _build_spec(Geometry, axes, x, w, bias, **options)
     if history is None:
         return spec
@@ -156,23 +107,24 @@ def _build_spec(
     w: Shaped,
     bias: Shaped | None,
     *,
-    groups: Any = 1,
-    layout: Any = "channels_last",
+    groups: object = 1,
+    layout: object = "channels_last",
     residual: Shaped | None = None,
-    activation: Any = None,
-    norm: Any = None,
-    return_prenorm: Any = False,
-    numerics: Any = Numerics(),
-    workspace_limit: Any = None,
+    activation: object = None,
+    norm: object = None,
+    return_prenorm: object = False,
+    numerics: object = Numerics(),
+    workspace_limit: object = None,
     packed: bool = False,
+    **axis_options: object,
 ) -> ConvSpec:
-    """Packed weights are channels-last, whatever the layout."""
+    """Returns the checked spec. `build_axes` takes the stride, padding and other axis options."""
     data_layout = parse_layout(layout)
     layouts = data_layout, Layout.CHANNELS_LAST if packed else data_layout
     groups = checks.integer("groups", groups, least=1)
+    build_axes = functools.partial(build_axes, **axis_options)
     shape = _build_geometry(kind, build_axes, x, w, groups, layouts)
-    if workspace_limit is not None:
-        workspace_limit = checks.integer("workspace_limit", workspace_limit, least=0)
+    workspace_limit = checks.optional_integer("workspace_limit", workspace_limit, least=0)
     x_dtype = formats.array_dtype("x", x, (*formats.FLOAT_DTYPES, "int8"))
     is_integer = x_dtype == "int8"
     w_dtype = formats.array_dtype("w", w, ("int8",) if is_integer else formats.FLOAT_DTYPES)
@@ -198,7 +150,7 @@ def _build_spec(
     return _with_norm(spec, norm, checks.boolean("return_prenorm", return_prenorm))
 
 
-def _with_norm(spec: ConvSpec, norm: Any, return_prenorm: bool) -> ConvSpec:
+def _with_norm(spec: ConvSpec, norm: object, return_prenorm: bool) -> ConvSpec:
     if norm is None:
         if return_prenorm:
             raise ValueError("return_prenorm=True has norm=None; pass a norm, or leave both out.")
@@ -208,7 +160,10 @@ def _with_norm(spec: ConvSpec, norm: Any, return_prenorm: bool) -> ConvSpec:
             "norm has no integer form, and x is int8; convert the result to a floating-point type "
             "and pass it to rms_norm."
         )
-    checked = build_norm_spec(norm, spec.geometry.out_channels, spec.epilogue_dtype)
+    if not isinstance(norm, Norm):
+        raise TypeError(f"norm={norm!r:.60} is not a Norm; pass jaxconv.Norm(gamma).")
+    channels = spec.geometry.out_channels
+    checked = build_norm_spec(norm.gamma, norm.eps, norm.clamp, channels, spec.epilogue_dtype)
     return spec.replace(norm=checked, returns_prenorm=return_prenorm)
 
 

@@ -2,12 +2,22 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal, Protocol, cast
 
 import ml_dtypes
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxconv.spec import checks
+
+
+class Shaped(Protocol):
+    """An array, or anything else with its shape and dtype."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +35,7 @@ class Format:
     exponent_bits: int
     fraction_bits: int
     dtype: np.dtype
-    specials: str = "ieee"
+    specials: Literal["ieee", "fn", "fnuz"] = "ieee"
     truncates: bool = False
 
     @property
@@ -38,7 +48,7 @@ class Format:
 
     @property
     def unit_exponent(self) -> int:
-        """Every value is a multiple of two to this power."""
+        """The exponent of the smallest subnormal, which divides every value."""
         return self.min_exponent - self.fraction_bits
 
     @property
@@ -83,11 +93,12 @@ COMPLEX_DTYPES = ("complex64", "complex128")
 DTYPES = FLOAT_DTYPES + INTEGER_DTYPES + COMPLEX_DTYPES
 
 
-def dtype_name(argument: str, value: Any, options: Sequence[str] = FLOAT_DTYPES) -> str:
-    """The name of a type that was given as a dtype or by name."""
+def dtype_name(argument: str, value: object, options: Sequence[str] = FLOAT_DTYPES) -> str:
+    """Returns the name of a type that was given as a dtype or by name."""
     if not isinstance(value, str):
         try:
-            value = np.dtype("None" if value is None else value).name  # NumPy reads None as f64.
+            # NumPy would read None as float64.
+            value = np.dtype(cast(DTypeLike, "None" if value is None else value)).name
         except (TypeError, ValueError):
             raise TypeError(
                 f"{argument}={value!r} is not a dtype; pass one of {', '.join(options)}."
@@ -100,12 +111,12 @@ def dtype_name(argument: str, value: Any, options: Sequence[str] = FLOAT_DTYPES)
     return checks.choice(argument, value, options)
 
 
-def format_name(argument: str, value: Any) -> str:
-    """As `dtype_name`, but also for the formats that no array is stored in."""
+def format_name(argument: str, value: object) -> str:
+    """Returns the name of a format: a floating-point dtype, "tf32" or "xf32"."""
     return dtype_name(argument, value, tuple(FORMATS))
 
 
-def array_dtype(argument: str, array: Any, options: Sequence[str] = FLOAT_DTYPES) -> str:
+def array_dtype(argument: str, array: Shaped, options: Sequence[str] = FLOAT_DTYPES) -> str:
     name = str(array.dtype)
     if name not in options:
         example = "float32" if "float32" in options else options[-1]
@@ -117,7 +128,7 @@ def array_dtype(argument: str, array: Any, options: Sequence[str] = FLOAT_DTYPES
 
 
 def promote(*dtypes: str) -> str:
-    """The narrowest type with arithmetic that holds all of these formats."""
+    """Returns the narrowest of `ARITHMETIC_DTYPES` that holds all of these formats."""
     return next(
         name
         for name in reversed(ARITHMETIC_DTYPES)
@@ -126,21 +137,21 @@ def promote(*dtypes: str) -> str:
 
 
 def widened(dtype: str) -> str:
-    """The type that values of `dtype` are computed in: at least 32 bits, and of the same kind."""
+    """Returns the type of the same kind, with at least 32 bits, that `dtype` is computed in."""
     if dtype in FORMATS:
         return promote(dtype, "float32")
     return "int32" if dtype in INTEGER_DTYPES else dtype
 
 
 def fits(name: str, other: str) -> bool:
-    """Whether every value of one format or type is a value of the other."""
+    """Returns whether every value of one format or type is a value of the other."""
     if name in FORMATS and other in FORMATS:
         return FORMATS[name].fits_in(FORMATS[other])
     return other in (name, widened(name))
 
 
 def after_rounding(dtype: str, target: str | None) -> str:
-    """A format that holds every value of `dtype` once it is rounded to `target`."""
+    """Returns a format that holds every value of `dtype` once it is rounded to `target`."""
     return dtype if target is None or fits(dtype, target) else target
 
 

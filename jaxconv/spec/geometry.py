@@ -1,14 +1,17 @@
-"""The shape of a convolution, with padding in one form: (low, high) and a mode for each axis."""
+"""The shape of a convolution, with each axis's padding normalised to (low, high) and a mode."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, TypeGuard, get_args
 
 from jaxconv.spec import checks
 
-PADDING_NAMES = ("valid", "same", "causal")
-PADDING_MODES = ("zeros", "replicate", "reflect", "circular")
+type PaddingName = Literal["valid", "same", "causal"]
+type PaddingMode = Literal["zeros", "replicate", "reflect", "circular"]
+
+PADDING_NAMES: tuple[PaddingName, ...] = get_args(PaddingName.__value__)
+PADDING_MODES: tuple[PaddingMode, ...] = get_args(PaddingMode.__value__)
 INDEX_LIMIT = 2**31 - 1
 
 
@@ -38,7 +41,7 @@ class Axis:
 
     @property
     def copies(self) -> int:
-        """The most places that one element has in the padded axis."""
+        """The most times that one input element appears in the padded axis."""
         low, high = max(self.low, 0), max(self.high, 0)
         if self.mode == "zeros":
             return 1
@@ -50,18 +53,18 @@ class Axis:
         return 1 + -(-low // period) + -(-high // period)
 
     def window(self, outputs: int) -> "Axis":
-        """The stretch of padded input that this many neighbouring outputs read."""
+        """Returns the part of the padded input that this many consecutive outputs read."""
         size = (outputs - 1) * self.stride + self.span
         return Axis(size, self.kernel, self.stride, self.dilation)
 
     def prepadded(self) -> "Axis":
-        """This axis once its padding has been written out."""
+        """Returns this axis with its padding counted as input."""
         return Axis(self.padded, self.kernel, self.stride, self.dilation)
 
 
 @dataclasses.dataclass(frozen=True)
 class Geometry:
-    """All shapes are channels-last."""
+    """The sizes of a convolution. All of its shapes are channels-last."""
 
     batch: int
     axes: tuple[Axis, ...]
@@ -115,14 +118,14 @@ def build_axes(
     sizes: Sequence[int],
     kernel: Sequence[int],
     *,
-    stride: Any,
-    padding: Any,
-    padding_mode: Any,
-    dilation: Any,
+    stride: object = 1,
+    padding: object = "valid",
+    padding_mode: object = "zeros",
+    dilation: object = 1,
     array: str = "x",
     first_axis: int | None = None,
 ) -> tuple[Axis, ...]:
-    """Normalises the public spellings of stride, dilation and padding.
+    """Returns the spatial axes for `conv`'s stride, padding and dilation arguments.
 
     Errors name `array`, and count its axes from `first_axis`, or else count spatial axes.
     """
@@ -147,7 +150,7 @@ def build_axes(
 
 
 def unpadded_axes(
-    sizes: Sequence[int], kernel: Sequence[int], stride: Any, dilation: Any
+    sizes: Sequence[int], kernel: Sequence[int], stride: object, dilation: object
 ) -> tuple[Axis, ...]:
     strides, dilations = (
         [checks.integer(name, each, least=1) for each in checks.per_axis(name, value, len(sizes))]
@@ -156,7 +159,7 @@ def unpadded_axes(
     return tuple(Axis(*fields) for fields in zip(sizes, kernel, strides, dilations, strict=True))
 
 
-def padding_entries(padding: Any, rank: int) -> tuple[Any, ...]:
+def padding_entries(padding: object, rank: int) -> tuple[object, ...]:
     if isinstance(padding, str) and padding == "causal":
         return ("causal", *("same",) * (rank - 1))
     if rank == 1 and is_pair(padding):  # With one axis, a bare pair can only be (low, high).
@@ -164,13 +167,13 @@ def padding_entries(padding: Any, rank: int) -> tuple[Any, ...]:
     return checks.per_axis("padding", padding, rank)
 
 
-def is_pair(value: Any) -> bool:
+def is_pair(value: object) -> TypeGuard[Sequence[int]]:
     return (
         isinstance(value, list | tuple) and len(value) == 2 and all(map(checks.is_integer, value))
     )
 
 
-def padding_amounts(entry: Any, axis: Axis) -> tuple[int, int]:
+def padding_amounts(entry: object, axis: Axis) -> tuple[int, int]:
     if checks.is_integer(entry):
         return int(entry), int(entry)
     if is_pair(entry):

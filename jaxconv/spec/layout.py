@@ -1,10 +1,12 @@
-"""Axis orders. Everything is computed in the channels-last order; a layout maps to it."""
+"""Memory layouts, as permutations of the channels-last order that the library computes in."""
 
 import enum
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal
 
 from jaxconv.spec import checks
+
+type LayoutName = Literal["channels_last", "channels_first"]
 
 
 class Layout(enum.Enum):
@@ -12,19 +14,19 @@ class Layout(enum.Enum):
     CHANNELS_FIRST = "channels_first"
 
     def data_axes(self, ndim: int) -> tuple[int, ...]:
-        """Where (N, *S, C) are found in an activation of this layout."""
+        """Returns the positions of the axes (N, *S, C) in an input or output of this layout."""
         return tuple(range(ndim)) if self is Layout.CHANNELS_LAST else (0, *range(2, ndim), 1)
 
     def weight_axes(self, ndim: int) -> tuple[int, ...]:
-        """Where (*K, Cin/groups, Cout) are found in weights of this layout."""
+        """Returns the positions of the axes (*K, Cin/groups, Cout) in weights of this layout."""
         return tuple(range(ndim)) if self is Layout.CHANNELS_LAST else (*range(2, ndim), 1, 0)
 
     def stored[T](self, values: Sequence[T]) -> tuple[T, ...]:
-        """Reorders one value for each of (N, *S, C) into this layout's order."""
+        """Returns one value for each of (N, *S, C), reordered into this layout."""
         return tuple(values[axis] for axis in inverse(self.data_axes(len(values))))
 
     def stored_weights[T](self, values: Sequence[T]) -> tuple[T, ...]:
-        """As `stored`, for (*K, Cin/groups, Cout)."""
+        """Returns one value for each of (*K, Cin/groups, Cout), reordered into this layout."""
         return tuple(values[axis] for axis in inverse(self.weight_axes(len(values))))
 
     @property
@@ -37,7 +39,7 @@ class Layout(enum.Enum):
 LAYOUTS = tuple(layout.value for layout in Layout)
 
 
-def parse_layout(value: Any) -> Layout:
+def parse_layout(value: object) -> Layout:
     return Layout(checks.choice("layout", value, LAYOUTS))
 
 

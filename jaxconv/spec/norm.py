@@ -1,9 +1,8 @@
-"""A root-mean-square norm over channels: as callers give it, and once it is checked."""
+"""RMS normalisation over channels: the public `Norm`, and the specs that are built from it."""
 
 import dataclasses
 import math
 import numbers
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,16 +16,16 @@ from jaxconv.spec.numerics import Numerics
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Norm:
-    """What `conv` takes as `norm`. It is a pytree of gamma, and its fields are `rms_norm`'s."""
+    """An RMS norm to fuse into a convolution: a pytree of gamma, with `rms_norm`'s options."""
 
-    gamma: Any
+    gamma: jax.Array | formats.Shaped
     eps: float = dataclasses.field(default=1e-8, metadata={"static": True})
     clamp: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 @dataclasses.dataclass(frozen=True)
 class NormSpec:
-    """`channels` is the count that the mean is over, which leaves out any that a kernel adds."""
+    """A checked norm. `channels` is the divisor of the mean, and excludes padded channels."""
 
     channels: int
     gamma_dtype: str
@@ -35,26 +34,25 @@ class NormSpec:
 
     @property
     def floor(self) -> float:
-        """What the mean square is raised by, or in the clamped form raised to."""
+        """The term added to the mean square, or with `clamp` its lower limit."""
         return self.eps * self.eps / self.channels if self.clamp else self.eps
 
 
-def build_norm_spec(norm: Any, channels: int, *other_dtypes: str) -> NormSpec:
-    if not isinstance(norm, Norm):
-        raise TypeError(f"norm={norm!r:.60} is not a Norm; pass jaxconv.Norm(gamma).")
-    if tuple(norm.gamma.shape) != (channels,):
+def build_norm_spec(
+    gamma: formats.Shaped, eps: object, clamp: object, channels: int, other_dtype: str
+) -> NormSpec:
+    if tuple(gamma.shape) != (channels,):
         raise ValueError(
-            f"gamma has shape {norm.gamma.shape}; pass shape {(channels,)}, one value for each "
+            f"gamma has shape {gamma.shape}; pass shape {(channels,)}, one value for each "
             "channel that is normalised."
         )
-    eps = norm.eps
     if isinstance(eps, bool) or not isinstance(eps, numbers.Real):
         raise TypeError(f"eps={eps!r:.60} is not a plain number; pass a Python float.")
-    if not 0 <= eps < math.inf:
+    if not 0 <= float(eps) < math.inf:
         raise ValueError(f"eps={eps!r} is out of range; pass a finite number of at least 0.")
-    gamma_dtype = formats.array_dtype("gamma", norm.gamma)
-    spec = NormSpec(channels, gamma_dtype, float(eps), checks.boolean("clamp", norm.clamp))
-    limits = np.finfo(formats.promote("float32", gamma_dtype, *other_dtypes))
+    gamma_dtype = formats.array_dtype("gamma", gamma)
+    spec = NormSpec(channels, gamma_dtype, float(eps), checks.boolean("clamp", clamp))
+    limits = np.finfo(formats.promote("float32", gamma_dtype, other_dtype))
     least, most = float(limits.tiny), float(limits.max)
     if eps and not least <= spec.floor <= most:
         if spec.clamp:
@@ -68,7 +66,7 @@ def build_norm_spec(norm: Any, channels: int, *other_dtypes: str) -> NormSpec:
 
 @dataclasses.dataclass(frozen=True)
 class RmsNormSpec:
-    """Everything about one call of `rms_norm` but the values of its arrays."""
+    """Static description of a call of `rms_norm`."""
 
     out_shape: tuple[int, ...]
     layout: Layout
@@ -87,7 +85,7 @@ class RmsNormSpec:
 
     @property
     def epilogue_dtype(self) -> str:
-        """The type that it computes in."""
+        """The type that the norm and activation are computed in."""
         return formats.promote("float32", self.x_dtype, self.norm.gamma_dtype)
 
     @property
@@ -96,19 +94,19 @@ class RmsNormSpec:
 
     @property
     def is_bitwise(self) -> bool:
-        """The contract never fixes every bit of a norm."""
+        """Always False, because the last bits of a norm depend on the backend."""
         return False
 
 
 def build_rms_norm_spec(
-    x: Any,
-    gamma: Any,
+    x: formats.Shaped,
+    gamma: formats.Shaped,
     *,
-    eps: Any = 1e-8,
-    clamp: Any = False,
-    activation: Any = None,
-    layout: Any = "channels_last",
-    out_dtype: Any = None,
+    eps: object = 1e-8,
+    clamp: object = False,
+    activation: object = None,
+    layout: object = "channels_last",
+    out_dtype: object = None,
 ) -> RmsNormSpec:
     parsed, shape = parse_layout(layout), tuple(x.shape)
     axis, wanted = (1, "(N, C, ...)") if parsed is Layout.CHANNELS_FIRST else (-1, "(..., C)")
@@ -123,7 +121,7 @@ def build_rms_norm_spec(
         shape,
         parsed,
         x_dtype,
-        build_norm_spec(Norm(gamma, eps, clamp), shape[axis], x_dtype),
+        build_norm_spec(gamma, eps, clamp, shape[axis], x_dtype),
         parse_activation(activation),
         default if out_dtype is None else formats.dtype_name("out_dtype", out_dtype),
     )

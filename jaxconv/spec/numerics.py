@@ -1,15 +1,22 @@
 """`Numerics`: where a convolution or a contraction rounds, and to what."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from jax.typing import DTypeLike
 
 from jaxconv.spec import checks, formats
-from jaxconv.spec.accumulate import ACCUMULATE_MODES, AccumulateMode
+from jaxconv.spec.accumulate import ACCUMULATE_MODES, AccumulateMode, AccumulateName
 
-ROUNDING_MODES = ("nearest", "toward_zero", "stochastic")
+type RoundingName = Literal["nearest", "toward_zero", "stochastic"]
+type PresetName = Literal["ggml_cudnn"]
+type _Name = str | Any  # A format's name, or None. `Any` spares resolved numerics a check for None.
+
+ROUNDING_MODES: tuple[RoundingName, ...] = get_args(RoundingName.__value__)
 _ACCUMULATORS = (*formats.ARITHMETIC_DTYPES, "int32", *formats.COMPLEX_DTYPES)
 _OUT_DTYPES = (*formats.FLOAT_DTYPES, "int32", *formats.COMPLEX_DTYPES)
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[PresetName, dict[str, Any]] = {
     "ggml_cudnn": {"operands": "float16", "round_sum": "float16", "out_dtype": "float32"},
 }
 
@@ -33,17 +40,31 @@ class Numerics:
         float32 if both are fp8, or int32 for integers.
       rounding: How `round_result` and the store round: "nearest" (ties to even), "toward_zero",
         or "stochastic", which needs a key.
-      saturate: Whether those two steps clamp to the largest finite value on overflow.
+      saturate: Whether `round_result` and the store clamp to the largest finite value on overflow.
     """
 
-    operands: Any = None
-    accumulate: str = "fast"
-    accumulator: Any = None
-    round_sum: Any = None
-    round_result: Any = None
-    out_dtype: Any = None
-    rounding: str = "nearest"
+    operands: tuple[str | None, str | None] | Any = None
+    accumulate: AccumulateName = "fast"
+    accumulator: _Name = None
+    round_sum: _Name = None
+    round_result: _Name = None
+    out_dtype: _Name = None
+    rounding: RoundingName = "nearest"
     saturate: bool = False
+
+    if TYPE_CHECKING:  # The constructor takes dtypes, and `__post_init__` stores their names.
+
+        def __init__(
+            self,
+            operands: DTypeLike | Sequence[DTypeLike | None] | None = ...,
+            accumulate: AccumulateName = ...,
+            accumulator: DTypeLike | None = ...,
+            round_sum: DTypeLike | None = ...,
+            round_result: DTypeLike | None = ...,
+            out_dtype: DTypeLike | None = ...,
+            rounding: RoundingName = ...,
+            saturate: bool = ...,
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "operands", _operand_pair(self.operands))
@@ -77,8 +98,8 @@ class Numerics:
             )
 
     @classmethod
-    def preset(cls, name: str, **changes: Any) -> "Numerics":
-        """Another library's roundings, by name, with any fields changed.
+    def preset(cls, name: PresetName, **changes: Any) -> "Numerics":
+        """Returns another library's roundings, by name, with any fields changed.
 
         "ggml_cudnn" is ggml's cuDNN path: float16 operands and sum, stored as float32.
         """
@@ -86,32 +107,32 @@ class Numerics:
 
     @property
     def is_portable(self) -> bool:
-        """Whether the order of the sum is defined, so that no backend can change the bits."""
+        """Whether this way to sum gives the same bits on every backend."""
         return mode_of(self).is_portable
 
     @property
     def has_one_sum(self) -> bool:
-        """Whether step 3 has only one right result. Integers wrap, so their order is no matter."""
+        """Whether the sum has only one right value: it is portable, or of wrapping integers."""
         return self.is_portable or self.accumulator == "int32"
 
     def operand_formats(self, x_dtype: str, w_dtype: str) -> tuple[str, str]:
-        """The formats of x and w after step 1."""
+        """Returns the formats of x and w once they are rounded to `operands`."""
         x_format, w_format = map(formats.after_rounding, (x_dtype, w_dtype), self.operands)
         return x_format, w_format
 
     def unrounded(self, out_dtype: str) -> "Numerics":
-        """Steps 1 to 6 as they are, and a plain store."""
+        """Returns a copy whose result is only rounded to nearest, when stored in `out_dtype`."""
         return dataclasses.replace(
             self, round_result=None, out_dtype=out_dtype, rounding="nearest", saturate=False
         )
 
     def for_tangents(self) -> "Numerics":
-        """Steps 1 and 3 alone, with a sum of at least 32 bits."""
+        """Returns a copy that only rounds the operands and sums them, in at least 32 bits."""
         wide = formats.widened(self.accumulator)
         return Numerics(self.operands, self.accumulate, accumulator=wide, out_dtype=wide)
 
     def resolved(self, x_dtype: str, w_dtype: str) -> "Numerics":
-        """A copy with the accumulator and the output type filled in for these inputs."""
+        """Returns a copy with the accumulator and the output type filled in for these inputs."""
         if x_dtype not in formats.FLOAT_DTYPES:
             return self._without_formats(formats.widened(x_dtype))
         for field, options in (
@@ -130,7 +151,7 @@ class Numerics:
         return dataclasses.replace(self, accumulator=accumulator, out_dtype=out_dtype)
 
     def _without_formats(self, dtype: str) -> "Numerics":
-        """Integers and complex numbers are summed and stored in one type, and never rounded."""
+        """Returns the numerics of integers or complex numbers, which are never rounded."""
         plain = Numerics(accumulate=self.accumulate, accumulator=dtype, out_dtype=dtype)
         for field, value in dataclasses.asdict(self).items():
             if value not in (None, getattr(plain, field)):
@@ -156,7 +177,7 @@ def plain_mode(numerics: Numerics) -> str:
     return numerics.accumulate if has_order else "fast"
 
 
-def check_numerics(numerics: Any) -> Numerics:
+def check_numerics(numerics: object) -> Numerics:
     if not isinstance(numerics, Numerics):
         raise TypeError(
             f"numerics={numerics!r} is not a Numerics; pass jaxconv.Numerics(...) or "
@@ -165,7 +186,7 @@ def check_numerics(numerics: Any) -> Numerics:
     return numerics
 
 
-def _operand_pair(operands: Any) -> tuple[str | None, ...]:
+def _operand_pair(operands: object) -> tuple[str | None, ...]:
     pair = operands if isinstance(operands, list | tuple) else (operands, operands)
     if len(pair) != 2:
         raise ValueError(

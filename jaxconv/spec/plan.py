@@ -7,11 +7,11 @@ ALLOCATION_SLACK = 256  # XLA aligns each buffer, and keeps a few bytes of its o
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
-    """A kernel's work by the cost model. Nothing in it is measured.
+    """The cost model's estimate of a GPU kernel's work. Nothing in it is measured.
 
     Attributes:
-      issued_flops: What the tensor cores do, with the parts of tiles that overhang the problem.
-      fetched_bytes: What its copies ask of L2, with what lies outside the arrays.
+      issued_flops: The tensor cores' work, including the parts of tiles outside the problem.
+      fetched_bytes: The bytes requested from L2, including those outside the arrays.
       shared_bytes: The shared memory of one block.
     """
 
@@ -46,7 +46,7 @@ class Plan:
       tile: The part of the output computed at once, as (N, *S, C).
       workspace_bytes: An upper bound on the temporary memory that XLA allocates.
       extra_passes: Copies of whole arrays made before or after the sums.
-      cost: For a kernel, what the cost model says of it.
+      cost: For a GPU kernel, the cost model's estimate.
     """
 
     method: str
@@ -56,7 +56,7 @@ class Plan:
     cost: Cost | None = None
 
     def within(self, limit: int | None) -> "Plan":
-        """Raises ValueError if it needs more than the caller's limit."""
+        """Returns this plan, or raises ValueError if it needs more workspace than `limit`."""
         if limit is None or self.workspace_bytes <= limit:
             return self
         reason = "the smallest tile needs more"

@@ -1,8 +1,6 @@
 """One chunk of a stream, as a convolution whose first axis is padded by its history."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from jaxconv.spec import checks, geometry
 from jaxconv.spec.geometry import PADDING_MODES, Axis
@@ -14,14 +12,14 @@ def build_axes(
     sizes: Sequence[int],
     kernel: Sequence[int],
     *,
-    stride: Any,
-    padding: Any,
-    padding_mode: Any,
-    dilation: Any,
-    history_length: Any,
+    stride: object = 1,
+    padding: object = "same",
+    padding_mode: object = "zeros",
+    dilation: object = 1,
+    history_length: object = None,
     has_history: bool,
 ) -> tuple[Axis, ...]:
-    """Normalises `causal_conv`'s arguments. The first axis's `low` is the history's length."""
+    """Returns the axes for `causal_conv`'s arguments. The first's `low` is the history's length."""
     rank, time = len(sizes), geometry.unpadded_axes(sizes, kernel, stride, dilation)[0]
     if time.size % time.stride:
         raise ValueError(
@@ -45,19 +43,20 @@ def build_axes(
     )
 
 
-def _history_length(length: Any, time: Axis) -> int:
+def _history_length(length: object, time: Axis) -> int:
     least, most = max(time.span - time.stride, 0), time.span - 1
     if length is None:
         return most
-    if not least <= checks.integer("history_length", length, least=0) <= most:
+    length = checks.integer("history_length", length, least=0)
+    if not least <= length <= most:
         raise ValueError(
             f"history_length={length} does not give one output for each stride of a chunk; with a "
             f"kernel that spans {time.span} and stride={time.stride}, pass {least} to {most}."
         )
-    return int(length)
+    return length
 
 
-def _other_entries(padding: Any, count: int) -> tuple[Any, ...]:
+def _other_entries(padding: object, count: int) -> tuple[object, ...]:
     if isinstance(padding, str):
         name = checks.choice("padding", padding, geometry.PADDING_NAMES)
         return ("same" if name == "causal" else name,) * count
@@ -69,12 +68,3 @@ def _other_entries(padding: Any, count: int) -> tuple[Any, ...]:
     if count == 1 and geometry.is_pair(padding):
         return (padding,)
     return checks.per_axis("padding", padding, count, "spatial axes after the first")
-
-
-def joined(axes: Sequence[Axis]) -> tuple[Axis, ...]:
-    """The axes of the history and the chunk as one array."""
-    return (axes[0].prepadded(), *axes[1:])
-
-
-def of_history(axes: Sequence[Axis]) -> tuple[Axis, ...]:
-    return (dataclasses.replace(axes[0], size=axes[0].low, low=0), *axes[1:])

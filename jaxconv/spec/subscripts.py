@@ -1,4 +1,4 @@
-"""Reading einsum subscripts, with windows such as "(h+r)", into a `Sum`."""
+"""Parses einsum subscripts, with sliding windows such as "(h+r)", into a `Sum`."""
 
 import dataclasses
 import re
@@ -17,8 +17,8 @@ _GRAMMAR = re.compile(rf"((?:{_AXIS})*),((?:{_AXIS})*)(?:->((?:\.\.\.|[a-zA-Z])*
 _ELLIPSIS = ("...",)
 
 
-def parse(subscripts: Any, shapes: Mapping[str, Shape | None]) -> dict[str, Term]:
-    """The axes of "a", "b" and the output "c". Those under "..." count from its last, "...0"."""
+def parse(subscripts: object, shapes: Mapping[str, Shape | None]) -> dict[str, Term]:
+    """Returns the axes of "a", "b" and the output "c". The last axis under "..." is "...0"."""
     if not isinstance(subscripts, str):
         raise TypeError(f"subscripts={subscripts!r} is not a string; pass one like 'ik,kj->ij'.")
     match = _GRAMMAR.fullmatch("".join(subscripts.split()))
@@ -43,7 +43,7 @@ def parse(subscripts: Any, shapes: Mapping[str, Shape | None]) -> dict[str, Term
         if any(len(axis) > 1 for axis in terms["a"] + terms["b"]):
             raise ValueError(f"subscripts={subscripts!r} has a window; add '->' and the output.")
         once = sorted(index for index in used if used.count(index) == 1 and index != "...")
-        terms["c"] = [_ELLIPSIS] * ("..." in used) + [(index,) for index in once]
+        terms["c"] = [(index,) for index in (["...", *once] if "..." in used else once)]
     if unknown := set(_indices(terms["c"])) - {*used, "..."}:
         raise ValueError(
             f"subscripts={subscripts!r} has {min(unknown)!r} in the output only; add it to an "
@@ -83,7 +83,7 @@ def _without_ellipses(
 def broadcast_axes(
     terms: Mapping[str, Term], shapes: Mapping[str, Shape | None]
 ) -> dict[str, list[int]]:
-    """The axes of a and of b, under an ellipsis, whose one element serves all of the other's."""
+    """Returns the axes of a and of b that are under an ellipsis and broadcast from size 1."""
     sizes = {name: dict(zip(terms[name], shapes[name] or (), strict=False)) for name in "ab"}
     return {
         name: [
@@ -97,7 +97,7 @@ def broadcast_axes(
 
 @dataclasses.dataclass
 class _Sizes:
-    """What the arrays say about each index."""
+    """The size of each index, and the array that gave it."""
 
     subscripts: str
     found: dict[str, tuple[int, str]] = dataclasses.field(default_factory=dict)
@@ -113,11 +113,11 @@ class _Sizes:
         if size > INDEX_LIMIT:
             raise ValueError(f"{source} has an axis too long for 32-bit indices; split it.")
 
-    def of(self, index: str, mend: str) -> int:
+    def of(self, index: str, fix: str) -> int:
         if index not in self.found:
             raise ValueError(
                 f"In subscripts={self.subscripts!r}, no array gives the size of index {index!r}; "
-                f"{mend}."
+                f"{fix}."
             )
         return self.found[index][0]
 
@@ -126,10 +126,10 @@ def build_sum(
     subscripts: str,
     terms: Mapping[str, Term],
     shapes: Mapping[str, Shape | None],
-    mirrored: Mapping[str, Any],
-    **window_options: Any,
+    mirrored: Mapping[str, object],
+    **window_options: object,
 ) -> Sum:
-    """If a or b has no shape, there is nothing to sum, and only the output is described."""
+    """Returns the `Sum` of parsed subscripts. If a or b is absent, it has only the output."""
     output = tuple(_indices(terms["c"]))
     summed = [i for i in dict.fromkeys(_indices(terms["a"] + terms["b"])) if i not in output]
     sizes = _Sizes(subscripts)
@@ -174,7 +174,7 @@ def build_sum(
 
 
 def _mirrors(
-    terms: Mapping[str, Term], mirrored: Mapping[str, Any], summed: Sequence[str], sizes: _Sizes
+    terms: Mapping[str, Term], mirrored: Mapping[str, object], summed: Sequence[str], sizes: _Sizes
 ) -> list[Mirror]:
     rules = []
     for name, indices in mirrored.items():
@@ -193,9 +193,9 @@ def _mirrors(
 
 
 def _window_options(
-    subscripts: str, count: int, options: Mapping[str, Any]
+    subscripts: str, count: int, options: Mapping[str, object]
 ) -> list[dict[str, Any]]:
-    """One set of `build_axes` arguments for each window."""
+    """Returns one set of `build_axes` arguments for each window."""
     if count == 1:
         return [dict(options)]
     columns = {}

@@ -17,10 +17,10 @@ OPERANDS = {"y": ("x", "w"), "x": ("y", "w"), "w": ("x", "y")}
 
 @dataclasses.dataclass(frozen=True)
 class Across:
-    """The devices that each hold some of a sum's terms. They all get the whole sum.
+    """The devices that a sum's terms are split between. Each of them gets the whole sum.
 
     Attributes:
-      uneven: Each label whose last shards end in filler, with its mesh axes and its whole size.
+      uneven: Each label whose last shards are padded, with its mesh axes and its whole size.
     """
 
     mesh_axes: tuple[str, ...] = ()
@@ -46,12 +46,12 @@ class Rule:
 
 @dataclasses.dataclass(frozen=True)
 class Mirror(Rule):
-    """Runs through its one input backwards."""
+    """An index that runs through its one input backwards."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Window(Rule):
-    """The element that inputs (output, tap) read. Zero padding holds real zeros.
+    """The input element that (output, tap) reads. Zero padding is multiplied like any value.
 
     Without `has_padding`, a read outside the axis is no term at all.
     """
@@ -62,7 +62,7 @@ class Window(Rule):
 
 @dataclasses.dataclass(frozen=True)
 class Reader(Rule):
-    """The output that inputs (element, tap, copy) are read by. If there is none, there is no term.
+    """The inverse of `Window`: the output that reads (element, tap, copy), if any does.
 
     Padding may hold copies of an element. They count from its first place in the padded axis.
     """
@@ -71,20 +71,12 @@ class Reader(Rule):
 
 
 @dataclasses.dataclass(frozen=True)
-class Lookup(Rule):
-    """One coordinate of the flat positions in `table`, which has an axis for each input."""
-
-    table: Any = dataclasses.field(compare=False)
-    stride: int
-
-
-@dataclasses.dataclass(frozen=True)
 class Sum:
-    """Which elements of x and w meet in each element of y.
+    """Which elements of x and w are multiplied for each element of y.
 
     Attributes:
       loops: Each looped label with its size, outermost first. Those that y lacks are summed.
-      x, w, y: The label of each axis. None is repeated within an array.
+      x, w, y: The label of each axis. No label repeats within an array.
     """
 
     loops: tuple[tuple[str, int], ...]
@@ -112,7 +104,7 @@ class Sum:
         return next((rule for rule in self.rules if rule.name == label), None)
 
     def looped(self, labels: Iterable[str]) -> tuple[str, ...]:
-        """The looped labels that these are made of."""
+        """Returns the looped labels that these labels are derived from."""
         found: list[str] = []
         for label in labels:
             rule = self.rule(label)
@@ -120,7 +112,7 @@ class Sum:
         return tuple(dict.fromkeys(found))
 
     def producing(self, name: str) -> "Sum":
-        """The sum that gives the cotangent of "x" or "w" from its `OPERANDS`, or this for "y"."""
+        """Returns the sum that gives "y", or the cotangent of "x" or "w", from its `OPERANDS`."""
         loops, rules = dict(self.loops), {rule.name: rule for rule in self.rules}
         for label in getattr(self, name):
             if (rule := rules.pop(label, None)) is None:
@@ -138,7 +130,7 @@ class Sum:
         return Sum(tuple(loops.items()), first, second, getattr(self, name), tuple(rules.values()))
 
     def batched(self, size: int, axes: Mapping[str, int | None]) -> "Sum":
-        """With one more label, at these axes of "x", "w" and "y". None leaves an array alone."""
+        """Returns the sum with a batch label at these axes of "x", "w" and "y". None skips one."""
         label = f"batch {len(self.loops)}"
         changes: dict[str, Any] = {
             name: (*getattr(self, name)[:axis], label, *getattr(self, name)[axis:])

@@ -21,8 +21,8 @@ class Interpreter:
       after_kernel: Traced after each kernel, to report what the interpreter found.
     """
 
-    params: Any
-    effects: frozenset[Any]
+    params: object
+    effects: frozenset[object]
     after_kernel: Callable[[], None]
 
 
@@ -43,7 +43,7 @@ class Target:
       compute_capability, device_kind: None unless this host has an NVIDIA GPU to ask.
       measurements: Given a spec and whether the pass is backward, returns the kernel configs that
         passed on this device, fastest first.
-      why_portable: Why the program may not call code that only this process has, if it may not.
+      why_portable: If another process may run the program, why. It then cannot use CPU kernels.
     """
 
     platform: str

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from jaxconv.spec import checks, geometry
 from jaxconv.spec.geometry import Axis, Geometry
@@ -11,7 +10,7 @@ from jaxconv.spec.geometry import Axis, Geometry
 
 @dataclasses.dataclass(frozen=True)
 class TransposedGeometry(Geometry):
-    """Its axes are `adjoint`'s: `size` is the output's, and `out` is the input's."""
+    """The sizes of a transposed convolution. Each axis's `size` is the output's, `out` x's."""
 
     @property
     def adjoint(self) -> Geometry:
@@ -41,12 +40,12 @@ def build_axes(
     sizes: Sequence[int],
     kernel: Sequence[int],
     *,
-    stride: Any,
-    padding: Any,
-    output_padding: Any,
-    dilation: Any,
+    stride: object = 1,
+    padding: object = 0,
+    output_padding: object = 0,
+    dilation: object = 1,
 ) -> tuple[Axis, ...]:
-    """Normalises `conv_transpose`'s arguments. What it trims is what its adjoint pads."""
+    """Returns the axes for `conv_transpose`'s arguments. What it trims, its adjoint pads."""
     rank, axes = len(sizes), []
     for index, (axis, entry, extra) in enumerate(
         zip(
@@ -57,7 +56,8 @@ def build_axes(
         )
     ):
         where = f"spatial axis {index}"
-        if checks.integer("output_padding", extra, least=0) >= max(axis.stride, axis.dilation):
+        extra = checks.integer("output_padding", extra, least=0)
+        if extra >= max(axis.stride, axis.dilation):
             raise ValueError(
                 f"output_padding={extra} on {where} is not below stride={axis.stride} or "
                 f"dilation={axis.dilation}; pass a smaller one, or lengthen the output with a "
@@ -67,18 +67,18 @@ def build_axes(
             raise ValueError(f"x has size 0 on {where}; pass at least one position.")
         whole = axis.window(outputs=axis.size)
         low, high = _trimmed(entry, whole)
-        length = whole.size - low - high + int(extra)
+        length = whole.size - low - high + extra
         if length < 1:
             raise ValueError(
                 f"padding=({low}, {high}) trims away all {whole.size + extra} outputs on {where}; "
                 f"trim at least {1 - length} fewer."
             )
-        axes.append(dataclasses.replace(whole, size=length, low=low, high=high - int(extra)))
+        axes.append(dataclasses.replace(whole, size=length, low=low, high=high - extra))
         geometry.check_extent(axes[-1], "the output", where)
     return tuple(axes)
 
 
-def _trimmed(entry: Any, whole: Axis) -> tuple[int, int]:
+def _trimmed(entry: object, whole: Axis) -> tuple[int, int]:
     if not isinstance(entry, str) or entry not in ("same", "causal"):
         return geometry.padding_amounts(entry, whole)
     overlap = whole.span - whole.stride

@@ -1,1 +1,1 @@
-"""Any `Sum`, a tile at a time: exactly, sequentially, or in the hardware's order."""
+"""Computes any `Sum` one tile at a time: exactly, sequentially, or in the hardware's order."""

@@ -1,4 +1,4 @@
-"""Reading what one operand gives to part of a sum, by moving data only."""
+"""Reads the block of one operand that part of a sum needs, with no arithmetic on its values."""
 
 import dataclasses
 import functools
@@ -12,7 +12,8 @@ import numpy as np
 from jax import lax
 
 from jaxconv.spec.geometry import Axis
-from jaxconv.spec.summation import Lookup, Mirror, Reader, Sum, Window
+from jaxconv.spec.summation import Mirror, Reader, Sum, Window
+from jaxconv.sums.sampling import Lookup
 from jaxconv.xla import padding, patches, storage
 from jaxconv.xla.tiles import Box
 
@@ -27,7 +28,7 @@ class Region:
 
     starts: dict[str, Any]
     sizes: dict[str, int]
-    ends: dict[str, Any] = dataclasses.field(default_factory=dict)
+    ends: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
 
     def __or__(self, other: "Region") -> "Region":
         return Region(self.starts | other.starts, self.sizes | other.sizes, self.ends | other.ends)
@@ -35,10 +36,10 @@ class Region:
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """Elementwise work is done on `values`, before overlapping windows multiply it.
+    """Part of an operand, before its overlapping windows are unfolded into patches.
 
     Attributes:
-      present: Where `values` belongs to a term. Elsewhere it is zero.
+      present: A mask of the `values` that belong to a term. The others are zero.
       unfold: Turns an array like `values` into one with an axis for each of `labels`.
     """
 
@@ -54,7 +55,7 @@ class Access:
 
     Attributes:
       sliced: Labels that are axes of their own.
-      stretches: Windows whose overlapping reads are taken as one stretch of the padded axis.
+      stretches: Windows whose reads overlap, and so are read as one range of the padded axis.
       gathered: Every other looped label that it depends on.
     """
 
@@ -80,7 +81,7 @@ class Access:
         )
 
     def index_sizes(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        """The axes of the gather's index."""
+        """Returns the size of each axis of the gather's index."""
         stretched = {rule.name: axis.size for rule, axis in self.stretches.items()}
         return {label: sizes[label] for label in self.gathered} | stretched
 

@@ -1,4 +1,4 @@
-"""A contraction with its epilogue, and the bare sums that its derivatives are made of."""
+"""A contraction with its epilogue, and the plain sums that its derivatives are made of."""
 
 import math
 
@@ -29,7 +29,7 @@ def contract(
     beta: jax.Array | None = None,
     key: jax.Array | None = None,
 ) -> jax.Array:
-    """An alpha or beta of None is one."""
+    """Returns alpha * sum(x * w) + beta * c. An alpha or beta of None means 1."""
     numerics, places, reserved = spec.numerics, None, 0
     if math.prod(spec.whole_shape) == 0:
         return jnp.zeros(spec.out_shape, numerics.out_dtype)
@@ -37,7 +37,7 @@ def contract(
     if spec.every is not None:
         problem, places = sampling.sampled(spec.sum, spec.every)
         looped = spec.replace(sum=problem)
-        # The classes' results, which XLA may widen to put them in order.
+        # The sampled results, which XLA may widen to put them in order.
         reserved = 3 * places.size * formats.itemsize(spec.epilogue_dtype)
         flat = jnp.asarray((places.clip(0) * min(spec.every, INDEX_LIMIT)).astype(np.int32))
 
@@ -69,7 +69,7 @@ def _take(array: jax.Array, index: jax.Array) -> jax.Array:
 def bilinear_loop(
     dtypes: tuple[str, str], produce: str, spec: ContractSpec, platform: str, reserved: int = 0
 ) -> Loop:
-    """The loop that `bilinear` runs on operands of these types."""
+    """Returns the loop that `bilinear` runs on operands of these types."""
     problem = spec.sum.producing(produce)
     split = phases.by_phase(problem, keep_order=mode_of(spec.numerics).has_fixed_order)
     inner = spec.replace(sum=split, x_dtype=dtypes[0], w_dtype=dtypes[1])
@@ -79,7 +79,7 @@ def bilinear_loop(
 def bilinear(
     a: jax.Array, b: jax.Array, produce: str, spec: ContractSpec, platform: str, reserved: int = 0
 ) -> jax.Array:
-    """Makes "y", or the cotangent of "x" or "w", from its `OPERANDS`."""
+    """Returns "y", or the cotangent of "x" or "w", from its `OPERANDS`."""
     loop = bilinear_loop((a.dtype.name, b.dtype.name), produce, spec, platform, reserved)
     problem = spec.sum.producing(produce)
     a, b = a.reshape(problem.shape(problem.x)), b.reshape(problem.shape(problem.w))

@@ -18,12 +18,15 @@ from jaxconv.xla.tiles import Box
 
 
 def is_needed(spec: ConvSpec) -> bool:
-    """XLA's convolutions have no defined order, and on a GPU none returns int32."""
+    """Returns whether the call must use this package, rather than XLA's convolutions.
+
+    Those have no defined order, and on a GPU none of them returns int32.
+    """
     return spec.numerics.has_one_sum
 
 
 def as_contraction(spec: ConvSpec) -> ContractSpec:
-    """Its arrays are the convolution's, with the channels of x and y split into groups."""
+    """Returns the same sums as a contraction, with the channels of x and y split into groups."""
     geometry = spec.geometry
     windows = tuple(
         Window(f"element {i}", axis.size, (f"output {i}", f"tap {i}"), axis)

@@ -1,7 +1,6 @@
 """Floats as base-256 numbers whose digits are int8, so that integer dots multiply them exactly."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,10 @@ _BEYOND_ANY_EXPONENT = 2**12
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """The finite values of an array are multiples of 2**low, and below 127/128 of 2**high."""
+    """The exponent range of an array.
+
+    Its finite values are multiples of 2**low, and are below 127/128 of 2**high.
+    """
 
     low: jax.Array
     high: jax.Array
@@ -50,7 +52,7 @@ class Range:
         )
 
     def over(self, mesh_axes: tuple[str, ...]) -> "Range":
-        """That of all these devices' values."""
+        """Returns the range of the values on all the devices of these mesh axes."""
         own = jnp.stack([-self.low, self.high, self.has_special])
         low, high, special = lax.pmax(own, mesh_axes)
         return Range(-low, high, special > 0)
@@ -60,7 +62,7 @@ class Range:
         return jnp.maximum(_count(self.low, self.high), 0)
 
 
-def _count(low: Any, high: Any) -> Any:
+def _count[T: (int, jax.Array)](low: T, high: T) -> T:
     return (high - low + 8) // 8  # One more bit, for the sign.
 
 
@@ -70,7 +72,7 @@ def most_digits(format_name: str) -> int:
 
 
 def digit(values: jax.Array, exponent: jax.Array) -> jax.Array:
-    """The digit, from -128 to 127, whose unit is 2**exponent. It is 0 for inf and NaN.
+    """Returns the digit, from -128 to 127, whose unit is 2**exponent. It is 0 for inf and NaN.
 
     Adding 128 to every such digit gives the bytes of an ordinary integer. So a digit is the last
     byte of (value + 0.808080...₁₆ units) // unit, which needs none of the other digits.

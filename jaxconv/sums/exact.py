@@ -1,8 +1,7 @@
-"""The true sum, rounded once. docs/numerics.md gives the argument that every step is exact."""
+"""`accumulate="exact"`: the true sum, rounded once. docs/numerics.md explains why it is exact."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +16,8 @@ from jaxconv.sums.blocks import Block
 from jaxconv.sums.digits import Range
 from jaxconv.sums.summer import Fold, Summer, dot, portable_operand
 
+type _State = tuple[jax.Array, jax.Array]  # The limbs, and which sums have met +inf or -inf.
+
 
 def summer(spec: ContractSpec, platform: str) -> Summer:
     kind = planes.choose(spec, platform)
@@ -29,16 +30,16 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
         kind.dtype != "int8" or spec.sum.terms * min(x_most, w_most) > 3 * kind.most_terms // 2
     )
 
-    def limb_count(x_digits: Any, w_digits: Any) -> Any:
+    def limb_count[T: (int, jax.Array)](x_digits: T, w_digits: T) -> T:
         return limbs.rounded_up(x_digits + w_digits + kind.reach + spare, wide)
 
-    def on_values(function: Callable[..., Any]) -> Callable[[Block, Block, Any], Any]:
+    def on_values[T](function: Callable[..., T]) -> Callable[[Block, Block, T], T]:
         return lambda x, w, carry: function(
             x, portable_operand(x, spec, 0), w, portable_operand(w, spec, 1), carry
         )
 
     def stacked_dot(x: Block, w: Block, rights: jax.Array, dtype: str) -> Callable[..., jax.Array]:
-        """The dot with each of `rights`. They stand beside w's own labels, to spare transposes."""
+        """Returns a function for the dot with each of `rights`, stacked to need no transpose."""
         own = set(w.labels) - set(x.labels)
         (w_labels, w_axis), (labels, axis) = (
             _with_stack(each, own) for each in (w.labels, spec.sum.y)
@@ -48,7 +49,9 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
             dot(x.unfold(left), x.labels, right, w_labels, labels, dtype), axis, 0
         )
 
-    def total(fold: Fold, shape: tuple[int, ...], scratch: jax.Array) -> tuple[jax.Array, Any]:
+    def total(
+        fold: Fold, shape: tuple[int, ...], scratch: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         x_range, w_range = fold(
             on_values(lambda _, x, __, w, both: (both[0].including(x), both[1].including(w))),
             (Range.empty(), Range.empty()),
@@ -56,7 +59,9 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
         if mesh_axes:  # With the same units everywhere, the devices' limbs can be added.
             x_range, w_range = x_range.over(mesh_axes), w_range.over(mesh_axes)
 
-        def add_chunk(x: Block, x_values: Any, w: Block, w_values: Any, state: Any) -> Any:
+        def add_chunk(
+            x: Block, x_values: jax.Array, w: Block, w_values: jax.Array, state: _State
+        ) -> _State:
             def add_group(size: int, j: jax.Array, scratch: jax.Array) -> jax.Array:
                 first = kind.w_digits * size * j
                 units = w_range.low + 8 * (first + kind.w_digits * lax.iota(np.int32, size))
@@ -117,7 +122,7 @@ def _with_stack(labels: tuple[str, ...], own: set[str]) -> tuple[tuple[str, ...]
 
 
 def _class_bits(values: jax.Array, present: jax.Array) -> jax.Array:
-    """Bits 0 to 3: +inf or NaN, -inf or NaN, not below zero, not above zero.
+    """Returns bits 0 to 3: +inf or NaN, -inf or NaN, not below zero, not above zero.
 
     Bit i of one factor and bit i ^ 2 of the other make a product that is +inf or NaN. With bit
     i ^ 3 it is -inf or NaN. A sum that has both kinds is NaN.

@@ -1,6 +1,4 @@
-"""Sums in the hardware's order: one dot for each chunk. Integers wrap, so any order is right."""
-
-from typing import Any
+"""`accumulate="fast"` and integers: one dot for each chunk of terms, in the hardware's order."""
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +28,7 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
     def add_chunk(x: Block, w: Block, total: jax.Array) -> jax.Array:
         return total + dot(*operand(x, 0), *operand(w, 1), spec.sum.y, accumulator, precision)
 
-    def total(fold: Fold, shape: tuple[int, ...], scratch: Any) -> tuple[jax.Array, Any]:
+    def total[T](fold: Fold, shape: tuple[int, ...], scratch: T) -> tuple[jax.Array, T]:
         own = fold(add_chunk, jnp.zeros(shape, accumulator))
         return lax.psum(own, spec.across.mesh_axes), scratch
 

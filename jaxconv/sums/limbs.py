@@ -1,7 +1,5 @@
 """A wide fixed-point accumulator for each output: limb k is an int32 whose unit is 256**k."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,12 +9,12 @@ from jaxconv.numerics import bits
 
 
 def headroom(terms: int) -> int:
-    """The limbs that carries can reach, above those of the products: two for every 16 bits."""
+    """Returns how many limbs above the products' a carry can reach: two for every 16 bits."""
     return 2 * max(-(-terms.bit_length() // 16), 1)
 
 
-def rounded_up(count: Any, dtype: str) -> Any:
-    """`to_float` reads whole words of `dtype`'s width."""
+def rounded_up[T: (int, jax.Array)](count: T, dtype: str) -> T:
+    """Returns a count of limbs that fills whole words of `dtype`, as `to_float` needs."""
     return -(-count // np.dtype(dtype).itemsize) * np.dtype(dtype).itemsize
 
 
@@ -51,7 +49,7 @@ def add(limbs: jax.Array, products: jax.Array, first: jax.Array, spare: int) -> 
 
 
 def add_over(limbs: jax.Array, count: jax.Array, mesh_axes: tuple[str, ...]) -> jax.Array:
-    """The sum of the devices' values. Each carries its limbs into bytes, which cannot overflow."""
+    """Returns the sum over devices. Each first carries its limbs into bytes, to avoid overflow."""
 
     def add_four(i: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         (limbs, carry), digits = state, []
@@ -67,7 +65,7 @@ def add_over(limbs: jax.Array, count: jax.Array, mesh_axes: tuple[str, ...]) -> 
 def to_float(
     limbs: jax.Array, count: jax.Array, exponent: jax.Array, dtype: str, *, to_odd: bool
 ) -> jax.Array:
-    """Rounds the value of `count` limbs, times 2**exponent, once. An exact zero is +0.
+    """Returns the value of `count` limbs, times 2**exponent, rounded once. An exact zero is +0.
 
     It carries upward to make two's complement words, and keeps the highest that is more than an
     extension of the sign, with the one below it and whether any bit is set below that.
@@ -86,7 +84,7 @@ def to_float(
         return (
             carry,
             word,
-            # A word's last bit stands for everything under it, as it is far below any rounding.
+            # The last bit is a sticky bit for the lower words. It is far below any rounding.
             word | (below_sticky != 0),
             jnp.where(is_new, word, high),
             jnp.where(is_new, below_sticky, low),

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -74,14 +73,14 @@ class Loop:
             for label, mesh_axes, size in spec.across.uneven
         }
 
-        def no_terms(scratch: Any) -> tuple[jax.Array, Any]:
+        def no_terms[T](scratch: T) -> tuple[jax.Array, T]:
             return jnp.zeros(shape, spec.epilogue_dtype), scratch
 
-        def all_terms(box: Box, scratch: Any) -> tuple[jax.Array, Any]:
+        def all_terms[T](box: Box, scratch: T) -> tuple[jax.Array, T]:
             assert x is not None and w is not None
 
-            def fold(body: Callable[[Block, Block, Any], Any], carry: Any) -> Any:
-                def chunk(region: Region, carry: Any) -> Any:
+            def fold[C](body: Callable[[Block, Block, C], C], carry: C) -> C:
+                def chunk(region: Region, carry: C) -> C:
                     left = blocks.read(x, problem.x, problem, region)
                     return body(left, blocks.read(w, problem.w, problem, region), carry)
 
@@ -90,7 +89,7 @@ class Loop:
 
             return self.summer.total(fold, shape, scratch)
 
-        def one_tile(box: Box, state: tuple[list[jax.Array], Any]) -> tuple[list[jax.Array], Any]:
+        def one_tile[T](box: Box, state: tuple[list[jax.Array], T]) -> tuple[list[jax.Array], T]:
             ys, scratch = state
             if x is None or w is None or problem.terms == 0:
                 total, scratch = no_terms(scratch)
@@ -106,14 +105,14 @@ class Loop:
         ys, _ = tiles.for_each_overlapping_box(spec.whole_shape, shape, one_tile, state)
         return self.outputs.results(ys)
 
-    def _for_each_chunk(
-        self, labels: Sequence[str], region: Region, body: Callable[[Region, Any], Any], carry: Any
-    ) -> Any:
-        """One loop within another, because the terms must come in order."""
+    def _for_each_chunk[T](
+        self, labels: Sequence[str], region: Region, body: Callable[[Region, T], T], carry: T
+    ) -> T:
+        """Runs `body` on each chunk of the terms, in nested loops that keep their order."""
         if not labels:
             return body(region, carry)
 
-        def inner(box: Box, carry: Any) -> Any:
+        def inner(box: Box, carry: T) -> T:
             return self._for_each_chunk(labels[1:], region | _region(labels[:1], box), body, carry)
 
         return tiles.for_each_box(
@@ -122,4 +121,5 @@ class Loop:
 
 
 def _region(labels: Sequence[str], box: Box) -> Region:
-    return Region(*(dict(zip(labels, each, strict=True)) for each in (box.starts, box.sizes)))
+    starts = dict(zip(labels, box.starts, strict=True))
+    return Region(starts, dict(zip(labels, box.sizes, strict=True)))

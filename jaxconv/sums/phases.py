@@ -1,4 +1,4 @@
-"""The gradient through a zero-padded window as a window itself, with no work on absent terms.
+"""Rewrites the gradient through a zero-padded window as a window, so no work is wasted.
 
 With dilation 1, write a place in the padded axis as block * stride + phase. It is read by the taps
 step * stride + phase, of the outputs block - step. With stride 1 there is one phase, and the
@@ -16,7 +16,7 @@ from jaxconv.xla import storage
 
 
 def _readers(problem: Sum) -> list[Reader]:
-    """Those that can be split."""
+    """Returns the `Reader` rules that can be split by phase."""
     return [
         rule
         for rule in problem.rules
@@ -29,7 +29,7 @@ def _readers(problem: Sum) -> list[Reader]:
 
 
 def by_phase(problem: Sum, *, keep_order: bool) -> Sum:
-    """The same sums, in an array that `crop` restores.
+    """Returns the same sums, arranged by phase. `crop` restores the original arrangement.
 
     Unless it must `keep_order`, it takes the taps backwards, so that the outputs that it reads run
     forwards and their overlaps can be shared.
@@ -69,7 +69,7 @@ def _split(problem: Sum, reader: Reader, keep_order: bool) -> Sum:
 
 
 def crop(array: jax.Array, problem: Sum) -> jax.Array:
-    """The result of `problem`, from that of `by_phase(problem)`."""
+    """Returns the result of `problem`, given that of `by_phase(problem)`."""
     axes = {reader.inputs[0]: reader.axis for reader in _readers(problem)}
     starts = [axes[label].low % axes[label].stride if label in axes else 0 for label in problem.y]
 

@@ -15,7 +15,7 @@ from jaxconv.xla import hardware
 
 @dataclasses.dataclass(frozen=True)
 class Planes:
-    """A plane is an array of integers, each made of some neighbouring digits.
+    """A way to cut operands into planes: arrays of integers, each of some adjacent digits.
 
     Attributes:
       x_digits, w_digits: The digits in one plane.
@@ -34,18 +34,18 @@ class Planes:
     reach: int
 
     def arithmetic(self) -> contextlib.AbstractContextManager:
-        """Planes are made and multiplied within this."""
+        """Returns the context that planes must be made and multiplied in."""
         return jax.enable_x64() if self.dtype == "float64" else contextlib.nullcontext()
 
     def cut(self, values: jax.Array, exponent: jax.Array, count: int) -> jax.Array:
-        """The plane of `count` digits whose unit is 2**exponent."""
+        """Returns the plane of `count` digits whose unit is 2**exponent."""
         plane = digits.digit(values, exponent).astype(self.dtype)
         for i in range(1, count):
             plane += digits.digit(values, exponent + 8 * i).astype(self.dtype) * 256**i
         return plane
 
     def limbs(self, sums: jax.Array) -> jax.Array:
-        """What a stack of dots, with neighbouring planes of w, adds to each limb."""
+        """Returns what a stack of dots, with adjacent planes of w, adds to each limb."""
         if self.sum_dtype == "int32":
             return sums
         high = jnp.floor(sums * 2.0**-24)
@@ -64,7 +64,7 @@ FLOAT64 = Planes("exact float64 dots of digits", "float64", "float64", 3, 2, 2, 
 
 
 def choose(spec: ContractSpec, platform: str) -> Planes:
-    """Without VNNI, an x86 CPU takes longer over six int8 dots than over one in float64."""
+    """Returns the faster kind. Without VNNI, six int8 dots on x86 cost more than one in float64."""
     flags = hardware.cpu_flags()
     is_slow = platform == "cpu" and "avx2" in flags and not flags & {"avx_vnni", "avx512_vnni"}
     return FLOAT64 if is_slow and spec.sum.terms >= 256 else INT8

@@ -10,13 +10,21 @@ import math
 
 import numpy as np
 
-from jaxconv.spec.summation import Lookup, Sum
+from jaxconv.spec.summation import Rule, Sum
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookup(Rule):
+    """One coordinate of the flat positions in `table`, which has an axis for each input."""
+
+    table: np.ndarray = dataclasses.field(compare=False)
+    stride: int
 
 
 def sampled(problem: Sum, every: int) -> tuple[Sum, np.ndarray]:
-    """The smaller sum, whose axes are (class, row, column), and where each of its outputs belongs.
+    """Returns the smaller sum, with axes (class, row, column), and each output's place in order.
 
-    Classes are padded to one size. The padding's outputs are said to belong at -1.
+    Classes are padded to one size. The padding's outputs have the place -1.
     """
     shape = problem.shape(problem.y)
     every = min(every, math.prod(shape))
@@ -68,7 +76,7 @@ def sampled(problem: Sum, every: int) -> tuple[Sum, np.ndarray]:
 
 
 def _by_remainder(offsets: np.ndarray, every: int) -> tuple[np.ndarray, np.ndarray]:
-    """The remainders that occur, in order, and a row of the offsets for each, padded with -1."""
+    """Returns the remainders that occur, sorted, and a row of offsets for each, padded with -1."""
     offsets = offsets[np.argsort(offsets % every, kind="stable")]
     rests, counts = np.unique(offsets % every, return_counts=True)
     table = np.full((len(rests), counts.max()), -1)

@@ -1,6 +1,4 @@
-"""A scalar loop over the terms, for all the outputs of a tile at once."""
-
-from typing import Any
+"""`accumulate="sequential"`: a loop over the terms, for all the outputs of a tile at once."""
 
 import jax
 import jax.numpy as jnp
@@ -38,9 +36,9 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
         )
         return lax.scan(add_term, total, terms)[0]
 
-    def total(fold: Fold, shape: tuple[int, ...], scratch: Any) -> tuple[jax.Array, Any]:
+    def total[T](fold: Fold, shape: tuple[int, ...], scratch: T) -> tuple[jax.Array, T]:
         own = fold(add_chunk, jnp.zeros(shape, spec.epilogue_dtype))
-        # Only a caller's shard_map splits these terms. Its shards are sums of their own.
+        # Only a caller's shard_map splits these terms. Each shard is then summed on its own.
         return lax.psum(own, spec.across.mesh_axes), scratch
 
     width = formats.itemsize(spec.epilogue_dtype)
@@ -50,7 +48,10 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
 
 
 def _aligned(array: jax.Array, labels: tuple[str, ...], problem: Sum) -> jax.Array:
-    """With an axis for each summed label, then each of the output's, of size 1 if it is new."""
+    """Returns the array with an axis for each summed label, then each output label.
+
+    Those that it lacked have size 1.
+    """
     order = (*problem.summed, *problem.y)
     array = array.transpose([labels.index(label) for label in order if label in labels])
     return jnp.expand_dims(array, [i for i, label in enumerate(order) if label not in labels])

@@ -1,4 +1,4 @@
-"""What the three ways to sum have in common."""
+"""`Summer`, the interface of a way to sum, and helpers that those share."""
 
 import dataclasses
 import math
@@ -51,9 +51,9 @@ def dot(
     w_labels: Sequence[str],
     labels: Sequence[str],
     dtype: str,
-    precision: Any = None,
+    precision: jax.lax.Precision | None = None,
 ) -> jax.Array:
-    """Sums over what is not in `labels`. The result has size 1 along labels that both lack."""
+    """Returns x * w summed over what is not in `labels`, with size 1 along labels both lack."""
     if any(label not in labels for label in {*x_labels} ^ {*w_labels}):
         x, w = x.astype(dtype), w.astype(dtype)  # einsum sums these first, in the operand's type.
     # einsum orders summed axes by letter. Following x's order spares it a transpose.
@@ -68,7 +68,7 @@ def dot(
 
 
 def portable_operand(block: Block, spec: ContractSpec, position: int) -> jax.Array:
-    """Step 1 with subnormals kept, in the accumulator widened to 32 bits or more."""
+    """Returns an operand rounded to its format, with subnormals kept, in at least 32 bits."""
     values = block.values
     if values.dtype.kind == "c":
         return values.conj() if spec.conjugate[position] else values

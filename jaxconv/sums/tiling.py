@@ -1,4 +1,4 @@
-"""Choosing how much of each label of a sum to take at once."""
+"""Chooses the tile of a `Sum`: how much of each label to take at once."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -11,7 +11,7 @@ from jaxconv.sums.summer import Summer
 type Tile = dict[str, int]
 
 _LOOP_STATE_BYTES = 16384
-# That of the costliest epilogue, so that none changes the tiles, or the bits of a fast sum.
+# Enough for any epilogue, so that the epilogue changes neither the tiles nor a fast sum's bits.
 _EPILOGUE_BYTES = 64
 
 
@@ -20,7 +20,7 @@ def _count(labels: Iterable[str], tile: Tile) -> int:
 
 
 def tile_bytes(spec: ContractSpec, summer: Summer, tile: Tile) -> int:
-    """An upper bound on XLA's temporary memory."""
+    """Returns an upper bound on XLA's temporary memory."""
     problem = spec.sum
     total = _LOOP_STATE_BYTES + _count(problem.y, tile) * (summer.output_bytes + _EPILOGUE_BYTES)
     for axes, dtype, term_bytes in zip(
@@ -36,7 +36,7 @@ def tile_bytes(spec: ContractSpec, summer: Summer, tile: Tile) -> int:
 
 
 def choose_tile(spec: ContractSpec, summer: Summer, limit: float, whole: Collection[str]) -> Tile:
-    """A tile within `limit`, or the smallest if none is. It has all of each label in `whole`.
+    """Returns a tile within `limit`, or else the smallest. No label in `whole` is split.
 
     Each step halves the label that adds least to the memory traffic of the whole sum. Summed labels
     are split from the outermost in, so that chunks keep the order of the terms.

@@ -1,1 +1,1 @@
-"""Convolutions in pure JAX: lowerings, the choice between them, and tiling."""
+"""Convolutions in pure JAX: the lowerings, the choice between them, and tiling."""

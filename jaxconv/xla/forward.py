@@ -1,4 +1,4 @@
-"""The whole contract in pure JAX, one tile at a time."""
+"""The forward convolution with its epilogue in pure JAX, one tile at a time."""
 
 import functools
 

@@ -1,9 +1,8 @@
-"""A stream's history beside its chunk: joining the two, and keeping the frames that come last."""
+"""Joins a stream's history to its chunk, and makes the first history and the next one."""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from jaxconv.spec.plan import ALLOCATION_SLACK
 from jaxconv.xla import storage
 
 
-def joiner(spec: ConvSpec) -> Callable[[jax.Array, jax.Array], jax.Array]:
+def _joiner(spec: ConvSpec) -> Callable[[jax.Array, jax.Array], jax.Array]:
     return lambda history, x: jnp.concatenate([history, x], spec.time_axis)
 
 
@@ -30,19 +29,34 @@ def joined_spec(spec: ConvSpec) -> ConvSpec:
 def join(operands: Operands, spec: ConvSpec) -> Operands:
     """Returns the operands with the history and x concatenated."""
     assert operands.history is not None
-    x = storage.rearranged(joiner(spec), operands.history, operands.x)
+    x = storage.rearranged(_joiner(spec), operands.history, operands.x)
     return operands._replace(x=x, history=None)
 
 
-def _along_time(move: Callable[..., jax.Array], spec: ConvSpec, x: jax.Array, *others: Any) -> Any:
-    """A history is placed on a mesh as x is, but whole along time."""
+def join_tangents(
+    primals: dict[str, jax.Array], tangents: dict[str, jax.Array], spec: ConvSpec
+) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
+    """Returns the primals and the nonzero tangents, with the history and x concatenated."""
+    concatenate, names = _joiner(spec), ("history", "x")
+    others = {name: each for name, each in tangents.items() if name not in names}
+    if len(others) < len(tangents):
+        parts = (tangents.get(name, jnp.zeros_like(primals[name])) for name in names)
+        others = {"x": storage.rearranged_tangent(concatenate, *parts)} | others
+    x = storage.rearranged(concatenate, primals["history"], primals["x"])
+    return primals | {"x": x}, others
+
+
+def _along_time(
+    move: Callable[..., jax.Array], spec: ConvSpec, x: jax.Array, *others: jax.Array
+) -> jax.Array:
+    """Returns `move`'s result, sharded as x is except along time, which is not split."""
     entries = placement.entries(jax.typeof(x))
     entries[spec.time_axis] = None
     return placement.left_to_xla(functools.partial(storage.rearranged, move), entries, x, *others)
 
 
 def first(x: jax.Array, spec: ConvSpec) -> jax.Array:
-    """The history of a stream that starts with the chunk x."""
+    """Returns the history of a stream that starts with the chunk x."""
     time, axis = spec.geometry.axes[0], spec.time_axis
 
     def start(x: jax.Array) -> jax.Array:
@@ -54,13 +68,13 @@ def first(x: jax.Array, spec: ConvSpec) -> jax.Array:
 
 
 def after(history: jax.Array | None, x: jax.Array, spec: ConvSpec) -> jax.Array:
-    """The history for the chunk that follows x."""
+    """Returns the history for the chunk that follows x."""
     time, axis = spec.geometry.axes[0], spec.time_axis
     tail = functools.partial(lax.slice_in_dim, limit_index=None, axis=axis)
     if time.size >= time.low:
         return _along_time(lambda x: tail(x, time.size - time.low), spec, x)
     return _along_time(
-        lambda x, history: joiner(spec)(tail(history, time.size), x),
+        lambda x, history: _joiner(spec)(tail(history, time.size), x),
         spec,
         x,
         first(x, spec) if history is None else history,

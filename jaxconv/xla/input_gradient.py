@@ -23,7 +23,7 @@ from jaxconv.xla import padding, storage
 
 @dataclasses.dataclass(frozen=True)
 class _AxisPhases:
-    """Neighbouring phases of one axis that read the same window of the cotangent."""
+    """Consecutive phases of one axis that read the same window of the cotangent."""
 
     taps: np.ndarray  # For each phase, the forward taps that it uses.
     axis: Axis  # The convolution over the cotangent. Its kernel is 0 where no tap lands.
@@ -53,7 +53,7 @@ def _axis_phases(axis: Axis) -> list[_AxisPhases]:
 
 
 def _aligned(axis: Axis) -> Axis:
-    """The axis with some of its padding counted as input, if that takes fewer convolutions."""
+    """Returns the axis with some padding counted as input, if that takes fewer convolutions."""
     shift = axis.low % axis.stride
     moved = dataclasses.replace(axis, size=axis.size + shift, low=axis.low - shift)
     return min(axis, moved, key=lambda each: len(_axis_phases(each)))

@@ -1,4 +1,4 @@
-"""Ways to compute the forward sums of one tile."""
+"""The lowerings that compute the forward sums of one tile."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ from jaxconv.xla.method import Lowering, Method
 
 
 def padded_input(x: jax.Array, geometry: Geometry) -> jax.Array:
-    """The barrier makes XLA write the padding once, and keeps it from folding it into a conv."""
+    """Returns x with its padding, behind a barrier so that XLA cannot fold it into a conv."""
     return storage.written_out(padding.pad(x, geometry.axes))
 
 
@@ -46,7 +46,7 @@ def _weight_planes(w: jax.Array) -> list[jax.Array]:
 
 
 def _planes(x: jax.Array, w: list[jax.Array], geometry: Geometry, method: Method) -> jax.Array:
-    """One 2-D convolution for each depth tap: XLA's fast CPU kernels are 2-D only."""
+    """Sums one 2-D convolution for each depth tap, as XLA's fast CPU kernels are 2-D only."""
     missing = 3 - geometry.rank
     depth, *plane = (Axis(),) * missing + geometry.axes
     x = padding.pad(jnp.expand_dims(x, range(1, 1 + missing)), [depth])
@@ -65,7 +65,10 @@ def _planes_scratch(geometry: Geometry) -> int:
 
 
 def matmul(split: int) -> Lowering:
-    """Patches over the first `split` axes times the weights. The other taps shift and add that."""
+    """Returns a lowering that multiplies patches over the first `split` axes by the weights.
+
+    The taps of the other axes shift the product and add it up.
+    """
 
     def prepare(w: jax.Array) -> jax.Array:
         return jnp.moveaxis(w, -2, split).reshape(math.prod(w.shape[:split]) * w.shape[-2], -1)
@@ -100,7 +103,7 @@ def _grouped_matmul(x: jax.Array, w: jax.Array, geometry: Geometry, method: Meth
 
 
 def grouped_patches(x: jax.Array, geometry: Geometry) -> jax.Array:
-    """(positions, taps, groups, channels of a group)."""
+    """Returns the patches as (positions, taps, groups, channels of a group)."""
     columns = patches.patches(padded_input(x, geometry), geometry.axes)
     return columns.reshape(geometry.positions, geometry.taps, geometry.groups, -1)
 
@@ -111,7 +114,7 @@ def grouped_scratch(geometry: Geometry) -> int:
 
 
 def _depthwise(x: jax.Array, w: jax.Array, geometry: Geometry, method: Method) -> jax.Array:
-    """A multiply and an add for each tap, which XLA fuses into one vectorised loop."""
+    """Multiplies and adds for each tap, which XLA fuses into one vectorised loop."""
     del method  # The operands are already in the accumulator's type.
     x = jnp.repeat(x, geometry.out_channels // geometry.groups, axis=-1)
     windows = patches.tap_windows(padded_input(x, geometry), geometry.axes)
@@ -124,7 +127,7 @@ def _depthwise_scratch(geometry: Geometry) -> int:
 
 
 def conv_scratch(geometry: Geometry) -> int:
-    """XLA may copy each array of a convolution into another layout."""
+    """Returns the elements of x, w and y, since XLA may copy each into another layout."""
     return sum(map(math.prod, (geometry.padded_shape, geometry.w_shape, geometry.y_shape)))
 
 

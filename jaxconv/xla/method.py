@@ -1,4 +1,4 @@
-"""The vocabulary shared by the lowerings, the code that picks one, and the code that tiles it."""
+"""`Lowering`, `Method` and `Strategy`: how a tile is summed, and how that is chosen."""
 
 import dataclasses
 from collections.abc import Callable
@@ -31,7 +31,7 @@ class Lowering:
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """A lowering with its arithmetic.
+    """A lowering, with the types and the precision that it runs in.
 
     Attributes:
       operand_dtype: The type that both operands are given in. It holds them exactly.

@@ -14,20 +14,34 @@ from jaxconv.spec.norm import RmsNormSpec
 _MOST_UNROLLED_CHANNELS = 32
 
 
-def unrounded(x: jax.Array, gamma: jax.Array, spec: RmsNormSpec) -> jax.Array:
-    """From arrays of the type that it computes in, to a result of that type."""
+def _unrounded(x: jax.Array, gamma: jax.Array, spec: RmsNormSpec) -> jax.Array:
     value = norm.normalise(x, gamma, spec.norm, (spec.channel_axis,))
     return epilogue.activate(value, spec.activation)
 
 
+def straight_through(*operands: jax.Array, spec: RmsNormSpec) -> jax.Array:
+    """Returns the norm of (x, gamma) in the form that JAX differentiates."""
+    convert = arithmetic.NATIVE.convert_tangent
+    x, gamma = (convert(each, spec.epilogue_dtype) for each in operands)
+    return convert(_unrounded(x, gamma, spec), spec.out_dtype)
+
+
+def derivative(*arrays: jax.Array, backward: bool, spec: RmsNormSpec) -> list[jax.Array]:
+    """Returns the JVP from (x, gamma, dx, dgamma), or the VJP from (x, gamma, dy)."""
+    value = functools.partial(straight_through, spec=spec)
+    if backward:
+        return list(jax.vjp(value, *arrays[:2])[1](arrays[2]))
+    return [jax.jvp(value, arrays[:2], arrays[2:])[1]]
+
+
 def plain(x: jax.Array, gamma: jax.Array, spec: RmsNormSpec) -> jax.Array:
     wide = spec.epilogue_dtype
-    value = unrounded(x.astype(wide), gamma.astype(wide), spec)
+    value = _unrounded(x.astype(wide), gamma.astype(wide), spec)
     return arithmetic.NATIVE.convert(value, spec.out_dtype)
 
 
 def tuned(x: jax.Array, gamma: jax.Array, spec: RmsNormSpec, platform: str) -> jax.Array:
-    """On a CPU, two vectorised passes over x as it is stored. XLA's own plan writes wide copies."""
+    """Returns the norm. On a CPU it makes two passes over x, which avoids XLA's wide copies."""
     if platform != "cpu":
         return plain(x, gamma, spec)
     wide, axis = spec.epilogue_dtype, spec.channel_axis

@@ -1,4 +1,4 @@
-"""Step 2 on whole axes, and the index map that pads part of one."""
+"""Padding in every mode, for whole axes and as maps between indices."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ NUMPY_MODES = {"replicate": "edge", "reflect": "reflect", "circular": "wrap"}
 
 
 def pad(x: jax.Array, axes: Sequence[Axis]) -> jax.Array:
-    """Writes out the padding of channels-last `x`. Linear, with a deterministic transpose."""
+    """Returns channels-last `x` with its padding. It is linear, with a deterministic transpose."""
     zeros = [(0, 0, 0)] * x.ndim
     for dimension, axis in enumerate(axes, start=1):
         if axis.mode == "zeros":
@@ -28,7 +28,7 @@ def pad(x: jax.Array, axes: Sequence[Axis]) -> jax.Array:
 
 
 def source_index(index: jax.Array, axis: Axis) -> jax.Array:
-    """The element of x that stands at `index`, which may lie in the padding.
+    """Returns the index of the element of x that is at `index`, which may be in the padding.
 
     Zero padding gets the nearest edge, for the caller to mask.
     """
@@ -41,9 +41,9 @@ def source_index(index: jax.Array, axis: Axis) -> jax.Array:
 
 
 def place_of_copy(element: jax.Array, copy: jax.Array, axis: Axis) -> tuple[jax.Array, jax.Array]:
-    """Inverts `source_index`: the place of an element's n-th copy, and whether there is one.
+    """Returns the padded index of an element's n-th copy, and whether that copy exists.
 
-    Copies count upward from the start of the padding. A place may lie beyond its end.
+    This inverts `source_index`. Copies count from the start of the padding, and may pass its end.
     """
     if axis.mode == "zeros":
         return element, jnp.bool_(True)
@@ -53,7 +53,7 @@ def place_of_copy(element: jax.Array, copy: jax.Array, axis: Axis) -> tuple[jax.
         return place, source_index(place, axis) == element
     if axis.mode == "circular":
         return (element + low) % axis.size - low + copy * axis.size, jnp.bool_(True)
-    # Reflections lie at +-element, and repeat. At either end of the axis the two are one.
+    # Reflections lie at +-element, and repeat. At either end of the axis the two coincide.
     one, other = ((side + low) % (2 * last) - low for side in (element, -element))
     first, second = jnp.minimum(one, other), jnp.maximum(one, other)
     place = jnp.where(copy % 2 == 0, first, second) + copy // 2 * (2 * last)

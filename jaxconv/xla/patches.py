@@ -24,7 +24,7 @@ def each_tap(axes: Sequence[Axis]) -> Iterator[tuple[int, ...]]:
 
 
 def tap_windows(padded: jax.Array, axes: Sequence[Axis]) -> list[jax.Array]:
-    """What each tap reads of (N, *padded, C), in row-major order."""
+    """Returns the slice of (N, *padded, C) that each tap reads, in row-major order."""
     return [tap_window(padded, axes, taps) for taps in each_tap(axes)]
 
 
@@ -52,7 +52,7 @@ def patches(padded: jax.Array, axes: Sequence[Axis]) -> jax.Array:
 
 
 def patch_elements(shape: Sequence[int], axes: Sequence[Axis]) -> int:
-    """The elements in all the arrays that `patches` makes from an input of this shape."""
+    """Returns the total size of the arrays that `patches` makes from an input of this shape."""
     sizes = [math.prod(shape)]
     for axis in reversed(axes):
         sizes.append(sizes[-1] // axis.padded * axis.out * axis.kernel)
@@ -61,13 +61,13 @@ def patch_elements(shape: Sequence[int], axes: Sequence[Axis]) -> int:
 
 
 def row_bytes(geometry: Geometry, split: int, x_width: int, y_width: int) -> int:
-    """One position's share of the two matrices, when the first `split` axes make patches of x."""
+    """Returns both matrices' bytes per position, if the first `split` axes make patches of x."""
     x_columns = count_taps(geometry.axes[:split]) * geometry.in_channels
     return x_columns * x_width + count_taps(geometry.axes[split:]) * geometry.out_channels * y_width
 
 
 def best_split(geometry: Geometry, x_width: int, y_width: int) -> int:
-    """How many leading axes should make patches of x. The rest shift the output's side instead.
+    """Returns how many leading axes should make patches of x. The rest shift the product.
 
     A tap of stride 1 can shift either side of a matmul. Sharing the taps out keeps both matrices
     narrow: 9 and 3 copies for a 3x3x3 kernel, not 27 and 1. The widths are in bytes.

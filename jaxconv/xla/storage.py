@@ -7,7 +7,6 @@ flushes subnormals.
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax import lax
@@ -19,7 +18,7 @@ _MISHANDLED = ("bfloat16", *FP8_DTYPES)
 
 
 def read[T](copy: Callable[[jax.Array, T], jax.Array], array: jax.Array, where: T) -> jax.Array:
-    """`copy(array, where)`, for a function that only copies elements or zeroes them."""
+    """Returns `copy(array, where)`, for a function that only copies elements or zeroes them."""
     if array.dtype.name not in _MISHANDLED:
         return copy(array, where)
     # Tied to the loop's index, the bitcast stays in the loop and fuses with the copy.
@@ -29,19 +28,21 @@ def read[T](copy: Callable[[jax.Array, T], jax.Array], array: jax.Array, where: 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def rearranged(copy: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
-    """As `read`, for several arrays of one type, and with a gradient."""
+    """Returns `copy(*arrays)`, as `read` does, for arrays of one dtype. It has a gradient."""
     if arrays[0].dtype.name not in _MISHANDLED:
         return copy(*arrays)
     return lax.bitcast_convert_type(copy(*map(bits.of, arrays)), arrays[0].dtype)
 
 
 @rearranged.defjvp
-def _(copy: Callable[..., jax.Array], arrays: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _(
+    copy: Callable[..., jax.Array], arrays: arithmetic.Arrays, tangents: arithmetic.Arrays
+) -> tuple[jax.Array, jax.Array]:
     return rearranged(copy, *arrays), rearranged_tangent(copy, *tangents)
 
 
 def rearranged_tangent(copy: Callable[..., jax.Array], *tangents: jax.Array) -> jax.Array:
-    """A bitcast has no transpose, so tangents are moved in float32."""
+    """Returns `copy(*tangents)`, by way of float32 because a bitcast has no transpose."""
     if tangents[0].dtype.name not in _MISHANDLED:
         return copy(*tangents)
     wide = (arithmetic.convert(each, "float32") for each in tangents)
@@ -49,7 +50,10 @@ def rearranged_tangent(copy: Callable[..., jax.Array], *tangents: jax.Array) -> 
 
 
 def written_out(array: jax.Array) -> jax.Array:
-    """A barrier. Before a plain one, XLA's CPU backend makes two passes of a transpose."""
+    """Returns the array behind a barrier, so that XLA materialises it.
+
+    The extra axis keeps XLA's CPU backend from making two passes of a transpose before it.
+    """
     if array.dtype.name in _MISHANDLED:
         return lax.optimization_barrier(array)
     return lax.optimization_barrier(array[None])[0]

@@ -25,7 +25,7 @@ def _is_depthwise(geometry: Geometry) -> bool:
 
 
 def _has_narrow_image(geometry: Geometry) -> bool:
-    """With so few channels, patches are copied in runs too short to be fast."""
+    """Returns whether there are so few channels that copying patches would be slow."""
     return geometry.rank < 3 and geometry.in_channels <= 8 and geometry.taps > 1
 
 
@@ -37,14 +37,14 @@ def _cpu_operand_dtype(spec: ConvSpec) -> str:
 
 
 def _matmul(family: ModuleType, geometry: Geometry, split: int | None = None) -> Lowering:
-    """`family` is `lowerings` or `weight_lowerings`. By default, patches cover every axis."""
+    """Returns a matmul from `family`, which is `lowerings` or `weight_lowerings`."""
     if geometry.groups > 1:
         return family.GROUPED_MATMUL
     return family.matmul(geometry.rank if split is None else split)
 
 
 def _cpu_matmul(family: ModuleType, spec: ConvSpec, y_dtype: str) -> Method:
-    """Tiles keep both matrices in cache, but have enough rows to repay a pass over the weights."""
+    """Returns a matmul whose tiles stay in cache, with enough rows to amortise reading w."""
     geometry, dtype = spec.geometry, _cpu_operand_dtype(spec)
     widths = formats.itemsize(dtype), formats.itemsize(y_dtype)
     split = patches.best_split(geometry, *widths)
@@ -77,7 +77,7 @@ def _cpu_forward(spec: ConvSpec) -> Method:
 
 
 def _gains_from_planes(geometry: Geometry) -> bool:
-    """Whether XLA's 2-D kernels beat its general one on this 1-D or 3-D problem."""
+    """Returns whether XLA's 2-D kernels beat its general one on this 1-D or 3-D problem."""
     first = geometry.axes[0]
     if geometry.rank == 1:
         return first.dilation > 1 or (geometry.groups > 1 and geometry.terms < 16 * geometry.taps)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxconv.numerics import noise
 from jaxconv.spec.formats import FP8_DTYPES
@@ -31,7 +32,7 @@ class Box:
     def of(self, array: jax.Array) -> jax.Array:
         """Returns the elements of an array that lie in this box."""
 
-        def copy(array: jax.Array, starts: tuple[Any, ...]) -> jax.Array:
+        def copy(array: jax.Array, starts: tuple[ArrayLike, ...]) -> jax.Array:
             return lax.dynamic_slice(array, starts, self.sizes, allow_negative_indices=False)
 
         return storage.read(copy, array, self.starts)
@@ -112,7 +113,7 @@ def _loop[T](
     body: Callable[[Box, T], T],
     carry: T,
 ) -> T:
-    def step(index: Any, carry: T) -> T:
+    def step(index: jax.Array | int, carry: T) -> T:
         starts = []
         for first, count, size in reversed(list(zip(firsts, counts, sizes, strict=True))):
             starts.append(np.int32(first) + (index % count * size if count > 1 else 0))

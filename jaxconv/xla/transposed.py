@@ -63,6 +63,6 @@ def finish(total: jax.Array, operands: Operands, spec: ConvSpec) -> list[jax.Arr
         bias = jnp.expand_dims(bias, [axis for axis in range(len(shape)) if axis not in channels])
     if spec.numerics.is_portable:
         total = lax.optimization_barrier(total)
-    bits = None if key is None else noise.at(key, noise.flat_index(shape, (0,) * len(shape), shape))
+    bits = noise.for_array(key, shape)
     results = epilogue.apply(total.reshape(shape), bias, residual, gamma, channels, spec, bits)
     return list(map(storage.written_out, results))

@@ -14,7 +14,7 @@ from jaxconv.xla.method import Strategy
 def weight_gradient(
     x: jax.Array, g: jax.Array, spec: ConvSpec, platform: str, strategy: Strategy
 ) -> jax.Array:
-    """The channels-last cotangent of w, from the cotangent `g` of the sums."""
+    """Returns the channels-last gradient of w, from the cotangent `g` of the sums."""
     geometry = spec.geometry
     method = strategy.weight_gradient(spec.replace(w_dtype=g.dtype.name), platform)
     # The running sum is as large as w whatever the tile, so the limit is for the rest.

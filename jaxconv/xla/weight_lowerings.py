@@ -1,4 +1,4 @@
-"""Ways to compute one tile's share of the weight gradient, from x and the cotangent g."""
+"""The lowerings that compute one tile's part of the weight gradient, from x and the cotangent g."""
 
 import math
 
@@ -19,7 +19,7 @@ def _transposed_conv(x: jax.Array, g: jax.Array, geometry: Geometry, method: Met
 
 
 def matmul(split: int) -> Lowering:
-    """Patches of x over the first `split` axes, times patches of g over the rest.
+    """Returns a lowering of patches of x over the first `split` axes, times g's over the rest.
 
     With stride 1, dw[k] = sum_o x[o + k] g[o] = sum_i x[i] g[i - k].
     """

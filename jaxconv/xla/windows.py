@@ -15,7 +15,7 @@ from jaxconv.xla.tiles import Box
 
 
 def read(array: jax.Array, box: Box, layout: Layout) -> jax.Array:
-    """The channels-last contents of a box of (N, *S, C)."""
+    """Returns the channels-last contents of a box of (N, *S, C)."""
     return box.stored(layout).of(array).transpose(layout.data_axes(array.ndim))
 
 
@@ -28,7 +28,7 @@ def in_stored_order(part: jax.Array, shape: tuple[int, ...], layout: Layout) -> 
 
 
 def tile_geometry(geometry: Geometry, sizes: Sequence[int]) -> Geometry:
-    """The convolution that makes a tile of (N, *S) outputs from what `read_window` returns."""
+    """Returns the convolution that makes a tile of (N, *S) outputs from `read_window`'s result."""
 
     def window(axis: Axis, outputs: int) -> Axis:
         if outputs < axis.out:
@@ -39,12 +39,12 @@ def tile_geometry(geometry: Geometry, sizes: Sequence[int]) -> Geometry:
 
 
 def _pads_itself(axis: Axis) -> bool:
-    """Whether a lowering can be left to pad this axis, which saves a copy of x."""
+    """Returns whether a lowering can pad this axis itself, which saves a copy of x."""
     return axis.mode == "zeros" and min(axis.low, axis.high) >= 0
 
 
 def read_window(x: jax.Array, box: Box, geometry: Geometry, layout: Layout) -> jax.Array:
-    """The channels-last input of a box of (N, *S) outputs, padded as `tile_geometry` expects."""
+    """Returns the channels-last input of a box of (N, *S) outputs, as `tile_geometry` expects."""
     axes = (Axis(geometry.batch), *geometry.axes)
     cut = [size < axis.out for axis, size in zip(axes, box.sizes, strict=True)]
     indices = {

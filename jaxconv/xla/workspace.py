@@ -1,4 +1,4 @@
-"""Choosing the largest tile that a workspace limit and a method allow."""
+"""Chooses the largest tile that a workspace limit and a method allow."""
 
 import bisect
 import math
@@ -23,7 +23,7 @@ def budget(limit: int | None, default: int, reserved: int = 0) -> int:
 
 
 def tile_bytes(geometry: Geometry, tile: Sequence[int], method: Method) -> int:
-    """An upper bound on XLA's temporary memory for (N, *S, C) tiles of the output.
+    """Returns an upper bound on XLA's temporary memory for (N, *S, C) tiles of the output.
 
     It assumes the costliest layout and epilogue, so that neither changes the tiles, or the bits.
     """
@@ -51,7 +51,7 @@ def smallest_tile(geometry: Geometry, *, split_channels: bool) -> tuple[int, ...
 def choose_tile(
     geometry: Geometry, method: Method, limit: int, *, split_channels: bool
 ) -> tuple[int, ...]:
-    """A tile within `limit`, or the smallest if none is. It grows from the last axis outwards."""
+    """Returns a tile within `limit`, or else the smallest. It grows from the last axis out."""
     extents = geometry.y_shape
     most_positions = method.tile_positions or geometry.positions
     tile = list(smallest_tile(geometry, split_channels=split_channels))

@@ -3,17 +3,18 @@
 import functools
 import threading
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 from jaxconv.cpu.codegen.host import Host, llvm
 
 # An engine owns its machine code, which a compiled JAX program may call at any later time.
-_engines: list[Any] = []
+_engines: list[object] = []
 _lock = threading.Lock()
 
 
 @functools.cache
-def _initialised() -> Any:
+def _initialised() -> ModuleType:
     binding = llvm()
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
@@ -25,12 +26,12 @@ def _new_machine(host: Host) -> Any:
     return target.create_target_machine(cpu=host.name, features=host.features, opt=2, jit=True)
 
 
-# One that has generated code holds about a megabyte, so all kernels share it.
+# A target machine that has generated code holds about a megabyte, so all kernels share it.
 _code_generator = functools.cache(_new_machine)
 
 
 def _optimised(text: str, host: Host) -> Any:
-    """Returns the module. The generator does its own unrolling and vectorising."""
+    """Returns the optimised module. The generator does its own unrolling and vectorising."""
     binding, machine = _initialised(), _code_generator(host)
     module = binding.parse_assembly(text, binding.create_context())
     module.triple, module.data_layout = host.triple, str(machine.target_data)

@@ -16,7 +16,7 @@ _ERF_SERIES = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The constant term comes first."""
+    """Returns a polynomial of x, given its coefficients from the constant term up."""
     total = x.function.typed(coefficients[-1], x.type)
     for coefficient in reversed(coefficients[:-1]):
         total = total.intrinsic("fma", x, coefficient)

@@ -44,7 +44,7 @@ class _Axis(NamedTuple):
 
 
 def merged_axes(extents: Sequence[Extent], views: Sequence[View], leader: int) -> list[_Axis]:
-    """Returns as few axes as will do, in the order that walks one view's memory forwards."""
+    """Returns the fewest axes that cover the extents, in the memory order of view `leader`."""
     axes = (
         _Axis(*extent, tuple(view.strides[index] for view in views))
         for index, extent in enumerate(extents)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import importlib
 import os
-from typing import Any
+from types import ModuleType
 
 import jax
 
@@ -21,7 +21,7 @@ class Host:
       lanes: The float32 values in a vector register.
       registers: The number of vector registers.
       has_bfloat16_dot: Whether one instruction adds two bfloat16 products to each lane.
-      cores: How many this process may use.
+      cores: The number of cores that this process may use.
     """
 
     triple: str
@@ -37,7 +37,7 @@ class Host:
         return self.triple.startswith(("aarch64", "arm64"))
 
 
-def llvm() -> Any:
+def llvm() -> ModuleType:
     """Returns llvmlite's binding, which is imported only when a kernel is wanted."""
     return importlib.import_module("llvmlite.binding")
 

@@ -40,7 +40,7 @@ class Type:
 
     @property
     def suffix(self) -> str:
-        """How an overloaded intrinsic's name spells it."""
+        """The type as it is spelled in an overloaded intrinsic's name."""
         scalar = f"f{self.bits}" if self.is_float else self.element
         return scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
 
@@ -128,7 +128,7 @@ class Value:
 
 
 def select(condition: Value | bool, if_true: Operand, if_false: Operand) -> Value:
-    """Where neither choice is a `Value`, they are indices."""
+    """Returns one of two operands. If both are Python numbers, they are taken as indices."""
     typed = [each for each in (if_true, if_false, condition) if isinstance(each, Value)]
     function, result = typed[0].function, INDEX if typed[0] is condition else typed[0].type
     flag = condition if isinstance(condition, Value) else function.typed(condition, FLAG)
@@ -186,7 +186,7 @@ class Pointer:
         return function.call(name, result, self.address, function.alignment, mask, zero)
 
     def gather(self, stride: int, lanes: int, count: Int | None = None) -> Value:
-        """As `load`, for elements that lie `stride` apart."""
+        """Reads a vector as `load` does, from elements that lie `stride` apart."""
         function, result = self.address.function, Type(self.element, lanes)
         vector = function.typed(0, result)
         last = lanes - 1 if count is None else count - 1
@@ -208,7 +208,7 @@ class Pointer:
             function.run(name, value, self.address, function.alignment, mask)
 
     def atomic_add(self, amount: Int) -> Value:
-        """Returns the 64-bit integer that was there."""
+        """Adds to a 64-bit integer, and returns its previous value."""
         function = self.address.function
         text = f"atomicrmw add {self.address}, {function.typed(amount, INDEX)} acq_rel"
         return function.emit(INDEX, text)
@@ -259,7 +259,7 @@ class Function:
         """Returns a number as a constant in every lane, or checks the type of a value."""
         if isinstance(operand, Value):
             if operand.type != wanted:
-                raise TypeError(f"{operand} stands where {wanted} is needed.")
+                raise TypeError(f"{operand} has the wrong type; {wanted} is needed.")
             return operand
         if operand == 0:
             return Value(self, wanted, "zeroinitializer")
@@ -342,7 +342,7 @@ class Function:
         self._jump(after, after)
 
     def cases(self, condition: Value | bool) -> Iterator[bool]:
-        """An if and its else: yields True and then False, or only the one that is known."""
+        """Emits an if and its else. Yields True and then False, or only the one that is known."""
         if isinstance(condition, bool):
             yield condition
             return
@@ -362,7 +362,7 @@ class Function:
         self._jump(test, after)
 
     def range(self, stop: Int, *, start: Int = 0, step: int = 1) -> Iterator[Int]:
-        """A loop at run time. The body of the Python `for` is run once, to write it."""
+        """Emits a run-time loop. The body of the Python `for` runs once, to generate its code."""
         if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
             yield from range(start, stop, step)
             return
@@ -372,7 +372,7 @@ class Function:
             counter.set(index + step)
 
     def grid(self, counts: Sequence[Int]) -> Iterator[tuple[Int, ...]]:
-        """Nested loops, with the last innermost."""
+        """Emits nested loops, with the last innermost."""
         if not counts:
             yield ()
             return

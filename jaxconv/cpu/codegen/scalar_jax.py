@@ -1,6 +1,6 @@
 """Applies a JAX function of scalars to IR vectors, lane by lane.
 
-So the kernels round and activate with the very code in `numerics/` that the other back ends run.
+This lets the kernels use the same roundings and activations as the other back ends.
 """
 
 import functools
@@ -58,7 +58,7 @@ def _primitive(equation: Any, values: Sequence[Value]) -> Value:
     raise NotImplementedError(f"the kernels have no rule for JAX's {name!r} with a {result} result")
 
 
-def _constant(f: Function, number: Any, dtype: np.dtype, lanes: int) -> Value:
+def _constant(f: Function, number: jax.typing.ArrayLike, dtype: np.dtype, lanes: int) -> Value:
     scalar, wanted = np.asarray(number).astype(dtype), Type(_ELEMENTS[dtype.name], lanes)
     if dtype.kind == "b":
         return f.typed(int(scalar), wanted)
@@ -88,13 +88,13 @@ def _evaluate(closed: Any, arguments: Sequence[Value], f: Function, lanes: int) 
 
 
 @functools.lru_cache(maxsize=256)
-def _traced(function: Callable[..., jax.Array], dtypes: tuple[str, ...], **static: Any) -> Any:
+def _traced(function: Callable[..., jax.Array], dtypes: tuple[str, ...], **static: object) -> Any:
     scalars = (jax.ShapeDtypeStruct((), dtype) for dtype in dtypes)
     with jax.enable_x64(False), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         return jax.make_jaxpr(functools.partial(function, **static))(*scalars)
 
 
-def apply(function: Callable[..., jax.Array], *values: Value, **static: Any) -> Value:
+def apply(function: Callable[..., jax.Array], *values: Value, **static: object) -> Value:
     """Returns `function(*values, **static)`, where each value is float32 or uint32."""
     dtypes = tuple("float32" if each.type.is_float else "uint32" for each in values)
     traced = _traced(function, dtypes, **static)

@@ -15,7 +15,7 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _from_float16(stored: Value) -> Value:
-    """Uses integers, because LLVM 22 gives wrong lanes for `fpext` of a masked, shuffled load."""
+    """Widens with integer operations, as LLVM 22 miscompiles `fpext` of a masked, shuffled load."""
     bits = stored.cast("zext", "i32")
     magnitude, rebias = bits & 0x7FFF, (127 - 15) << 23
     normal = (magnitude << 13) + rebias
@@ -39,7 +39,7 @@ def _narrow(value: Value, dtype: str) -> Value:
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """Strides and the offset count elements."""
+    """A strided array in memory. Its strides and offset count elements."""
 
     base: Pointer
     strides: tuple[int, ...]
@@ -62,7 +62,7 @@ class View:
         return View(self.base, self.strides, self.offset + elements, self.dtype)
 
     def at(self, *indices: Int) -> "View":
-        """As `moved`, but without those axes."""
+        """Returns the view at these indices of the first axes, without those axes."""
         return self.moved(*indices).with_strides(self.strides[len(indices) :])
 
     def with_strides(self, strides: Sequence[int]) -> "View":
