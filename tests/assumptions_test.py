@@ -1,4 +1,4 @@
-"""What only hardware can settle, one thing at a time. A CPU runs the interpreter's stand-ins."""
+"""Tests each assumption that only a GPU can confirm. On a CPU they run in the interpreter."""
 
 import harness
 from absl.testing import absltest

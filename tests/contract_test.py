@@ -23,7 +23,7 @@ def dyadic(*shape, dtype="float32"):
 
 
 def loop(shape, summed, term, add=sum):
-    """An array of `add` over term(*output index, *summed index)."""
+    """Returns an array of `add` over term(*output index, *summed index)."""
     return np.reshape(
         [add([term(*i, *k) for k in np.ndindex(summed)]) for i in np.ndindex(shape)], shape
     )
@@ -31,7 +31,7 @@ def loop(shape, summed, term, add=sum):
 
 class ContractTestCase(harness.TestCase):
     def expect(self, expected, *arguments, **options):
-        """Of every backend, and of the oracle."""
+        """Returns the results of every backend, and of the oracle."""
         np.testing.assert_array_equal(oracle.contract(*arguments, **options), expected)
         for device in harness.devices():
             with jax.default_device(device):
@@ -229,7 +229,7 @@ class TypeTableTest(ContractTestCase):
         ]
 
     def scalar_result(self, a, b, c, accumulate, accumulator):
-        """1.5 * a @ b - 0.75 * c, before it is stored."""
+        """Returns 1.5 * a @ b - 0.75 * c, before it is stored."""
         wide = "float64" if accumulator == "float64" else "float32"
         add = functools.partial(scalar.total, accumulate=accumulate, dtype=accumulator)
         sums = loop(c.shape, (9,), lambda i, j, k: (float(a[i, k]), float(b[k, j])), add)
@@ -258,7 +258,8 @@ class TypeTableTest(ContractTestCase):
     )
     def test_half_precision(self, dtype, half_sum, half_result):
         accumulator, d = (dtype if half else "float32" for half in (half_sum, half_result))
-        self.check_row(dtype, dtype, accumulator, d, ["sequential", *["fast"] * (not half_sum)])
+        modes = ["sequential"] if half_sum else ["sequential", "fast"]
+        self.check_row(dtype, dtype, accumulator, d, modes)
 
     @parameterized.parameters(
         (a, b, family) for family in FP8_FAMILIES for a in family for b in family

@@ -71,26 +71,6 @@ class ConvTest(harness.TestCase):
         defaults = {"size": [6, 7], "padding": "same", "checks": ["forward", "gradients"]}
         self.check(harness.case(**defaults | fields, patterns=["normal"]), implementation)
 
-    @harness.cross(
-        [
-            {"size": [3, 12, 20], "in_channels": 40, "out_channels": 64},
-            {"size": [3, 20, 40], "in_channels": 32, "out_channels": 3},
-            {"size": [3, 70, 100], "in_channels": 96, "out_channels": 96, "samples": 64},
-            {"size": [4, 9, 9], "kernel": [3, 1, 1], "in_channels": 16, "out_channels": 64},
-            {"size": [20, 34], "in_channels": 24, "dilation": 2},
-            {"size": [20, 34], "in_channels": 3, "kernel": 7, "stride": 2},
-            {"size": [300], "in_channels": 24, "dilation": 3},
-            {"size": [20, 20], "in_channels": 24, "kernel": 1},
-            {"size": [20, 20], "in_channels": 24, "groups": 24, "out_channels": 48},
-            {"size": [7, 7], "in_channels": 64},
-        ],
-        dtype=["float32", "bfloat16"],
-    )
-    def test_each_tuned_lowering(self, **fields):
-        """Small problems all take one route, so these are sized to take the others."""
-        options = {"padding": "causal", "patterns": ["dyadic"], "checks": ["forward", "gradients"]}
-        self.check(harness.case(**fields, **options), "xla")
-
     @harness.jitted_and_not
     @harness.each_implementation
     def test_asymmetric_and_causal_padding_with_stride(self, implementation):

@@ -158,7 +158,7 @@ class TransformationsTest(harness.TestCase):
 
     @harness.each_implementation
     def test_hessian(self, implementation):
-        """Of sum(y**2) / 2 with respect to w, which is the Gram matrix of the patches."""
+        """The Hessian of sum(y**2) / 2 with respect to w is the Gram matrix of the patches."""
         x, w = self.x[..., :1], self.w[:, :1, :1]
         conv = functools.partial(
             jaxconv.conv, x, numerics=Numerics("float16"), implementation=implementation

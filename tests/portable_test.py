@@ -33,14 +33,14 @@ def with_gradients(**options):
 
 
 def on_planes(kind):
-    """Whichever this CPU would choose."""
+    """Returns a context that forces this kind of planes, whatever the CPU would choose."""
     return mock.patch.object(
         planes, "choose", lambda _, platform: kind if platform == "cpu" else planes.INT8
     )
 
 
 def hard_data(shapes, dtypes):
-    """x, w and the cotangent, made hard for each of the three sums in turn."""
+    """Yields x, w and the cotangent, made hard for each of the three sums in turn."""
     source = data.stream(0)
     for pattern in data.PATTERNS:
         # The axes that x, w and g cancel along, and which of them is made like weights.

@@ -1,4 +1,4 @@
-"""Every rounding happens where the contract says, however XLA would like to move it."""
+"""Every rounding happens where docs/numerics.md says, however XLA would like to move it."""
 
 import functools
 
@@ -12,11 +12,11 @@ import jaxconv
 from jaxconv import Numerics
 from jaxconv.numerics import epilogue, rounding
 from jaxconv.spec.activation import Activation
-from jaxconv.testing import oracle, propagation, step_six
+from jaxconv.testing import oracle, propagation
 
 
 def awkward_values(dtype, source):
-    """Every finite value of a 16-bit type, each midpoint, and the neighbours of both."""
+    """Returns every finite value of a 16-bit type, each midpoint, and the neighbours of both."""
     codes = np.arange(2**15, dtype=np.uint16).view(dtype).astype(np.float32)
     values = codes[np.isfinite(codes)].astype(np.float64)
     beyond = np.append(values[1:], 2 * values[-1] - values[-2])
@@ -59,7 +59,7 @@ class RoundNearestTest(harness.TestCase):
             with jax.default_device(device):
                 actual = jax.jit(lambda z: epilogue.activate(z, Activation(name)))(z)
             error = np.abs(
-                np.asarray(actual) - step_six.activate(z.astype(float), Activation(name), "float32")
+                np.asarray(actual) - oracle.activate(z.astype(float), Activation(name), "float32")
             )
             self.assertTrue((error <= propagation.ACTIVATION_ULPS * 2.0**-23 * np.abs(z)).all())
 

@@ -25,7 +25,7 @@ def streamed(x, w, chunks, **options):
 
 
 def chunkings(length):
-    """Every way to cut it."""
+    """Returns every way to cut a clip into chunks."""
     for cuts in itertools.product([False, True], repeat=length - 1):
         yield np.diff([0, *(1 + np.flatnonzero(cuts)), length]).tolist()
 

@@ -38,12 +38,12 @@ def wan_defaults():
         backward = case.spec().without_epilogue()
         specs += [case.spec(), *input_gradient.phase_specs(backward, "bfloat16")]
     tilings = (conv.candidates(spec, H100)[0] for spec in specs)
-    named = {f"{t.config} by {t.in_channels}{' norm' * bool(t.spec.norm)}": t for t in tilings}
+    named = {f"{t.config} by {t.in_channels}{' norm' if t.spec.norm else ''}": t for t in tilings}
     return list(named.items())
 
 
 class EveryConfigTest(harness.TestCase):
-    """Rung 1, and rung 4 on a Hopper GPU."""
+    """Interpreted on a CPU, and also run on a Hopper GPU if there is one."""
 
     def outputs(self, case, configs):
         arrays = case.make_arrays("normal")

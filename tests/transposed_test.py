@@ -81,7 +81,12 @@ class TransposedTest(harness.TestCase):
             activation="silu",
             numerics={"round_sum": "bfloat16", "out_dtype": "float32"},
             patterns=["dyadic"],
-            checks=["forward", "prenorm", "fused"] + ["gradients"] * (implementation == "xla"),
+            checks=[
+                "forward",
+                "prenorm",
+                "fused",
+                *(["gradients"] if implementation == "xla" else []),
+            ],
         )
         self.check(problem, implementation)
 

@@ -38,7 +38,7 @@ TEXTBOOK = {
 
 
 def textbook_winograd(x, w, tile):
-    """In float32, with no padding, for outputs that fill their tiles."""
+    """Returns a float32 Winograd convolution, with no padding, whose outputs fill whole tiles."""
     b, g, a = map(np.float32, TEXTBOOK[tile])
     tiles = np.lib.stride_tricks.sliding_window_view(x, (tile + 2,) * 2, (1, 2))[:, ::tile, ::tile]
     weights = g @ w.transpose(2, 3, 0, 1) @ g.T
@@ -47,7 +47,7 @@ def textbook_winograd(x, w, tile):
 
 
 def spikes_and_identity():
-    """An output is one small input, and its tile holds others that are far larger."""
+    """Returns data where an output is one small input, in a tile with far larger ones."""
     x = harness.normal((1, 18, 26, 16)) ** 9
     w = np.zeros((3, 3, 16, 16), "float32")
     w[1, 1] = np.eye(16)
