@@ -1,6 +1,7 @@
 """Reads and matches the sharding in an array's type: its explicit and varying manual mesh axes."""
 
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import jax
 from jax import lax
@@ -10,7 +11,7 @@ from jax.sharding import AbstractMesh
 type Entry = str | tuple[str, ...] | None  # One entry of a `PartitionSpec`.
 
 
-def mesh_of(*types: ShapedArray) -> AbstractMesh:
+def mesh_of(*types: Any) -> AbstractMesh:
     meshes = (each.sharding.mesh for each in types if not each.sharding.mesh.empty)
     return next(meshes, jax.sharding.get_abstract_mesh())
 

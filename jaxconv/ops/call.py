@@ -56,7 +56,10 @@ def read(
 ) -> tuple[Operands, ConvSpec]:
     """Returns the arrays that are present, each passed through `accept`, and the call's spec."""
     packed = isinstance(w, PackedWeights)
-    given = {"x": accept("x", x), "w": accept("w", w.values if isinstance(w, PackedWeights) else w)}
+    given: dict[str, Any] = {
+        "x": accept("x", x),
+        "w": accept("w", w.values if isinstance(w, PackedWeights) else w),
+    }
     optional = {"bias": bias} | {name: options.pop(name, None) for name in ("residual", "history")}
     given |= {name: accept(name, each) for name, each in optional.items() if each is not None}
     gamma = None
