@@ -7,7 +7,7 @@ import concurrent.futures
 import ctypes
 import time
 
-from jaxconv.cpu import compiler, host, ir
+from jaxconv.cpu.codegen import compiler, host, ir
 
 CHAINS, STEPS, ROUNDS = 12, 20_000_000, 9
 

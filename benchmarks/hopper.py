@@ -21,12 +21,12 @@ ROOT = pathlib.Path(__file__).parents[1]
 SECONDS = 570
 _LAST_CANDIDATE_SECONDS = 30
 PYTEST = ("pytest", "-q", "-p", "no:cacheprovider")
-ASSUMPTIONS = "tests/assumptions_test.py::AssumptionsTest::test_"
+ASSUMPTIONS = "tests/back_ends/assumptions_test.py::AssumptionsTest::test_"
 TESTS = {
-    "forward tests": "tests/kernel_test.py::RunTest",
-    "config tests": "tests/tiling_test.py::EveryConfigTest",
-    "gradient tests": "tests/kernel_gradients_test.py::RunTest",
-    "stream tests": "tests/stream_test.py::StreamTest",
+    "forward tests": "tests/back_ends/kernel_test.py::RunTest",
+    "config tests": "tests/back_ends/tiling_test.py::EveryConfigTest",
+    "gradient tests": "tests/back_ends/kernel_gradients_test.py::RunTest",
+    "stream tests": "tests/ops/stream_test.py::StreamTest",
 }
 
 

@@ -6,7 +6,8 @@ python -m benchmarks.kernel_compile
 import statistics
 import time
 
-from jaxconv.cpu import compiler, conv, host
+from jaxconv.cpu import conv
+from jaxconv.cpu.codegen import compiler, host
 from jaxconv.cpu.layer import Layer
 from jaxconv.sweep import config
 

@@ -6,46 +6,21 @@ import sys
 
 import tqdm
 
-_BOOLEANS = dict.fromkeys(("true", "t", "1"), True) | dict.fromkeys(("false", "f", "0"), False)
+from jaxconv.cli import parser
 
 
-class Parser(argparse.ArgumentParser):
-    """An argument parser that also takes absl's spellings: `-flag`, `--noflag`, `--flag=true`."""
+class Parser(parser.Parser):
+    """Takes flags as the `jaxconv` command does, and exits on a mistake."""
 
-    def __init__(self, description):
-        formatter = argparse.RawDescriptionHelpFormatter
-        super().__init__(description=description, formatter_class=formatter, allow_abbrev=False)
-        self._switches = set()
-
-    def add_option(self, name, **settings):
-        self.add_argument(f"--{name}", f"-{name}", **settings)
-
-    def add_switch(self, name, help):
-        self._switches.add(name)
-        self.add_argument(f"--{name}", action="store_true", help=help)
-        self.add_argument(f"--no{name}", action="store_false", dest=name, help=argparse.SUPPRESS)
+    error = argparse.ArgumentParser.error
 
     def add_winograd(self):
-        self.add_switch("winograd", "use Winograd's method, which is faster on a CPU")
+        self.add_switch("--winograd", help="use Winograd's method, which is faster on a CPU")
 
     def parse(self, argv=None):
         """Returns the options in `argv`, or else in the command line."""
-        words = list(sys.argv[1:] if argv is None else argv)
-        end = words.index("--") if "--" in words else len(words)
-        return self.parse_args([*map(self._respelled, words[:end]), *words[end:]])
-
-    def _respelled(self, word):
-        name, has_value, value = word.removeprefix("-").removeprefix("-").partition("=")
-        if not word.startswith("-"):
-            return word
-        if name in ("help", "helpshort", "helpfull", "?"):
-            return "--help"
-        if name in self._switches and has_value:
-            if value.lower() not in _BOOLEANS:
-                self.error(f"{word} is not a boolean; pass --{name} or --no{name}")
-            return f"--{name}" if _BOOLEANS[value.lower()] else f"--no{name}"
-        is_switch = name in self._switches or name.removeprefix("no") in self._switches
-        return f"--{name}" if is_switch and not has_value else word
+        flags, others = self.split(sys.argv[1:] if argv is None else argv)
+        return self.parse_args([*flags, "--", *others] if others else flags)
 
 
 def progress(items, **options):

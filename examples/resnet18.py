@@ -58,9 +58,9 @@ def resnet18(weights, x, implementation=None, accumulate="fast"):
 
 
 def main(argv=None):
-    parser = console.Parser(__doc__)
+    parser = console.Parser(description=__doc__)
     parser.add_argument("image", nargs="?", help="a photograph")
-    parser.add_option("implementation", help="the convolutions' implementation")
+    parser.add_argument("--implementation", help="the convolutions' implementation")
     parser.add_winograd()
     options = parser.parse(argv)
     console.quiet_libraries()

@@ -68,7 +68,7 @@ def train(numerics, steps=STEPS):
 
 
 def main(argv=None):
-    console.Parser(__doc__).parse(argv)
+    console.Parser(description=__doc__).parse(argv)
     print(f"The input's mean squared error is {NOISE**2}.")
     last_losses = []
     for name, numerics in RUNS.items():

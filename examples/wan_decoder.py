@@ -126,13 +126,13 @@ def decode_file(model, source, target, dtype="float32", implementation=None, acc
 
 
 def main(argv=None):
-    parser = console.Parser(__doc__)
+    parser = console.Parser(description=__doc__)
     parser.add_argument("latents", help="a .npy file to read")
     parser.add_argument("frames", help="a .npy file to create")
-    parser.add_option("model", default=wan_checkpoint.PUBLISHED, help="a folder or hub name")
+    parser.add_argument("--model", default=wan_checkpoint.PUBLISHED, help="a folder or hub name")
     dtypes = ("float32", "bfloat16", "float16")
-    parser.add_option("dtype", default="float32", choices=dtypes, help="the layers' dtype")
-    parser.add_option("implementation", help="the convolutions' implementation")
+    parser.add_argument("--dtype", default="float32", choices=dtypes, help="the layers' dtype")
+    parser.add_argument("--implementation", help="the convolutions' implementation")
     parser.add_winograd()
     options = parser.parse(argv)
     console.quiet_libraries()

@@ -38,7 +38,7 @@ def front_end(tensor, mels, implementation=None, accumulate="fast"):
 
 
 def main(argv=None):
-    parser = console.Parser(__doc__)
+    parser = console.Parser(description=__doc__)
     parser.add_winograd()
     options = parser.parse(argv)
     console.quiet_libraries()

@@ -1,6 +1,7 @@
 """The examples in the README and the manual run, and imports go the way that it says."""
 
 import ast
+import collections
 import pathlib
 import re
 import tempfile
@@ -52,12 +53,18 @@ class DocsTest(harness.TestCase):
 
     def test_imports_go_one_way(self):
         order = re.findall(
-            r"^\| `(\w+)/`", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M
+            r"^\| `(\w+)(?:/|\.py)`", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M
         )
-        for path in ROOT.glob("jaxconv/*/*.py"):
+        for path in ROOT.glob("jaxconv/**/[!_]*.py"):
+            own = path.relative_to(ROOT / "jaxconv").parts[0].removesuffix(".py")
             for node in ast.walk(ast.parse(path.read_text("utf-8"))):
                 for package in imported_packages(node, order):
-                    self.assertIn(package, order[order.index(path.parent.name) :], path)
+                    self.assertIn(package, order[order.index(own) :], path)
+
+    def test_no_folder_is_crowded(self):
+        paths = (path for top in ("jaxconv", "tests") for path in (ROOT / top).rglob("*.py"))
+        ((folder, count),) = collections.Counter(path.parent for path in paths).most_common(1)
+        self.assertLessEqual(count, 20, folder)
 
     def test_links_lead_somewhere(self):
         for page in PAGES:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType
 
-from jaxconv.sweep.runner import trial_of
+from jaxconv.sweep.checks import Checks
 from jaxconv.testing import ValidationReport, interpret_pallas
 
 MODES = ("automatic", "explicit", "shard_map")
@@ -136,7 +136,7 @@ class Sharded:
             jax.enable_x64(problem.needs_x64),
             interpret_pallas() if is_kernel else contextlib.nullcontext(),
         ):
-            trial = trial_of(problem, *problem.patterns)
+            trial = Checks(problem, *problem.patterns)
             arguments = [{name: self.put(name, array) for name, array in trial.arrays.items()}]
             expected, bounds = {}, {}
             if "gradients" in problem.checks:

@@ -2,19 +2,13 @@
 
 import types
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 from flax import nnx
 from jax import lax
 
 from jaxconv.spec import checks
 
-type PaddingMode = Literal["zeros", "replicate", "reflect", "circular"]
-type Activation = (
-    Literal["relu", "leaky_relu", "silu", "gelu"] | tuple[Literal["leaky_relu"], float]
-)
-type NormImplementation = Literal["reference", "xla", "pallas"]
-type Implementation = NormImplementation | Literal["im2col", "cpu"]
 type Metadata = Mapping[str, Any]  # Flax passes it on as keyword arguments.
 
 NO_METADATA: Metadata = types.MappingProxyType({})

@@ -10,12 +10,14 @@ from flax.nnx.nn import dtypes
 from flax.typing import Initializer, PrecisionLike, PromoteDtypeFn
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv.nnx import arguments
+from jaxconv.dispatch.implementations import ImplementationName
 from jaxconv.nnx import padding as flax_padding
 from jaxconv.nnx.arguments import BIAS_INIT, KERNEL_INIT, NO_METADATA, Metadata
 from jaxconv.nnx.layer import CallOptions, ConvLayer, Output, base_arguments
 from jaxconv.nnx.rms_norm import RMSNorm
 from jaxconv.ops.causal_conv import causal_conv, initial_history
+from jaxconv.spec.activation import ActivationLike
+from jaxconv.spec.geometry import PaddingMode
 from jaxconv.spec.numerics import Numerics
 
 
@@ -53,13 +55,13 @@ class CausalConv(ConvLayer):
         rngs: nnx.Rngs,
         kernel_metadata: Metadata = NO_METADATA,
         bias_metadata: Metadata = NO_METADATA,
-        padding_mode: arguments.PaddingMode | Sequence[arguments.PaddingMode] = "zeros",
+        padding_mode: PaddingMode | Sequence[PaddingMode] = "zeros",
         history_length: int | None = None,
-        activation: arguments.Activation | None = None,
+        activation: ActivationLike = None,
         norm: RMSNorm | None = None,
         numerics: Numerics = Numerics(),
         workspace_limit: int | None = None,
-        implementation: arguments.Implementation | None = None,
+        implementation: ImplementationName | None = None,
     ) -> None:
         super().__init__(**base_arguments(locals()))
         self.history_length = history_length

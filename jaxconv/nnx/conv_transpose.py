@@ -11,6 +11,7 @@ from flax.nnx.nn import dtypes
 from flax.typing import Initializer, PrecisionLike, PromoteDtypeFn
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxconv.dispatch.implementations import ImplementationName
 from jaxconv.nnx import arguments
 from jaxconv.nnx import padding as flax_padding
 from jaxconv.nnx.arguments import BIAS_INIT, KERNEL_INIT, NO_METADATA, Metadata
@@ -18,6 +19,7 @@ from jaxconv.nnx.layer import CallOptions, ConvLayer, Output, base_arguments
 from jaxconv.nnx.rms_norm import RMSNorm
 from jaxconv.ops.conv_transpose import conv_transpose
 from jaxconv.spec import checks, geometry
+from jaxconv.spec.activation import ActivationLike
 from jaxconv.spec.numerics import Numerics
 
 
@@ -64,11 +66,11 @@ class ConvTranspose(ConvLayer):
         padding_convention: Literal["flax", "torch"] = "flax",
         output_padding: int | Sequence[int] = 0,
         feature_group_count: int = 1,
-        activation: arguments.Activation | None = None,
+        activation: ActivationLike = None,
         norm: RMSNorm | None = None,
         numerics: Numerics = Numerics(),
         workspace_limit: int | None = None,
-        implementation: arguments.Implementation | None = None,
+        implementation: ImplementationName | None = None,
     ) -> None:
         self.transpose_kernel = checks.boolean("transpose_kernel", transpose_kernel)
         self.padding_convention = padding_convention

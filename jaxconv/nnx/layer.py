@@ -14,14 +14,15 @@ from flax.nnx.nn import dtypes
 from flax.typing import ConvGeneralDilatedT, Initializer, PrecisionLike, PromoteDtypeFn
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxconv.dispatch.implementations import ImplementationName
 from jaxconv.nnx import arguments, rms_norm
 from jaxconv.nnx import padding as flax_padding
 from jaxconv.nnx.arguments import BIAS_INIT, KERNEL_INIT, NO_METADATA, Metadata
 from jaxconv.nnx.batch import Batch
 from jaxconv.ops import arrays
 from jaxconv.spec import checks, formats
-from jaxconv.spec.activation import parse_activation
-from jaxconv.spec.geometry import PADDING_MODES, Axis
+from jaxconv.spec.activation import ActivationLike, parse_activation
+from jaxconv.spec.geometry import PADDING_MODES, Axis, PaddingMode
 from jaxconv.spec.numerics import Numerics, check_numerics
 
 type Output = jax.Array | tuple[jax.Array, jax.Array]  # A pair with `return_prenorm`.
@@ -62,12 +63,12 @@ class ConvLayer(nnx.Module):
         rngs: nnx.Rngs,
         kernel_metadata: Metadata = NO_METADATA,
         bias_metadata: Metadata = NO_METADATA,
-        padding_mode: arguments.PaddingMode | Sequence[arguments.PaddingMode] = "zeros",
-        activation: arguments.Activation | None = None,
+        padding_mode: PaddingMode | Sequence[PaddingMode] = "zeros",
+        activation: ActivationLike = None,
         norm: rms_norm.RMSNorm | None = None,
         numerics: Numerics = Numerics(),
         workspace_limit: int | None = None,
-        implementation: arguments.Implementation | None = None,
+        implementation: ImplementationName | None = None,
     ) -> None:
         self.in_features = checks.integer("in_features", in_features, least=1)
         self.out_features = checks.integer("out_features", out_features, least=1)

@@ -7,12 +7,13 @@ from flax.nnx.nn import dtypes
 from flax.typing import Axes, Initializer, PromoteDtypeFn
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxconv.dispatch.implementations import NormImplementationName
 from jaxconv.nnx import arguments
 from jaxconv.nnx.arguments import NO_METADATA, Metadata
 from jaxconv.ops import arrays
 from jaxconv.ops.rms_norm import rms_norm
 from jaxconv.spec import checks
-from jaxconv.spec.activation import parse_activation
+from jaxconv.spec.activation import ActivationLike, parse_activation
 from jaxconv.spec.norm import Norm
 
 
@@ -47,8 +48,8 @@ class RMSNorm(nnx.Module):
         rngs: nnx.Rngs,
         scale_metadata: Metadata = NO_METADATA,
         clamp: bool = False,
-        activation: arguments.Activation | None = None,
-        implementation: arguments.NormImplementation | None = None,
+        activation: ActivationLike = None,
+        implementation: NormImplementationName | None = None,
     ) -> None:
         for name, value in (("axis_name", axis_name), ("axis_index_groups", axis_index_groups)):
             if value is not None:

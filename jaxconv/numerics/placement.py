@@ -8,6 +8,8 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh
 
+from jaxconv import jax_internals
+
 type Entry = str | tuple[str, ...] | None  # One entry of a `PartitionSpec`.
 
 
@@ -23,12 +25,12 @@ def entries(array_type: ShapedArray) -> list[Entry]:
 
 
 def varying(*types: ShapedArray) -> frozenset[str]:
-    return frozenset().union(*(each.mat.varying for each in types))
+    return frozenset().union(*map(jax_internals.varying_axes, types))
 
 
 def varied(array: jax.Array, axes: Collection[str]) -> jax.Array:
     """Returns the array marked as varying over manual `axes`. Its transpose sums over them."""
-    missing = set(axes) - jax.typeof(array).mat.varying
+    missing = set(axes) - varying(jax.typeof(array))
     return lax.pcast(array, tuple(sorted(missing)), to="varying") if missing else array
 
 

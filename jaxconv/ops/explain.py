@@ -20,7 +20,6 @@ from jaxconv.spec.formats import Shaped
 from jaxconv.spec.plan import Plan
 from jaxconv.spec.target import EXPORTED
 
-type OpName = Literal["conv", "conv_transpose", "causal_conv"]
 type PlatformName = Literal["cpu", "cuda", "rocm", "tpu"]
 
 _OPS = {"conv": conv, "conv_transpose": conv_transpose, "causal_conv": causal_conv}
@@ -65,7 +64,7 @@ def explain(
     w: ArrayLike | Shaped | PackedWeights,
     bias: ArrayLike | Shaped | None = None,
     *,
-    op: OpName = "conv",
+    op: conv_arguments.OpName = "conv",
     platform: PlatformName | None = None,
     for_export: bool = False,
     **options: Any,

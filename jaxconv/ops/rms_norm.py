@@ -9,10 +9,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv.dispatch.implementations import (
-    NORM_IMPLEMENTATIONS,
-    NormImplementationName,
-)
+from jaxconv.dispatch.implementations import NORM_IMPLEMENTATIONS, NormImplementationName
 from jaxconv.dispatch.request import Request, supported
 from jaxconv.numerics.arithmetic import Arrays, BatchDims
 from jaxconv.ops import arrays, norm_derivative, primitive
@@ -47,7 +44,7 @@ def rms_norm(
       clamp: Use x / max(norm(x), eps) * sqrt(C) * gamma instead, as Wan does with eps=1e-12.
       activation: As for `conv`.
       layout: "channels_last" or "channels_first".
-      out_dtype: DTypeLike | None floating-point type. By default x's, or float32 if that is fp8.
+      out_dtype: Any floating-point type. By default x's, or float32 if that is fp8.
       implementation: "reference", "xla", "pallas", or None for the best one known to be right.
 
     Raises:

@@ -1,14 +1,12 @@
 """The oracle's rounding: scale to a whole number of units, round that, and scale back."""
 
-from typing import Literal
-
 import jax
 import ml_dtypes
 import numpy as np
 from jax.extend.random import threefry2x32_p
 from numpy.typing import ArrayLike
 
-from jaxconv.spec.numerics import Numerics
+from jaxconv.spec.numerics import Numerics, RoundingName
 
 type Key = jax.Array | np.ndarray | None
 
@@ -36,7 +34,7 @@ def from_parts(real: np.ndarray, imaginary: np.ndarray) -> np.ndarray:
 def round_to(
     values: ArrayLike,
     name: str | None,
-    rounding: Literal["nearest", "toward_zero", "stochastic"] = "nearest",
+    rounding: RoundingName = "nearest",
     saturate: bool = False,
     noise: np.ndarray | None = None,
 ) -> np.ndarray:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,8 +12,6 @@ from jaxconv.oracle.convolution import Convolution, Index, Rows
 from jaxconv.oracle.rounding import round_to
 from jaxconv.spec import checks, conv_arguments
 from jaxconv.spec.layout import Layout
-
-type Op = Literal["conv", "conv_transpose", "causal_conv"]
 
 
 class TransposedConvolution(Convolution):
@@ -58,7 +56,7 @@ def convolution_of(
     w: ArrayLike,
     bias: ArrayLike | None,
     positions: ArrayLike | None,
-    op: Op,
+    op: conv_arguments.OpName,
     **options: Any,
 ) -> Convolution:
     """Returns the oracle for a call of the function that `op` names."""

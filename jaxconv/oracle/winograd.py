@@ -18,6 +18,7 @@ import numpy as np
 from jaxconv.oracle.convolution import Convolution
 from jaxconv.oracle.rounding import round_to
 from jaxconv.spec.conv import ConvSpec
+from jaxconv.spec.numerics import mode_of
 
 # The finite points of F(2, 3), of the usual F(4, 3), and of the F(4, 3) in jaxconv's kernels.
 POINT_SETS = ((0, 1, -1), (0, 1, -1, 2, -2), (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2))
@@ -59,7 +60,7 @@ def _gains_anywhere() -> np.ndarray:
 
 def axis_counts(spec: ConvSpec) -> range:
     """Returns each number of last axes that a correct result may have transformed, but zero."""
-    if spec.numerics.accumulate != "winograd" or spec.numerics.has_one_sum:
+    if not mode_of(spec.numerics).allows_winograd or spec.numerics.has_one_sum:
         return range(0)
     suitable = itertools.takewhile(
         lambda axis: (axis.kernel, axis.stride, axis.dilation) == (_TAPS, 1, 1),

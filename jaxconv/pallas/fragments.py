@@ -177,7 +177,7 @@ def launch(
     if cluster > 1:
         axes |= {"cluster": (cluster,), "cluster_names": (CLUSTER,)}
     if interpreter:
-        interpreter.before_kernel(*arrays)  # type: ignore[attr-defined]
+        interpreter.before_kernel(*arrays)
     outputs = plgpu.kernel(
         body,
         out_type=results,

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Callable
 from typing import Literal, Protocol
 
@@ -106,10 +105,10 @@ def parse_activation(value: object) -> Activation | None:
         return Activation(checks.choice("activation", value, ACTIVATIONS))
     sloped = [name for name, row in ACTIVATIONS.items() if row.takes_slope]
     match value:
-        case (str() as name, numbers.Real() as slope) if name in sloped and math.isfinite(slope):
+        case (str() as name, slope) if name in sloped and checks.is_finite(slope):
             return Activation(name, float(slope))
     pairs = " or ".join(f"({name!r}, slope)" for name in sloped)
     raise ValueError(
-        f"activation={value!r} is not understood; pass a name, or {pairs} with a finite number "
+        f"activation={value!r:.60} is not understood; pass a name, or {pairs} with a finite number "
         "for the slope."
     )

@@ -1,6 +1,7 @@
 """Argument checks whose errors name the argument, its value and how to fix it."""
 
 import difflib
+import math
 import numbers
 from collections.abc import Collection
 from typing import TypeGuard, cast
@@ -8,6 +9,14 @@ from typing import TypeGuard, cast
 
 def is_integer(value: object) -> TypeGuard[int]:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def is_finite(value: object) -> TypeGuard[float]:
+    """Returns whether it is a real number that a float can hold."""
+    try:
+        return isinstance(value, numbers.Real) and math.isfinite(value)
+    except OverflowError:
+        return False
 
 
 def integer(name: str, value: object, *, least: int) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from jaxconv.spec import checks, formats, geometry, stream, transposed
 from jaxconv.spec.activation import parse_activation
@@ -12,6 +12,8 @@ from jaxconv.spec.geometry import INDEX_LIMIT, Axis, Geometry
 from jaxconv.spec.layout import Layout, parse_layout
 from jaxconv.spec.norm import Norm, build_norm_spec
 from jaxconv.spec.numerics import Numerics, check_numerics
+
+type OpName = Literal["conv", "conv_transpose", "causal_conv"]
 
 
 def build_conv_spec(x: Shaped, w: Shaped, bias: Shaped | None = None, **options: Any) -> ConvSpec:

@@ -48,8 +48,8 @@ def build_norm_spec(
         )
     if isinstance(eps, bool) or not isinstance(eps, numbers.Real):
         raise TypeError(f"eps={eps!r:.60} is not a plain number; pass a Python float.")
-    if not 0 <= float(eps) < math.inf:
-        raise ValueError(f"eps={eps!r} is out of range; pass a finite number of at least 0.")
+    if not checks.is_finite(eps) or eps < 0:
+        raise ValueError(f"eps={eps!r:.60} is out of range; pass a finite number of at least 0.")
     gamma_dtype = formats.array_dtype("gamma", gamma)
     spec = NormSpec(channels, gamma_dtype, float(eps), checks.boolean("clamp", clamp))
     limits = np.finfo(formats.promote("float32", gamma_dtype, other_dtype))

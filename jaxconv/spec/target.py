@@ -18,11 +18,13 @@ class Interpreter:
     Attributes:
       params: Pallas's `interpret` argument.
       effects: The JAX effects of an interpreted kernel.
+      before_kernel: Traced with each kernel's inputs, to prepare the interpreter.
       after_kernel: Traced after each kernel, to report what the interpreter found.
     """
 
     params: object
     effects: frozenset[object]
+    before_kernel: Callable[..., None]
     after_kernel: Callable[[], None]
 
 
@@ -33,6 +35,10 @@ class Measurement(Protocol):
     def config(self) -> Any: ...
     @property
     def beats_xla(self) -> bool: ...
+
+
+def _none(spec: ConvSpec | RmsNormSpec, backward: bool) -> Sequence[Measurement]:
+    return ()  # Not a lambda, because `tune` sends a Target between processes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +57,5 @@ class Target:
     compute_capability: str | None = None
     device_kind: str | None = None
     multiprocessors: int = H100_MULTIPROCESSORS
-    measurements: Callable[[ConvSpec | RmsNormSpec, bool], Sequence[Measurement]] = (
-        lambda spec, backward: ()
-    )
+    measurements: Callable[[ConvSpec | RmsNormSpec, bool], Sequence[Measurement]] = _none
     why_portable: str | None = None

@@ -16,6 +16,7 @@ from jaxconv.check.verdict import Verdict
 from jaxconv.oracle import rounding, winograd
 from jaxconv.oracle.convolution import Convolution
 from jaxconv.spec import formats
+from jaxconv.spec.numerics import mode_of
 from jaxconv.sweep import digests
 from jaxconv.testing import oracle
 
@@ -137,7 +138,7 @@ class Run:
         if self._spec.activation or self._spec.norm:
             y = self._call(linear.arrays, activation=None)
         bare = numerics.unrounded(formats.widened(numerics.accumulator))
-        if numerics.accumulate != "exact":  # An exact sum is rounded only once, to `round_sum`.
+        if not mode_of(numerics).rounds_once:  # If it does, `round_sum` is part of the sum.
             bare = dataclasses.replace(bare, round_sum=None)
         sums = self._call({key: self._arrays[key] for key in "xw"}, numerics=bare, activation=None)
         call = linear.oracle(self._judge.chosen)

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxconv.check.problems import Arrays, ContractionProblem, Problem
+from jaxconv.numerics import arithmetic
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.layout import Layout
@@ -104,11 +104,7 @@ def _plain_norm_and_activation(
         y = y * lax.rsqrt(jnp.maximum(mean, norm.floor) if norm.clamp else mean + norm.eps)
         y = y * lax.broadcast_in_dim(arrays["gamma"], y.shape, axes)
     if activation := spec.activation:
-        options: Any = {
-            "gelu": {"approximate": False},
-            "leaky_relu": {"negative_slope": activation.negative_slope},
-        }
-        y = getattr(jax.nn, activation.name)(y, **options.get(activation.name, {}))
+        y = activation.definition.forward(y, activation.negative_slope, arithmetic.NATIVE)
     return y.astype(spec.numerics.out_dtype)
 
 

@@ -86,10 +86,8 @@ def prepare(
             y = y + inputs["residual"]
         if layer["norm"]:
             y = normalize(y, inputs["gamma"], layer["norm"])
-        if activation := layer["activation"]:
-            function = getattr(F, activation["name"])
-            has_slope = "negative_slope" in function.__doc__
-            y = function(y, activation["negative_slope"]) if has_slope else function(y)
+        if layer["activation"]:
+            y = getattr(F, layer["activation"])(y, *layer["slope"])
         return y
 
     cotangent = tensor(forward().shape).detach()

@@ -13,9 +13,13 @@ from jaxconv.spec.norm import RmsNormSpec
 
 
 def _layer(spec: ConvSpec | RmsNormSpec) -> dict[str, Any]:
+    activation = spec.activation
     epilogue = {
         "norm": spec.norm and dataclasses.asdict(spec.norm),
-        "activation": spec.activation and dataclasses.asdict(spec.activation),
+        "activation": activation and activation.name,
+        "slope": [activation.negative_slope]
+        if activation and activation.definition.takes_slope
+        else [],
     }
     if isinstance(spec, RmsNormSpec):
         return epilogue | {"rows": spec.rows}

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 from jaxconv.oracle import bounds
 from jaxconv.oracle.contraction import Contraction
 from jaxconv.oracle.norm import RmsNorm
-from jaxconv.oracle.transposed import Op, convolution_of
+from jaxconv.oracle.transposed import convolution_of
+from jaxconv.spec.conv_arguments import OpName
 
 
 def error_bound(
@@ -17,7 +18,7 @@ def error_bound(
     bias: ArrayLike | None = None,
     *,
     positions: ArrayLike | None = None,
-    op: Op = "conv",
+    op: OpName = "conv",
     **options: Any,
 ) -> np.ndarray:
     """Returns how far a correct result may lie from each element of `oracle.conv`.

@@ -1,7 +1,6 @@
 """Runs the Hopper kernels on a CPU, in Pallas's GPU interpreter."""
 
 import contextlib
-import dataclasses
 import functools
 import threading
 import types
@@ -42,11 +41,6 @@ def interpret_pallas() -> Iterator[None]:
             raise
 
 
-@dataclasses.dataclass(frozen=True)
-class _Interpreter(Interpreter):
-    before_kernel: Callable[..., None]
-
-
 @functools.cache
 def _interpreter() -> Interpreter:
     from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -57,7 +51,7 @@ def _interpreter() -> Interpreter:
     # Never undone: a pullback from `jax.vjp` can trace a `jax.checkpoint` after the context ends.
     for effect in effects:
         Private.ALLOW_EFFECT_IN_CHECKPOINT.get()(type(effect))
-    return _Interpreter(
+    return Interpreter(
         plgpu.InterpretGPUParams(detect_races=True),
         effects,
         # Given the kernel's inputs, a device cannot take its turn before it has exchanged halos.

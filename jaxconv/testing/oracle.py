@@ -14,8 +14,9 @@ from jaxconv.oracle import activations
 from jaxconv.oracle.contraction import Contraction
 from jaxconv.oracle.norm import RmsNorm
 from jaxconv.oracle.rounding import format_limits, round_to, store, widen
-from jaxconv.oracle.transposed import Op, convolution_of
-from jaxconv.spec.activation import Activation, parse_activation
+from jaxconv.oracle.transposed import convolution_of
+from jaxconv.spec.activation import Activation, ActivationLike, parse_activation
+from jaxconv.spec.conv_arguments import OpName
 
 __all__ = [
     "activate",
@@ -31,7 +32,6 @@ __all__ = [
     "round_to",
     "store",
 ]
-type ActivationLike = Activation | str | tuple[str, float] | None
 
 
 def conv(
@@ -40,7 +40,7 @@ def conv(
     bias: ArrayLike | None = None,
     *,
     positions: ArrayLike | None = None,
-    op: Op = "conv",
+    op: OpName = "conv",
     **options: Any,
 ) -> np.ndarray:
     """Returns the result of `jaxconv.conv(x, w, bias, **options)`.
@@ -61,7 +61,7 @@ def conv_gradients(
     bias: ArrayLike | None = None,
     *,
     positions: ArrayLike | None = None,
-    op: Op = "conv",
+    op: OpName = "conv",
     **options: Any,
 ) -> dict[str, np.ndarray]:
     """Returns the gradients of those of "x", "w", "bias", "residual", "gamma" and "history" given.

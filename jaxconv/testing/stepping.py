@@ -1,4 +1,4 @@
-"""Stepping through a simulated warpgroup's jaxpr in Python.
+"""Steps through a simulated warpgroup's jaxpr in Python.
 
 Compiled, its waits would block the threads of XLA's pool, and so deadlock on a machine with fewer
 cores than warpgroups. This needs no compilation either.
@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import Literal
+
+from jaxconv import jax_internals
 
 
 def _dynamic_slice(x: Any, *starts: Any, slice_sizes: Sequence[int]) -> Any:
@@ -85,12 +87,12 @@ def _apply(equation: Any, values: list[Any]) -> Sequence[Any]:
             return [_MOVES[name](*values, **params)]
         case name if name in _ON_INTEGERS and values[0].dtype.kind in "bi":
             return [_ON_INTEGERS[name](*values)]
-    results = primitive.bind(*values, **primitive.get_bind_params(params))
+    results = jax_internals.bind(primitive, values, params)
     return results if primitive.multiple_results else [results]
 
 
 def evaluate(closed: Any, *arguments: Any, consts: Any = None) -> list[Any]:
-    """A closed jaxpr's results. `consts` stands in for its own."""
+    """Returns a closed jaxpr's results, with `consts` in place of its own if they are given."""
     jaxpr, known = closed.jaxpr, {}
 
     def write(variables: Sequence[Any], values: Sequence[Any]) -> None:

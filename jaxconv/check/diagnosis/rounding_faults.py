@@ -10,6 +10,7 @@ from jaxconv.oracle import rounding
 from jaxconv.oracle.contraction import Contraction
 from jaxconv.oracle.convolution import Convolution
 from jaxconv.spec import formats
+from jaxconv.spec.numerics import RoundingName
 
 
 def hypotheses(problem: Problem) -> Iterator[Hypothesis]:
@@ -89,7 +90,7 @@ def _truncations(problem: Problem) -> Iterator[Hypothesis]:
 def _of_operands(problem: Problem) -> Iterator[Hypothesis]:
     operands = {name: problem.arrays[name] for name in problem.ARRAYS[:2]}
 
-    def rounded(name: str, mode: str, nudge: float = 1.0) -> Problem:
+    def rounded(name: str, mode: RoundingName, nudge: float = 1.0) -> Problem:
         with np.errstate(all="ignore"):
             arrays = {
                 key: rounding.round_to(rounding.widen(each) * nudge, name, mode).astype(each.dtype)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -13,6 +12,7 @@ from jaxconv.check import exactness, user_function
 from jaxconv.check.problems.base import Arrays, Keywords, PerAxis, SumProblem, shaped, sizes
 from jaxconv.check.rows import Rows
 from jaxconv.oracle.contraction import Contraction
+from jaxconv.spec import checks
 from jaxconv.spec.contract import ContractSpec, build_contract_spec, check_scalar
 
 _OPTIONS = (
@@ -150,9 +150,8 @@ def _shape(key: str, value: object) -> tuple[int, ...]:
 def _scalar(key: str, value: object) -> complex:
     """Returns alpha or beta. TOML has no complex numbers, so they are [real, imaginary]."""
     match value:
-        case [int() | float() as real, int() | float() as imaginary]:
-            if all(abs(part) <= sys.float_info.max for part in (real, imaginary)):
-                return complex(real, imaginary)
-        case int() | float() | complex() if abs(value) <= sys.float_info.max:
+        case [real, imaginary] if checks.is_finite(real) and checks.is_finite(imaginary):
+            return complex(real, imaginary)
+        case int() | float() | complex() if checks.is_finite(abs(value)):
             return value
     raise TypeError(f"{key}={value!r:.60}; pass a finite number, or [real, imaginary].")

@@ -16,10 +16,11 @@ from jaxconv.check.rows import Rows
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.oracle import activations, rounding, winograd
 from jaxconv.oracle.convolution import Convolution
-from jaxconv.oracle.transposed import Op, convolution_of
+from jaxconv.oracle.transposed import convolution_of
 from jaxconv.spec import checks, conv_arguments, formats
 from jaxconv.spec.conv import ConvSpec
-from jaxconv.spec.layout import parse_layout
+from jaxconv.spec.conv_arguments import OpName
+from jaxconv.spec.layout import LayoutName, parse_layout
 
 _CHECKS = ("forward", "gradients", "fused", "repeat", "batch", "im2col", "prenorm")
 _GEOMETRY_OPTIONS = ("stride", "padding", "padding_mode", "dilation", "layout")
@@ -32,7 +33,7 @@ class ConvProblem(SumProblem[ConvSpec]):
     ARRAYS: ClassVar = ("x", "w", "bias", "residual", "gamma")
     CHECKS: ClassVar[tuple[str, ...]] = _CHECKS
     IMPLEMENTATIONS: ClassVar = tuple(IMPLEMENTATIONS)
-    OP: ClassVar[Op] = "conv"
+    OP: ClassVar[OpName] = "conv"
 
     size: PerAxis[int]
     in_channels: int
@@ -41,7 +42,7 @@ class ConvProblem(SumProblem[ConvSpec]):
     batch: int = 1
     padding_mode: PerAxis[str] = "zeros"
     groups: int = 1
-    layout: str = "channels_last"
+    layout: LayoutName = "channels_last"
     weight_dtype: str | None = None
     packed: bool = False
     bias: bool | str = False

@@ -99,7 +99,8 @@ class NormProblem(Problem[RmsNormSpec]):
         options: Keywords = self.options | {"out_dtype": self.spec().out_dtype} | changes
         if user_function.is_named(implementation):
             return lambda a: user_function.call(implementation, (a["x"], a["gamma"]), options)
-        return lambda arrays: jaxconv.rms_norm(**arrays, **options, implementation=implementation)
+        options["implementation"] = implementation
+        return lambda arrays: jaxconv.rms_norm(**arrays, **options)
 
     def why_unsupported(self, implementation: str) -> str | None:
         here = target.default_target()

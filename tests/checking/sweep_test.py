@@ -52,7 +52,7 @@ patterns = ["dyadic"]
 """
 XLA = 'implementations = ["xla"]\n'
 # What `--benchmark --out` wrote for CASE + XLA in version 1 of the format. Never regenerate it.
-STORED = (pathlib.Path(__file__).with_name("fixtures") / "results_v1.jsonl").read_text()
+STORED = (pathlib.Path(__file__).parents[1] / "fixtures" / "results_v1.jsonl").read_text()
 
 
 class ConfigTest(commands.TestCase):

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import pathlib
+import pickle
 import subprocess
 import sys
 import time
@@ -27,7 +28,7 @@ from jaxconv.sweep import config
 from jaxconv.sweep.tune import attempt as tuner
 from jaxconv.sweep.worker import Worker, WorkerDied, WorkerHung
 
-ROOT = pathlib.Path(__file__).parents[1]
+ROOT = pathlib.Path(__file__).parents[2]
 CASE = """
 [[case]]
 name = "small"
@@ -139,6 +140,10 @@ class TuneTest(commands.TestCase):
         with self.assertRaisesRegex(WorkerHung, "after 0.1 seconds"):
             worker.call(time.sleep, 600, timeout=0.1)
         self.assertEqual(worker.call(abs, -2), 2)
+
+    def test_the_target_can_be_sent_from_the_worker(self):
+        here = tuner.find_target(tuner.Settings(1, None, interprets=True))
+        self.assertEqual(pickle.loads(pickle.dumps(here)), here)
 
     def test_bad_input(self):
         self.out.write_text("my notes")

@@ -11,11 +11,11 @@ from jax.test_util import check_grads
 
 import jaxconv
 from jaxconv import Numerics
+from jaxconv.check.problems import TransposedProblem
 from jaxconv.sweep import config, peers
-from jaxconv.sweep.transposed_case import TransposedCase
 from jaxconv.testing import oracle
 
-case = functools.partial(harness.case, TransposedCase)
+case = functools.partial(harness.case, TransposedProblem)
 
 
 def column(*values, dtype="float16"):

@@ -16,7 +16,7 @@ from onnx.backend.test.case import node as node_cases
 
 import jaxconv
 
-PAGE = pathlib.Path(__file__).parents[1] / "docs/conformance.md"
+PAGE = pathlib.Path(__file__).parents[2] / "docs/conformance.md"
 MODULES = """
     cast castlike causal_conv_with_state conv convinteger convtranspose qlinearconv rmsnormalization
 """

@@ -13,6 +13,7 @@ from absl.testing import absltest, parameterized
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jaxconv
+from jaxconv.check.problems import CausalProblem, NormProblem, TransposedProblem
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.jax_internals import Private
 from jaxconv.pallas import choice, cost, tiling
@@ -20,10 +21,7 @@ from jaxconv.pallas import hopper as limits
 from jaxconv.pallas.norm_config import WIDEST_NORM_ROW
 from jaxconv.spec.target import Target
 from jaxconv.sweep import config
-from jaxconv.sweep.causal_case import CausalCase
-from jaxconv.sweep.norm_case import NormCase
-from jaxconv.sweep.runner import trial_of
-from jaxconv.sweep.transposed_case import TransposedCase
+from jaxconv.sweep.checks import Checks
 from jaxconv.testing import ValidationReport, hopper, interpret_pallas, interpreter
 
 WAN = config.load("wan_full")
@@ -79,7 +77,7 @@ WAN_NORM = {"eps": 1e-12, "clamp": True}
 def block_case(channels):
     fields = {"in_channels": channels, "out_channels": channels, "dtype": "bfloat16", "bias": True}
     fields |= {"residual": True, "norm": WAN_NORM, "activation": "silu"}
-    return harness.case(CausalCase, size=BLOCKS[channels], **fields)
+    return harness.case(CausalProblem, size=BLOCKS[channels], **fields)
 
 
 def with_history(case):
@@ -91,7 +89,7 @@ def with_history(case):
 
 def norm_case(channels, **fields):
     defaults = {"name": "test", "size": [4, 60, 104], "dtype": "bfloat16", "activation": "silu"}
-    return NormCase(channels=channels, **defaults | fields)
+    return NormProblem(channels=channels, **defaults | fields)
 
 
 def shape_case(name):
@@ -142,7 +140,7 @@ class RunTest(harness.TestCase):
         block = dataclasses.replace(block, chunks=[1, BLOCKS[channels][0] - 1])
         report = ValidationReport()
         for case in (block, norm_case(channels), norm_case(8 * channels, size=[60, 104])):
-            trial_of(case, "dyadic").run("pallas", report)
+            Checks(case, "dyadic").run("pallas", report)
         report.raise_if_failed()
 
     def require_hopper(self):
@@ -461,14 +459,14 @@ class CompileTest(harness.TestCase):
 
     @parameterized.parameters(([6, 40],), ([300],))
     def test_a_history_in_fewer_dimensions(self, size):
-        case = harness.case(CausalCase, size=size, dtype="float16", norm=True)
+        case = harness.case(CausalProblem, size=size, dtype="float16", norm=True)
         self.assertEqual(
             self.assemble(case.function("pallas"), with_history(case)).spilled_bytes, 0
         )
 
     def test_a_transposed_layer(self):
         fields = {"in_channels": 128, "out_channels": 64, "kernel": 4, "stride": 2, "padding": 1}
-        case = harness.case(TransposedCase, size=[16384], dtype="bfloat16", bias=True, **fields)
+        case = harness.case(TransposedProblem, size=[16384], dtype="bfloat16", bias=True, **fields)
         self.assertEqual(self.compile(case).spilled_bytes, 0)
 
     @parameterized.parameters(

@@ -41,9 +41,9 @@ class WorkspaceTest(harness.TestCase):
     def test_the_error_gives_the_least_limit_that_works(self, implementation):
         problem = harness.case(size=[5, 7], padding=1, bias=True, checks=["forward", "gradients"])
         least = harness.least_workspace(problem, implementation)
-        x, w = (np.ones(problem.shapes()[key].shape, "float32") for key in "xw")
+        arrays = problem.make_arrays("ones")
         with self.assertRaisesRegex(ValueError, f"workspace_limit={least - 1} .* {least} bytes"):
-            jaxconv.conv(x, w, padding=1, workspace_limit=least - 1, implementation=implementation)
+            problem.function(implementation, workspace_limit=least - 1)(arrays)
         self.check(harness.tiled(problem, implementation, 0), implementation)
 
     @parameterized.product(implementation=harness.PURE_JAX, mode=["zeros", "reflect"])

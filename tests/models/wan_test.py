@@ -16,7 +16,7 @@ from absl.testing import absltest, parameterized
 
 from examples import console, wan_checkpoint, wan_decoder
 
-MODEL = pathlib.Path(__file__).with_name("fixtures") / "wan_vae"
+MODEL = pathlib.Path(__file__).parents[1] / "fixtures" / "wan_vae"
 RECORDED = dict(np.load(MODEL / "decoded.npz"))
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 

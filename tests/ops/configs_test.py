@@ -118,7 +118,9 @@ class HalfConv3dTest(harness.TestCase):
             tile = jaxconv.explain(**arrays, **options, implementation=implementation).plan.tile
             return tile[1] if tile[2:4] == (32, 32) else 0
 
-        limit = next(limit for limit in range(2**28, 2**31, 2**24) if depth(limit) in (2, 4, 5))
+        limit = OVER_BUDGET.workspace_limit  # The CPU kernels' tiles follow the cache instead.
+        if implementation in harness.PURE_JAX:
+            limit = next(each for each in range(2**28, 2**31, 2**24) if depth(each) in (2, 4, 5))
         problem = dataclasses.replace(OVER_BUDGET, workspace_limit=limit)
         self.check(problem, implementation)
         compiled = jax.jit(problem.function(implementation)).lower(arrays).compile()

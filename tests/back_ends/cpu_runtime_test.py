@@ -24,7 +24,7 @@ from jaxconv.cpu.codegen import compiler, host
 from jaxconv.cpu.codegen.host import Host
 from jaxconv.cpu.layer import Layer
 
-TESTS = pathlib.Path(__file__).parent
+TESTS = pathlib.Path(__file__).parents[1]
 LAYER = harness.case(size=[30, 40], in_channels=24, out_channels=40, padding=1, bias=True)
 
 

@@ -12,7 +12,7 @@ from jax import lax
 
 import jaxconv
 from jaxconv import Numerics
-from jaxconv.sweep.causal_case import CausalCase
+from jaxconv.check.problems import CausalProblem
 from jaxconv.testing import error_bound, oracle
 
 
@@ -74,12 +74,12 @@ class StreamTest(harness.TestCase):
     @harness.sampled(6)
     def test_geometries(self, implementation, **fields):
         fields |= {"dtype": "bfloat16", "patterns": ["normal"], "checks": ["forward", "whole"]}
-        self.check(harness.case(CausalCase, **fields), implementation)
+        self.check(harness.case(CausalProblem, **fields), implementation)
 
     def test_an_exact_norm_does_not_depend_on_the_chunks(self):
         fields = {"size": [7, 3], "chunks": [1, 6], "out_channels": 40, "norm": True}
         fields |= {"numerics": {"accumulate": "exact"}, "activation": "silu"}
-        self.check(harness.case(CausalCase, **fields, patterns=["normal"], checks=["whole"]))
+        self.check(harness.case(CausalProblem, **fields, patterns=["normal"], checks=["whole"]))
 
     @harness.each_implementation
     def test_stride_with_each_length_of_history(self, implementation):
@@ -179,7 +179,7 @@ class TransformationsTest(harness.TestCase):
         self.assert_values(history[1], xs[1, :, 2:])
 
     def test_the_joined_copy_counts_against_the_workspace_limit(self):
-        problem = harness.case(CausalCase, size=[8, 30], chunks=None)
+        problem = harness.case(CausalProblem, size=[8, 30], chunks=None)
         x, w = problem.shapes().values()
         options = {"history": jax.ShapeDtypeStruct((1, 2, 30, 8), x.dtype)}
         least = harness.least_workspace(problem, "xla", **options)

@@ -14,9 +14,10 @@ from absl.testing import absltest, parameterized
 
 import jaxconv
 from jaxconv import Numerics
+from jaxconv.check import data
 from jaxconv.spec.geometry import PADDING_MODES, Axis
 from jaxconv.sums import planes
-from jaxconv.testing import data, oracle
+from jaxconv.testing import oracle
 from jaxconv.xla import padding
 
 EXACT = Numerics(accumulate="exact")

@@ -10,8 +10,7 @@ from absl.testing import absltest, parameterized
 
 import jaxconv
 from jaxconv import Numerics
-from jaxconv.sweep.causal_case import CausalCase
-from jaxconv.sweep.transposed_case import TransposedCase
+from jaxconv.check.problems import CausalProblem, TransposedProblem
 from jaxconv.testing import error_bound, oracle
 
 WINOGRAD = Numerics(accumulate="winograd")
@@ -64,8 +63,8 @@ class KernelTest(harness.TestCase):
     @parameterized.parameters(
         ("4x4", {"size": [21, 30]}),
         ("4x4", {"size": [4, 13, 14], "padding_mode": "reflect", "layout": "channels_first"}),
-        ("4x4", {"kind": CausalCase, "size": [5, 14, 15], "chunks": [2, 3], "norm": True}),
-        ("4x4", {"kind": TransposedCase, "size": [15, 17], "groups": 2}),
+        ("4x4", {"kind": CausalProblem, "size": [5, 14, 15], "chunks": [2, 3], "norm": True}),
+        ("4x4", {"kind": TransposedProblem, "size": [15, 17], "groups": 2}),
         ("4, 3", {"size": [301], "activation": "gelu"}),
         ("4, 3", {"size": [9, 30], "kernel": [2, 3], "stride": [2, 1]}),
     )

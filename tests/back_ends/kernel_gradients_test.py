@@ -13,12 +13,11 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxconv
+from jaxconv.check.problems import CausalProblem, NormProblem
 from jaxconv.pallas import gradients
 from jaxconv.pallas.weight_tiling import WeightTiling
 from jaxconv.spec.target import Target
 from jaxconv.sweep import config
-from jaxconv.sweep.causal_case import CausalCase
-from jaxconv.sweep.norm_case import NormCase
 from jaxconv.testing import hopper
 
 WAN = config.load("wan_full")
@@ -95,7 +94,7 @@ class RunTest(harness.TestCase):
     )
     def test_norm(self, **fields):
         self.check(
-            NormCase(name="test", checks=["gradients"], patterns=["normal"], **fields), "pallas"
+            NormProblem(name="test", checks=["gradients"], patterns=["normal"], **fields), "pallas"
         )
 
     def test_norm_under_vmap_jvp_and_second_derivatives(self):
@@ -131,7 +130,7 @@ class LowerTest(harness.TestCase):
 
     @parameterized.parameters(
         (next(case for case in WAN if case.flop_share > 30), 2),
-        (harness.case(CausalCase, size=[2, 8, 8], dtype="bfloat16", norm=True), 4),
+        (harness.case(CausalProblem, size=[2, 8, 8], dtype="bfloat16", norm=True), 4),
     )
     def test_grad_uses_only_kernels(self, case, kernels):
         text = lowered_gradients(case)
@@ -171,7 +170,7 @@ class CompileTest(harness.TestCase):
     @harness.sampled(4)
     def test_norm(self, channels):
         fields = {"out_dtype": "bfloat16", "activation": "silu", "eps": 1e-12, "clamp": True}
-        self.assemble(NormCase(name="test", size=[999], channels=channels, **fields))
+        self.assemble(NormProblem(name="test", size=[999], channels=channels, **fields))
 
 
 if __name__ == "__main__":

@@ -15,12 +15,11 @@ from random_cases import random_cpu_case
 
 import jaxconv
 from jaxconv import Numerics
+from jaxconv.check.problems import CausalProblem, TransposedProblem
 from jaxconv.cpu import ffi, packing, runtime, schedule, tables
 from jaxconv.cpu.codegen import host
 from jaxconv.cpu.layer import Layer
 from jaxconv.sweep import config
-from jaxconv.sweep.causal_case import CausalCase
-from jaxconv.sweep.transposed_case import TransposedCase
 from jaxconv.testing import oracle
 
 LAYERS = {
@@ -118,7 +117,7 @@ class ReproducibilityTest(harness.TestCase):
         gradients = problem.gradient_function("cpu")(arrays, cotangent)
         return {"y": problem.function("cpu")(arrays), "x": gradients["x"], "w": gradients["w"]}
 
-    @harness.cross([*LAYERS.values(), {"kind": TransposedCase, "stride": 2, "kernel": 4}])
+    @harness.cross([*LAYERS.values(), {"kind": TransposedProblem, "stride": 2, "kernel": 4}])
     def test_bits_survive_the_vector_width_and_the_threads(self, **fields):
         problem = harness.case(batch=2, size=[33, 47], padding=1, bias=True, **fields)
         arrays, cotangent = problem.make_arrays("normal"), harness.normal(problem.spec().out_shape)
@@ -148,10 +147,10 @@ class ReproducibilityTest(harness.TestCase):
     @parameterized.parameters(*LAYERS.values())
     def test_bits_survive_the_chunking_of_a_stream(self, **fields):
         options = {"size": [12, 7, 9], "chunks": [2, 6, 4], "checks": ["whole"]}
-        self.check(harness.case(CausalCase, **options, patterns=["normal"], **fields), "cpu")
+        self.check(harness.case(CausalProblem, **options, patterns=["normal"], **fields), "cpu")
 
     def test_gradients_outside_a_history_survive_the_chunking(self):
-        whole = harness.case(CausalCase, size=[12, 9], in_channels=70, out_channels=90)
+        whole = harness.case(CausalProblem, size=[12, 9], in_channels=70, out_channels=90)
         arrays, cotangent = whole.make_arrays("normal"), harness.normal(whole.spec().out_shape)
         expected, chunked = (
             np.delete(each.gradient_function("cpu")(arrays, cotangent)["x"], [3, 4], axis=1)
@@ -161,7 +160,7 @@ class ReproducibilityTest(harness.TestCase):
 
     def test_bits_survive_steps_of_one_frame(self):
         options = {"size": [24], "chunks": [1, 2, 21], "checks": ["forward", "whole"]}
-        self.check(harness.case(CausalCase, **options, in_channels=512, out_channels=96), "cpu")
+        self.check(harness.case(CausalProblem, **options, in_channels=512, out_channels=96), "cpu")
 
     def test_another_order_would_be_seen(self):
         problem = harness.case(size=[33, 47], in_channels=70)

@@ -14,7 +14,7 @@ from jaxconv.dispatch import records
 from jaxconv.spec.numerics import Numerics
 from jaxconv.sweep import config, results
 
-DOCS = pathlib.Path(__file__).parents[1] / "docs"
+DOCS = pathlib.Path(__file__).parents[2] / "docs"
 PARSERS = main.build_parsers()[1]
 
 

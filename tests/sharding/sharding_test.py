@@ -10,10 +10,8 @@ import random_cases
 from absl.testing import absltest, parameterized
 from meshes import MODES, conv_specs
 
+from jaxconv.check.problems import CausalProblem, NormProblem, TransposedProblem
 from jaxconv.spec.geometry import PADDING_MODES
-from jaxconv.sweep.causal_case import CausalCase
-from jaxconv.sweep.norm_case import NormCase
-from jaxconv.sweep.transposed_case import TransposedCase
 from jaxconv.testing import hopper
 
 P = jax.P
@@ -21,7 +19,7 @@ EXACT = {"accumulate": "exact"}
 WITH_GRADIENTS = {"checks": ["forward", "gradients"], "patterns": ["normal"]}
 
 
-def layer(kind=harness.ConvCase, **fields):
+def layer(kind=harness.ConvProblem, **fields):
     defaults = {"size": [32, 6], "batch": 2, "in_channels": 4, "padding": 1, "bias": True}
     return harness.case(kind, **defaults | WITH_GRADIENTS | fields)
 
@@ -82,7 +80,7 @@ class HalosTest(meshes.TestCase):
             },  # Past a neighbour.
             {"padding": "causal", "padding_mode": "replicate", "layout": "channels_first"},
             {"padding": [[-3, 1], 1], "size": [36, 6]},
-            {"kind": TransposedCase, "stride": 2, "kernel": 4, "size": [16, 3]},
+            {"kind": TransposedProblem, "stride": 2, "kernel": 4, "size": [16, 3]},
             {"norm": {"eps": 1e-5}, "activation": "silu", "dtype": "float64"},
         ],
         mode=MODES,
@@ -122,7 +120,7 @@ class BatchAndChannelsTest(meshes.TestCase):
             {"implementation": "reference", "layout": "channels_first"},
             {"implementation": "im2col"},
             {"implementation": "xla", "groups": 4, "in_channels": 8},
-            {"implementation": "xla", "kind": TransposedCase, "stride": 2},
+            {"implementation": "xla", "kind": TransposedProblem, "stride": 2},
             {"implementation": "xla", "numerics": EXACT, "patterns": ["cancelling"]},
             {"implementation": "xla", "dtype": "int8", "checks": ["forward"], "bias": False},
         ],
@@ -160,14 +158,14 @@ class OtherOpsTest(meshes.TestCase):
     @parameterized.parameters(*MODES)
     @harness.sampled(3)
     def test_streams(self, mode):
-        problem = layer(CausalCase, size=[4, 16], chunks=[1, 3], padding_mode="replicate")
+        problem = layer(CausalProblem, size=[4, 16], chunks=[1, 3], padding_mode="replicate")
         found = self.check_sharded(problem, conv_specs(problem, ["a", None, "b"]), mode)
         self.assert_no_gather(found)
 
     @parameterized.product(mode=MODES, implementation=["reference", "xla"])
     @harness.sampled(3)
     def test_rms_norm(self, mode, implementation):
-        problem = NormCase(name="test", batch=2, size=[8], channels=24, **WITH_GRADIENTS)
+        problem = NormProblem(name="test", batch=2, size=[8], channels=24, **WITH_GRADIENTS)
         specs = {"x": P("a", "b"), "gamma": P(), "y": P("a", "b")}
         found = self.check_sharded(problem, specs, mode, implementation=implementation)
         self.assertContainsSubset([kind for kind, _ in found], ["all-reduce"])
@@ -204,7 +202,7 @@ class KernelTest(meshes.TestCase):
     @parameterized.parameters(*MODES)
     @harness.sampled(3)
     def test_interpreted_norm(self, mode):
-        problem = NormCase(name="test", batch=2, size=[3], channels=24, **WITH_GRADIENTS)
+        problem = NormProblem(name="test", batch=2, size=[3], channels=24, **WITH_GRADIENTS)
         self.check_sharded(problem, {"x": P("a"), "gamma": P(), "y": P("a")}, mode, (2,), "pallas")
 
     @parameterized.parameters(*MODES)

@@ -12,7 +12,8 @@ from absl.testing import absltest, parameterized
 
 import jaxconv
 from jaxconv import Numerics
-from jaxconv.testing import data, oracle
+from jaxconv.check import data
+from jaxconv.testing import oracle
 
 FAST, EXACT, SEQUENTIAL = (Numerics(accumulate=mode) for mode in ("fast", "exact", "sequential"))
 FP8_FAMILIES = (("float8_e4m3fn", "float8_e5m2"), ("float8_e4m3fnuz", "float8_e5m2fnuz"))

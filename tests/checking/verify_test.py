@@ -19,7 +19,7 @@ from jaxconv import Numerics
 from jaxconv.check import dumps
 from jaxconv.testing import error_bound, oracle
 
-ROOT = pathlib.Path(__file__).parents[1]
+ROOT = pathlib.Path(__file__).parents[2]
 FILES = "--x x.npy --w w.npy --y y.npy"
 
 

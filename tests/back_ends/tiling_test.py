@@ -15,7 +15,8 @@ import jaxconv
 from jaxconv.pallas import choice, conv, fragments, hopper
 from jaxconv.pallas.tiling import TileConfig
 from jaxconv.spec.target import Target
-from jaxconv.sweep import candidates, config
+from jaxconv.sweep import config
+from jaxconv.sweep.tune import candidates
 from jaxconv.testing import interpret_pallas
 from jaxconv.xla import input_gradient
 
