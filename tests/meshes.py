@@ -136,19 +136,19 @@ class Sharded:
             jax.enable_x64(problem.needs_x64),
             interpret_pallas() if is_kernel else contextlib.nullcontext(),
         ):
-            trial = Checks(problem, *problem.patterns)
-            arguments = [{name: self.put(name, array) for name, array in trial.arrays.items()}]
-            expected, bounds = {}, {}
+            checks = Checks(problem, *problem.patterns)
+            arguments = [{name: self.put(name, array) for name, array in checks.arrays.items()}]
+            expected, bounds = {}, None
             if "gradients" in problem.checks:
-                cotangent, expected, bounds = trial._expected_gradients
+                cotangent, expected, bounds = checks.gradients
                 arguments.append(self.put("y", cotangent))
-            expected = expected | {"y": trial._expected[0]}
-            bounds = (bounds or {}) | {"y": trial._expected[1]}
             self.compiled = jax.jit(self._padded_results).lower(*arguments).compile()
-            results = jax.tree.map(gather, self.compiled(*arguments))
+            padded = jax.tree.map(gather, self.compiled(*arguments))
+            results = {name: each[*map(slice, self.shapes[name])] for name, each in padded.items()}
+            checks.judge.check_output(report, "y", results.pop("y"))
             for name in expected | results:
-                actual = results[name][*map(slice, self.shapes[name])]
-                trial._compare(name, actual, expected[name], bounds.get(name), report)
+                bound = bounds[name] if bounds else None
+                checks.judge.compare(report, name, results[name], expected[name], bound)
         return report
 
 

@@ -11,11 +11,11 @@ import ml_dtypes
 import numpy as np
 from absl.testing import absltest, parameterized
 
+from jaxconv.check import elements
 from jaxconv.spec import formats
 from jaxconv.testing import (
     ValidationReport,
     assert_matches_reference,
-    elements,
     report,
     scanning,
 )

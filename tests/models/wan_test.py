@@ -165,9 +165,9 @@ class CommandLineTest(parameterized.TestCase):
 
     @parameterized.parameters(
         ("a", "required: frames"),
-        ("a b --winograd=maybe", "not a boolean"),
+        ("a b --winograd=maybe", "not true or false"),
         ("a b --dtype=int8", "invalid choice"),
-        ("a b --wino", "unrecognized arguments"),
+        ("a b --wino", "there is no flag"),
     )
     def test_usage_errors(self, line, message):
         with contextlib.redirect_stderr(io.StringIO()) as errors, self.assertRaises(SystemExit):

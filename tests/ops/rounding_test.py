@@ -11,8 +11,9 @@ from absl.testing import absltest, parameterized
 import jaxconv
 from jaxconv import Numerics
 from jaxconv.numerics import epilogue, rounding
+from jaxconv.oracle import propagation
 from jaxconv.spec.activation import Activation
-from jaxconv.testing import oracle, propagation
+from jaxconv.testing import oracle
 
 
 def awkward_values(dtype, source):

@@ -47,7 +47,7 @@ class Candidate:
         """The description that its record shares with a call."""
         if isinstance(self.problem, NormProblem):
             return records.problem_of(self.problem.spec())
-        spec = _spec_of(self.problem)
+        spec = spec_of(self.problem)
         return records.problem_of(spec.joined() if self.backward else spec, self.backward)
 
 
@@ -60,7 +60,8 @@ def shapes_of(problem: Problem) -> Arrays:
     return shapes
 
 
-def _spec_of(problem: ConvProblem) -> ConvSpec:
+def spec_of(problem: ConvProblem) -> ConvSpec:
+    """Returns the spec of the call that is tuned."""
     if isinstance(problem, CausalProblem):
         return conv_arguments.BUILDERS[problem.OP](**problem.arguments(shapes_of(problem)))
     return problem.spec()
@@ -94,7 +95,7 @@ def of(problem: Tunable, target: Target, most: int) -> list[Candidate]:
         return [Candidate(problem)]
     if isinstance(problem, CausalProblem):
         problem = dataclasses.replace(problem, chunks=None)
-    spec = _spec_of(problem)
+    spec = spec_of(problem)
     first, *others = (
         Candidate(problem, t.config, cost.forward(t, spec.geometry.flops, target.multiprocessors))
         for t in _varied(list(conv.candidates(spec, target)))[:most]
