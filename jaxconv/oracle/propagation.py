@@ -122,7 +122,7 @@ def norm_and_activation_gradients(
         return Bounded(cotangent * slope.value, np.abs(cotangent) * slope.error, z.dtype), None
     inner = z.exactly(cotangent) * slope
     (scale, unit), scaled = _scale_and_unit(z, norm), inner * z.exactly(norm.gamma)
-    # Bounded the clamp, either side of it may be taken.
+    # Near the clamp, either side of it may be taken.
     distance = np.abs(root_mean_square(z.value) - norm.least_divisor)
     doubt = norm.spec.clamp & (distance <= _divisor_error(z, norm))
     share = Bounded(norm.is_unclamped(z.value), doubt + 4 * ulp(z.dtype), z.dtype)

@@ -11,14 +11,9 @@ import ml_dtypes
 import numpy as np
 from absl.testing import absltest, parameterized
 
-from jaxconv.check import elements
+from jaxconv.check import elements, report, scanning
 from jaxconv.spec import formats
-from jaxconv.testing import (
-    ValidationReport,
-    assert_matches_reference,
-    report,
-    scanning,
-)
+from jaxconv.testing import ValidationReport, assert_matches_reference
 
 TOLERANCES = {
     "explicit": ValidationReport.check,
