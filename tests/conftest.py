@@ -2,6 +2,7 @@
 
 import collections
 import math
+import os
 import zlib
 
 import pytest
@@ -23,6 +24,14 @@ def pytest_collection_modifyitems(items):
 
 def pytest_addoption(parser):
     parser.addoption("--require_hopper", action="store_true", help="Stop if there is no such GPU.")
+
+
+def pytest_configure(config):
+    # Workers inherit these. They fill every core, so threads within one would only get in the way.
+    if config.getoption("numprocesses", None):
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {flags}".strip()
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def pytest_sessionstart(session):
