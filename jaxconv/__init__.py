@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from jaxconv import lax
 from jaxconv.ops.causal_conv import causal_conv, initial_history
 from jaxconv.ops.contract import contract
 from jaxconv.ops.conv import conv
@@ -14,12 +15,15 @@ from jaxconv.ops.rms_norm import rms_norm
 from jaxconv.ops.round_to import round_to
 from jaxconv.spec.norm import Norm
 from jaxconv.spec.numerics import Numerics
+from jaxconv.transforms.operations import Operation
+from jaxconv.transforms.with_numerics import with_numerics
 
 __version__ = "0.1.0"
 __all__ = [
     "Explanation",
     "Norm",
     "Numerics",
+    "Operation",
     "PackedWeights",
     "causal_conv",
     "contract",
@@ -28,9 +32,11 @@ __all__ = [
     "explain",
     "im2col",
     "initial_history",
+    "lax",
     "pack_weights",
     "rms_norm",
     "round_to",
+    "with_numerics",
 ]
 
 

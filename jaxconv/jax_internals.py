@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import enum
+import functools
 import pkgutil
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir
 
 _INTERPRETER = "jax._src.pallas.mosaic_gpu.interpret"
@@ -33,6 +34,8 @@ class Private(enum.Enum):
     BACKENDS_ARE_INITIALIZED = "jax._src.xla_bridge.backends_are_initialized"
     CLEAR_EFFECT_TOKENS = "jax._src.dispatch.runtime_tokens.clear"
     ALLOW_EFFECT_IN_CHECKPOINT = "jax._src.effects.remat_allowed_effects.add_type"
+    CHECKIFY_RULES = "jax._src.checkify.error_checks"
+    CHECK_FOR_NAN = "jax._src.checkify.nan_error_check"
     # Pallas's GPU interpreter.
     INTERPRETER_EFFECTS = f"{_INTERPRETER}.params.get_interpret_effects"
     RESET_INTERPRETER = f"{_INTERPRETER}.gpu_callbacks.reset_gpu_interpret_mode_state"
@@ -54,6 +57,13 @@ class Private(enum.Enum):
         original, owner = self.get(), pkgutil.resolve_name(path)
         undo.callback(setattr, owner, attribute, original)
         setattr(owner, attribute, replacement)
+
+
+def check_for_nan(primitive: Primitive) -> None:
+    """Makes `checkify.float_checks` report a NaN in the primitive's results."""
+    Private.CHECKIFY_RULES.get()[primitive] = functools.partial(
+        Private.CHECK_FOR_NAN.get(), primitive
+    )
 
 
 @_using("the Pallas interpreter's race detector")
@@ -111,6 +121,18 @@ def with_devices(context: Any, devices: Sequence[jax.Device]) -> mlir.LoweringRu
 def varying_axes(array_type: jax.core.ShapedArray) -> frozenset[Any]:
     """Returns the manual mesh axes on which an array's value differs between devices."""
     return array_type.mat.varying
+
+
+@_using("scan's parameters")
+def scan_operands[T](operands: Sequence[T], params: dict[str, Any]) -> list[list[T]]:
+    """Returns the operands of a scan's equation as its constants, its carry and its inputs."""
+    return [list(group) for group in params["ft_in"].update(operands).unpack()]
+
+
+@_using("JaxprEqn.ctx")
+def settings_of(equation: JaxprEqn) -> contextlib.AbstractContextManager[object]:
+    """Returns a context with the settings that an equation was traced under."""
+    return equation.ctx.manager
 
 
 def bind(primitive: Primitive, arguments: Sequence[object], params: dict[str, Any]) -> Any:

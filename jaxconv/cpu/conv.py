@@ -27,6 +27,10 @@ def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
         return f"the kernels run on a CPU, and this call is for {target.platform}"
     if target.why_portable:
         return f"the kernels exist only in this process, and {target.why_portable}"
+    if geometry.rank > 3:
+        return (
+            f"the kernels take 1 to 3 spatial axes, not {geometry.rank}; pass implementation='xla'"
+        )
     if numerics.is_portable:
         return f"the kernels have no accumulate={numerics.accumulate!r}; pass implementation='xla'"
     if numerics.accumulator != "float32":

@@ -37,12 +37,14 @@ class Row[Spec]:
         choice. Its last argument says whether the pass is backward.
       why_default: The reason that `explain` gives for preferring it.
       uses_interpreter: Whether it runs in the interpreter when `interpret_pallas()` is active.
+      takes_groups: Whether it has grouped convolutions, which `vmap` can then use.
     """
 
     why_unsupported: Callable[[Spec, Target], str | None] = lambda *_: None
     why_not_default: Callable[[Spec, Target, bool], str | None] = lambda *_: None
     why_default: str = "it is the fastest of those that can run this call"
     uses_interpreter: bool = False
+    takes_groups: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,12 +115,16 @@ IMPLEMENTATIONS = {
         why_unsupported=pallas.why_unsupported,
         why_not_default=pallas.why_not_default,
         why_default=choice.IS_RECORDED,
+        takes_groups=False,
         uses_interpreter=True,
     ),
 }
 NORM_IMPLEMENTATIONS = {
     "reference": NormImplementation(lambda x, gamma, spec, _: norm.plain(x, gamma, spec)),
-    "xla": NormImplementation(lambda x, gamma, spec, at: norm.tuned(x, gamma, spec, at.platform)),
+    "xla": NormImplementation(
+        lambda x, gamma, spec, at: norm.tuned(x, gamma, spec, at.platform),
+        lambda x, gamma, dy, spec, at: norm.tuned_backward(x, gamma, dy, spec, at.platform),
+    ),
     "pallas": NormImplementation(
         run=pallas_norm.rms_norm,
         backward=pallas_norm.backward,

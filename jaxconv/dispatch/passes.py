@@ -1,5 +1,7 @@
 """Plans and runs each pass of a convolution, and supplies those that a back end lacks."""
 
+import dataclasses
+
 import jax
 from jax import lax
 
@@ -12,15 +14,28 @@ from jaxconv.sums import conv as sums
 from jaxconv.xla import input_gradient, storage, transposed
 
 
+def _runs_whole(chosen: Implementation, spec: ConvSpec) -> bool:
+    """Returns whether the back end's own forward pass takes the call as it is."""
+    wraps = any(axis.mode != "zeros" for axis in spec.geometry.axes)
+    return not spec.is_transposed or (chosen.input_gradient is not None and not wraps)
+
+
 def plan(chosen: Implementation, spec: ConvSpec, target: Target) -> Plan:
     """Returns the plan of the forward pass. Raises ValueError if it exceeds the workspace limit."""
-    if chosen.input_gradient or not spec.is_transposed:
+    if _runs_whole(chosen, spec):
         return chosen.plan(spec, target).within(spec.workspace_limit)
     adjoint = transposed.adjoint_spec(spec.with_batch(max(spec.geometry.batch, 1)))
     if sums.is_needed(spec):
         plans = [sums.plan_input_gradient(spec.x_dtype, adjoint, target.platform)]
+    elif chosen.input_gradient:
+        axes = input_gradient.with_zero_padding(adjoint).geometry.axes
+        unwrapped = spec.without_epilogue().replace(geometry=spec.geometry.replace(axes=axes))
+        own = chosen.plan(unwrapped, target)
+        plans = [
+            dataclasses.replace(own, workspace_bytes=own.workspace_bytes + adjoint.reserved_bytes)
+        ]
     else:
-        phases = input_gradient.phase_specs(adjoint, spec.x_dtype)
+        phases = input_gradient.phase_specs(input_gradient.with_zero_padding(adjoint), spec.x_dtype)
         plans = [chosen.plan(phase, target) for phase in phases]
     return transposed.plan(plans, spec, adjoint).within(spec.workspace_limit)
 
@@ -29,14 +44,14 @@ def forward(
     chosen: Implementation, operands: Operands, spec: ConvSpec, target: Target
 ) -> list[jax.Array]:
     """Returns the results of a convolution or a transposed one, epilogue included."""
-    if chosen.input_gradient or not spec.is_transposed:
+    if _runs_whole(chosen, spec):
         return chosen.forward(operands, spec, target)
     adjoint = transposed.adjoint_spec(spec)
     w = storage.read(lambda w, _: transposed.adjoint_weights(w, spec), operands.w, None)
     if sums.is_needed(spec):
         total = sums.input_gradient(operands.x, w, adjoint, target.platform)
     else:
-        total = _by_phase(chosen.forward, operands.x, w, adjoint, target)
+        total = _input_gradient(chosen, chosen.forward, operands.x, w, adjoint, target)
     return transposed.finish(total, operands, spec)
 
 
@@ -54,11 +69,22 @@ def bilinear(
         return chosen.sums(Operands(a, b), spec, target)[0]
     if produce == "w":
         return chosen.weight_gradient(a, b, spec, target)
+    return _input_gradient(chosen, chosen.sums, a, b, spec, target)
+
+
+def _input_gradient(
+    chosen: Implementation,
+    convolve: Forward,
+    g: jax.Array,
+    w: jax.Array,
+    spec: ConvSpec,
+    target: Target,
+) -> jax.Array:
     zero_padded = input_gradient.with_zero_padding(spec)
     if chosen.input_gradient:
-        gradient = chosen.input_gradient(a, b, zero_padded, target)
+        gradient = chosen.input_gradient(g, w, zero_padded, target)
     else:
-        gradient = _by_phase(chosen.sums, a, b, zero_padded, target)
+        gradient = _by_phase(convolve, g, w, zero_padded, target)
     return input_gradient.fold_padding(gradient, spec)
 
 

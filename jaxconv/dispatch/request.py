@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-from jaxconv.dispatch.implementations import NORM_IMPLEMENTATIONS, Row
+from jaxconv.dispatch.implementations import IMPLEMENTATIONS, NORM_IMPLEMENTATIONS, Row
 from jaxconv.dispatch.target import current_interpreter, target_for
 from jaxconv.spec import checks
 from jaxconv.spec.target import Interpreter, Target
@@ -34,10 +34,23 @@ class Request:
         return self.interpreter.effects if self.interpreter else frozenset()
 
     @property
+    def takes_groups(self) -> bool:
+        return self.name is None or IMPLEMENTATIONS[self.name].takes_groups
+
+    @property
+    def for_norm(self) -> "Request":
+        """The request for a norm that is differentiated: the one named if it has a norm."""
+        return self if self.name in NORM_IMPLEMENTATIONS else dataclasses.replace(self, name="xla")
+
+    @property
     def has_norm_backward(self) -> bool:
-        """Whether it names an implementation that has its own backward pass of `rms_norm`."""
-        row = NORM_IMPLEMENTATIONS.get(self.name or "")
-        return row is not None and row.backward is not None
+        """Whether `for_norm` has its own backward pass."""
+        return NORM_IMPLEMENTATIONS[self.for_norm.name or ""].backward is not None
+
+    @property
+    def names_a_kernel(self) -> bool:
+        """Whether it asks for a kernel, which pure JAX may not stand in for."""
+        return self.name not in (None, "reference", "im2col", "xla")
 
     def resolve[Spec](
         self, table: Mapping[str, Row[Spec]], spec: Spec, platform: str, backward: bool = False

@@ -103,7 +103,9 @@ class CausalConv(ConvLayer):
         """
         batch, x, kernel, bias = self._operands(inputs)
         history = batch.flatten("history", history)
-        options = self._stream_options(x) | self._options(batch, x, residual, return_prenorm, key)
+        options = self._stream_options(x) | self._options(
+            batch, x, bias, residual, return_prenorm, key
+        )
         return batch.restore(causal_conv(x, kernel, bias, history=history, **options))
 
     def initial_history(self, inputs: ArrayLike) -> jax.Array:

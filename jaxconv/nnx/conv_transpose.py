@@ -18,7 +18,7 @@ from jaxconv.nnx.arguments import BIAS_INIT, KERNEL_INIT, NO_METADATA, Metadata
 from jaxconv.nnx.layer import CallOptions, ConvLayer, Output, base_arguments
 from jaxconv.nnx.rms_norm import RMSNorm
 from jaxconv.ops.conv_transpose import conv_transpose
-from jaxconv.spec import checks, geometry
+from jaxconv.spec import checks, geometry, symbolic
 from jaxconv.spec.activation import ActivationLike
 from jaxconv.spec.numerics import Numerics
 
@@ -107,22 +107,22 @@ class ConvTranspose(ConvLayer):
             kernel = swap_features(kernel, self.feature_group_count)
         else:
             kernel = flip_taps(kernel)
-        x, trimmed = self._padded(x)
-        options = self._options(batch, x, residual, return_prenorm, key)
-        options |= {"padding": trimmed, "output_padding": self.output_padding}
-        return batch.restore(conv_transpose(x, kernel, bias, **options))
-
-    def _padded(self, x: jax.Array) -> tuple[jax.Array, flax_padding.Padding]:
-        """Returns the x and `padding` to pass to `conv_transpose`."""
-        if self.padding_convention == "torch":
-            return x, self.padding
+        options = self._options(batch, x, bias, residual, return_prenorm, key)
         axes = self._axes(x)
-        if self.padding == "CIRCULAR":
-            wraps = (flax_padding.wrapped(axis, self.transpose_kernel) for axis in axes)
-            added, trimmed = zip(*wraps, strict=True)
-            return jnp.pad(x, ((0, 0), *added, (0, 0)), "wrap"), trimmed
-        entries = geometry.padding_entries(self.padding, len(axes))
-        return x, list(map(flax_padding.trimmed, entries, axes))
+        extra = arguments.per_axis("output_padding", self.output_padding, len(axes))
+        if self.padding_convention == "torch":
+            options["padding"] = self.padding
+        elif self.padding == "CIRCULAR":
+            wraps = [flax_padding.wrapped(axis, self.transpose_kernel) for axis in axes]
+            options |= {"padding": wraps, "padding_mode": "circular"}
+        else:
+            entries = geometry.padding_entries(self.padding, len(axes))
+            options["padding"] = list(map(flax_padding.trimmed, entries, axes))
+            ends = zip(axes, options["padding"], extra, strict=True)
+            sizes = [axis.window(axis.size).size - sum(trim) + more for axis, trim, more in ends]
+            if any(symbolic.surely_above(1, size) for size in sizes):
+                return batch.restore(self._empty(x, sizes, options))
+        return batch.restore(conv_transpose(x, kernel, bias, output_padding=extra, **options))
 
 
 def swap_features[T: (jax.Array, np.ndarray)](kernel: T, groups: int) -> T:

@@ -23,7 +23,7 @@ from jaxconv.ops import arrays
 from jaxconv.spec import checks, formats
 from jaxconv.spec.activation import ActivationLike, parse_activation
 from jaxconv.spec.geometry import PADDING_MODES, Axis, PaddingMode
-from jaxconv.spec.numerics import Numerics, check_numerics
+from jaxconv.spec.numerics import Numerics, check_numerics, operands_for
 
 type Output = jax.Array | tuple[jax.Array, jax.Array]  # A pair with `return_prenorm`.
 
@@ -76,6 +76,7 @@ class ConvLayer(nnx.Module):
         self.kernel_size = arguments.kernel_size(kernel_size)
         rank = len(self.kernel_size)
         self.strides = arguments.steps("strides", strides, rank)
+        self.input_dilation = arguments.steps("input_dilation", input_dilation, rank)
         self.kernel_dilation = arguments.steps("kernel_dilation", kernel_dilation, rank)
         self.padding = arguments.frozen(padding)
         self.padding_mode = tuple(
@@ -83,11 +84,14 @@ class ConvLayer(nnx.Module):
             for each in arguments.per_axis("padding_mode", padding_mode, rank)
         )
         self._check_padding()
-        arguments.check_supported(precision, input_dilation, conv_general_dilated, rank)
+        arguments.check_hook(conv_general_dilated)
+        self.precision = arguments.frozen(precision)
         self.dtype = dtype
         self.param_dtype = param_dtype
         self.promote_dtype = promote_dtype
-        self.numerics = _with_out_dtype(preferred_element_type, check_numerics(numerics))
+        self.preferred_element_type = preferred_element_type
+        self.numerics = check_numerics(numerics)
+        self._numerics("float32", None)
         parse_activation(activation)
         self.activation = arguments.frozen(activation)
         if norm is not None:
@@ -138,29 +142,66 @@ class ConvLayer(nnx.Module):
             )
         batch = Batch(x.shape[:-item_ndim], item_ndim)
         kernel = self.kernel[...] if self.mask is None else self.kernel[...] * self.mask
+        if self.use_bias and self.bias is None:
+            raise ValueError("use_bias=True, but bias is None; set a Param, or use_bias=False.")
         bias = None if self.bias is None else self.bias[...]
         x, kernel, bias = self.promote_dtype((x, kernel, bias), dtype=self.dtype)
-        return batch, x.reshape(math.prod(batch.shape), *x.shape[-item_ndim:]), kernel, bias
+        return (
+            batch,
+            x.reshape(math.prod(batch.shape), *x.shape[-item_ndim:]),
+            kernel,
+            bias if self.use_bias else None,
+        )
 
     def _axes(self, x: jax.Array) -> Sequence[Axis]:
-        fields = (x.shape[1:-1], self.kernel_size, self.strides, self.kernel_dilation)
+        window, rank = self._window(), len(self.kernel_size)
+        fields = (x.shape[1:-1], self.kernel_size, window["stride"], window["dilation"])
+        modes = arguments.per_axis("padding_mode", self.padding_mode, rank)
         return [
             Axis(size, taps, step, spacing, mode=mode)
-            for size, taps, step, spacing, mode in zip(*fields, self.padding_mode, strict=True)
+            for size, taps, step, spacing, mode in zip(*fields, modes, strict=True)
         ]
 
     def _window(self) -> dict[str, Any]:
-        groups = self.feature_group_count
-        return {"stride": self.strides, "dilation": self.kernel_dilation, "groups": groups}
+        """Returns the options as they are now: like Flax's, they may be set at any time."""
+        rank = len(self.kernel_size)
+        return {
+            "stride": arguments.steps("strides", self.strides, rank),
+            "dilation": arguments.steps("kernel_dilation", self.kernel_dilation, rank),
+            "groups": self.feature_group_count,
+        }
+
+    def _numerics(self, x_dtype: str, bias: jax.Array | None) -> Numerics:
+        """Returns the numerics that give Flax's type: the sums', promoted with the bias's."""
+        numerics, preferred = self.numerics, self.preferred_element_type
+        sums = x_dtype if preferred is None else jnp.dtype(preferred).name
+        if preferred is not None and numerics.out_dtype not in (None, sums):
+            raise ValueError(
+                f"preferred_element_type={sums!r} contradicts numerics.out_dtype="
+                f"{numerics.out_dtype!r}; pass only one."
+            )
+        if not {x_dtype, sums} <= {*formats.FLOAT_DTYPES}:
+            return numerics
+        changes: dict[str, Any] = {"operands": operands_for(numerics, self.precision)}
+        if numerics.out_dtype is None:
+            added = sums if bias is None else formats.array_dtype("bias", bias)
+            changes["out_dtype"] = sums if added == sums else formats.promote(sums, added)
+            if preferred is not None and changes["out_dtype"] != sums:
+                changes["round_sum"] = numerics.round_sum or sums
+        return dataclasses.replace(numerics, **changes)
 
     def _options(
-        self, batch: Batch, x: jax.Array, residual: object, prenorm: bool, key: jax.Array | None
+        self,
+        batch: Batch,
+        x: jax.Array,
+        bias: jax.Array | None,
+        residual: object,
+        prenorm: bool,
+        key: jax.Array | None,
     ) -> dict[str, Any]:
         """Returns the keyword arguments that the three functions share. It may draw a key."""
         residual = batch.flatten("residual", residual)
-        numerics = self.numerics
-        if numerics.out_dtype is None and x.dtype.name in formats.FLOAT_DTYPES:
-            numerics = dataclasses.replace(numerics, out_dtype=x.dtype)  # Even fp8, as in Flax.
+        numerics = self._numerics(x.dtype.name, bias)
         if numerics.rounding == "stochastic":
             if self.deterministic:
                 numerics = dataclasses.replace(numerics, rounding="nearest")
@@ -177,6 +218,12 @@ class ConvLayer(nnx.Module):
             "implementation": self.implementation,
         }
 
+    def _empty(self, x: jax.Array, sizes: Sequence[int], options: dict[str, Any]) -> Output:
+        """Returns the result where some of its spatial `sizes` are not positive."""
+        shape = (len(x), *(max(size, 0) for size in sizes), self.out_features)
+        y = jnp.zeros(shape, options["numerics"].resolved(x.dtype.name, x.dtype.name).out_dtype)
+        return (y, y) if options["return_prenorm"] else y
+
 
 def base_arguments(given: Mapping[str, object]) -> dict[str, Any]:
     """Returns those of a subclass constructor's `locals()` that `ConvLayer` takes."""
@@ -192,18 +239,6 @@ def _groups(count: object, in_features: int, out_features: int) -> int:
             f"out_features={out_features}; pass a common divisor."
         )
     return groups
-
-
-def _with_out_dtype(preferred_element_type: DTypeLike | None, numerics: Numerics) -> Numerics:
-    if preferred_element_type is None:
-        return numerics
-    name = jnp.dtype(preferred_element_type).name
-    if numerics.out_dtype not in (None, name):
-        raise ValueError(
-            f"preferred_element_type={name!r} contradicts numerics.out_dtype="
-            f"{numerics.out_dtype!r}; pass only one."
-        )
-    return dataclasses.replace(numerics, out_dtype=name)
 
 
 def _rounding_stream(rngs: nnx.Rngs) -> nnx.RngStream:

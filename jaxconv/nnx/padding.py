@@ -66,13 +66,8 @@ def trimmed(entry: object, axis: Axis) -> Pair:
     return axis.span - 1 - low, axis.span - 1 - high
 
 
-def wrapped(axis: Axis, transpose_kernel: bool) -> tuple[Pair, Pair]:
-    """Returns how far "CIRCULAR" wraps the input around, and then what to trim from the output.
-
-    Flax folds the ends of the output back onto it. Wrapping the input gives the same sums, and
-    leaves them whole until the bias and the one rounding.
-    """
-    shift = (max(axis.span - axis.stride, 0) + transpose_kernel) // 2
-    before, after = (axis.span - 1 - shift) // axis.stride, -(-shift // axis.stride)
-    high = (after - 1) * axis.stride + axis.span - shift
-    return (before, after), (shift + before * axis.stride, high)
+def wrapped(axis: Axis, transpose_kernel: bool) -> Pair:
+    """Returns how much of each end of the output "CIRCULAR" folds back onto it."""
+    overlap = axis.span - axis.stride
+    low = (max(overlap, 0) + transpose_kernel) // 2
+    return low, overlap - low

@@ -8,6 +8,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxconv.spec import symbolic
+
 MOST_ELEMENTS = 2**32
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
@@ -38,7 +40,11 @@ def flat_index(
     index = jnp.zeros(sizes, np.uint32, out_sharding=sharding)
     for axis, (extent, start) in enumerate(zip(shape, starts, strict=True)):
         position = lax.broadcasted_iota(np.uint32, sizes, axis, out_sharding=sharding)
-        index = index * np.uint32(extent % MOST_ELEMENTS) + position + jnp.uint32(start)
+        index = (
+            index * jnp.uint32(extent if symbolic.is_any(extent) else extent % MOST_ELEMENTS)
+            + position
+            + jnp.uint32(start)
+        )
     return index
 
 

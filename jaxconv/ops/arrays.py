@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxconv.numerics import noise
+from jaxconv.spec import symbolic
 
 
 def as_array(name: str, value: object) -> jax.Array:
@@ -40,13 +41,21 @@ def key_words(key: Any, rounding: str, shape: Sequence[int]) -> jax.Array | None
         raise ValueError("rounding='stochastic' has key=None; pass key=jax.random.key(seed).")
     is_typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     words = jax.random.key_data(key) if is_typed else key
-    if getattr(words, "shape", None) != (2,) or words.dtype != np.uint32:
+    generator = jax.random.key_impl(key) if is_typed else jax.config.jax_default_prng_impl
+    is_pair = getattr(words, "shape", None) == (2,) and words.dtype == np.uint32
+    if not is_pair or generator != "threefry2x32":
         shown = f"{key.dtype}{list(key.shape)}" if hasattr(key, "shape") else repr(key)
         raise TypeError(
             f"key is {shown}; pass one Threefry key, such as "
             "jax.random.key(seed, impl='threefry2x32')."
         )
-    if math.prod(shape) > noise.MOST_ELEMENTS:
+    if not getattr(jax.config, "jax_threefry_partitionable", True):
+        raise ValueError(
+            "rounding='stochastic' uses the bits of jax.random.bits, which "
+            "jax_threefry_partitionable=False changes; make the call inside "
+            "`with jax.threefry_partitionable(True):`."
+        )
+    if symbolic.surely_above(math.prod(shape), noise.MOST_ELEMENTS):
         raise ValueError(
             f"rounding='stochastic' numbers at most 2**32 elements, and the result has shape "
             f"{tuple(shape)}; split it, and give each part its own key."

@@ -21,6 +21,8 @@ from jaxconv.dispatch.request import Request
 from jaxconv.numerics import placement, rounding
 from jaxconv.numerics.arithmetic import Arrays, BatchDims, mapped_size
 from jaxconv.ops import primitive
+from jaxconv.ops.rules import batching, checkpoint
+from jaxconv.ops.rules.batching import Merge
 from jaxconv.sharding import explicit, shards, signature
 from jaxconv.sharding.lowering import Sharded
 from jaxconv.spec.contract import ContractSpec
@@ -82,7 +84,7 @@ def spread(
     )
     numerics = Numerics(accumulate=spec.numerics.accumulate, accumulator=factor.dtype)
     plain = ContractSpec(problem, numerics, tangent.dtype.name, factor.dtype.name)
-    plain = plain.replace(workspace_limit=spec.workspace_limit)
+    plain = plain.replace(workspace_limit=spec.workspace_limit, has_own_numerics=True)
     hint = tuple(zip(y, placement.entries(result), strict=False))
     factor = placement.varied(factor, placement.varying(result))
     return tangent_sums(tangent, factor, "x", plain, hint=hint)
@@ -168,14 +170,35 @@ def _transpose(
 
 
 def _batch(arrays: Arrays, dims: BatchDims, **params: Any) -> primitive.Batched:
-    if isinstance(spec := params["spec"], ContractSpec):
-        axes = dict(zip(OPERANDS[params["produce"]], dims, strict=True)) | {params["produce"]: 0}
-        problem = spec.sum.batched(mapped_size(arrays, dims), axes)
+    spec, produce, size = params["spec"], params["produce"], mapped_size(arrays, dims)
+    axes = dict(zip(OPERANDS[produce], dims, strict=True)) | {produce: 0}
+    if isinstance(spec, ContractSpec):
+        problem = spec.sum.batched(size, axes)
         return bilinear_p.bind(*arrays, **params | {"spec": spec.replace(sum=problem)}), 0
-    # A weight gradient sums over the batch, so mapped items cannot join it.
-    merges = [params["produce"] != "w", False]
-    return primitive.batch(bilinear_p, arrays, dims, merges, params)
+    merge = Merge.of(spec, {name for name, axis in axes.items() if axis is not None}, size)
+    can_run = merge.axis != "group" or params["request"].takes_groups
+    if can_run and batching.can_merge(merge, OPERANDS[produce], arrays, dims):
+        joined = map(merge.join, OPERANDS[produce], arrays, dims)
+        return merge.split(produce, bilinear_p.bind(*joined, **params | {"spec": merge.merged})), 0
+    if None not in dims or size == 0:  # No gradient adds up the items.
+        return batching.by_loop(bilinear_p, arrays, dims, params), 0
+    return _as_contraction(arrays, dims, params), 0
+
+
+def _as_contraction(arrays: Arrays, dims: BatchDims, params: dict[str, Any]) -> jax.Array:
+    """Returns mapped sums as a contraction's, whose items have an axis that a mesh may split."""
+    spec, produce = params["spec"], params["produce"]
+    contraction = conv.as_contraction(spec)
+
+    def one(*operands: jax.Array) -> jax.Array:
+        shapes = (contraction.type_of(name)[0] for name in OPERANDS[produce])
+        reshaped = map(jnp.reshape, operands, shapes)
+        total = bilinear_p.bind(*reshaped, **params | {"spec": contraction})
+        return total.reshape(spec.type_of(produce)[0])
+
+    return jax.vmap(one, tuple(dims))(*arrays)
 
 
 bilinear_p = primitive.define("jaxconv_bilinear", _compute, _sharded, _abstract_eval, _jvp, _batch)
 ad.primitive_transposes[bilinear_p] = _transpose
+checkpoint.register(bilinear_p, lambda spec, **_: spec)

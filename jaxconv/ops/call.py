@@ -15,7 +15,7 @@ from jaxconv.ops.fused import conv_p
 from jaxconv.ops.options import Pair
 from jaxconv.ops.packing import PackedWeights
 from jaxconv.sharding import manual, shards, signature
-from jaxconv.spec import checks
+from jaxconv.spec import checks, formats
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.conv_arguments import build_causal_conv_spec
 from jaxconv.spec.formats import Shaped
@@ -62,6 +62,7 @@ def read(
     }
     optional = {"bias": bias} | {name: options.pop(name, None) for name in ("residual", "history")}
     given |= {name: accept(name, each) for name, each in optional.items() if each is not None}
+    given = _promoted_if_complex(given)
     gamma = None
     if isinstance(norm, Norm):
         norm = dataclasses.replace(norm, gamma=(gamma := accept("gamma", norm.gamma)))
@@ -73,6 +74,21 @@ def read(
     spec = build(**manual.whole_shapes(given, names, layout)).replace(axis_names=names)
     manual.check(spec, is_stream=build_spec is build_causal_conv_spec)
     return Operands(**given, gamma=gamma), spec
+
+
+def _promoted_if_complex(given: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arrays in one complex type, if any is complex and the rest are floats."""
+    dtypes = {str(each.dtype) for each in given.values()}
+    if not dtypes & {*formats.COMPLEX_DTYPES} or dtypes - {
+        *formats.COMPLEX_DTYPES,
+        *formats.FORMATS,
+    }:
+        return given
+    dtype = "complex128" if dtypes & {"complex128", "float64"} else "complex64"
+    return {
+        name: each.astype(dtype) if hasattr(each, "astype") else each.update(dtype=dtype)
+        for name, each in given.items()
+    }
 
 
 def run(

@@ -10,6 +10,7 @@ from jaxconv.dispatch.implementations import ImplementationName
 from jaxconv.ops import call
 from jaxconv.ops.options import AxisNames, Padding, Pair, stream_overloads
 from jaxconv.ops.packing import PackedWeights
+from jaxconv.ops.rules import mapped
 from jaxconv.spec.activation import ActivationLike
 from jaxconv.spec.conv_arguments import build_causal_conv_spec
 from jaxconv.spec.geometry import PaddingMode
@@ -18,8 +19,8 @@ from jaxconv.spec.norm import Norm
 from jaxconv.spec.numerics import Numerics
 from jaxconv.xla import history as histories
 
-_first_history = jax.jit(histories.first, static_argnums=1)
-_next_history = jax.jit(histories.after, static_argnums=2)
+_first_history = mapped.straight_through(histories.first)
+_next_history = mapped.straight_through(histories.after)
 
 
 @stream_overloads
@@ -66,7 +67,8 @@ def causal_conv(
     """
     operands, spec = call.check(build_causal_conv_spec, **locals())
     y = call.run(operands, spec, key, implementation)
-    return y, _next_history(operands.history, operands.x, spec)
+    inputs = [each for each in (operands.x, operands.history) if each is not None]
+    return y, _next_history(*inputs, stream=spec)
 
 
 def initial_history(x: ArrayLike, w: ArrayLike | PackedWeights, **options: Any) -> jax.Array:
@@ -81,4 +83,4 @@ def initial_history(x: ArrayLike, w: ArrayLike | PackedWeights, **options: Any) 
     if options.get("history") is not None:
         raise TypeError("history is an array, but initial_history makes one; leave it out.")
     operands, spec = call.check(build_causal_conv_spec, x=x, w=w, **options)
-    return _first_history(operands.x, spec)
+    return _first_history(operands.x, stream=spec)

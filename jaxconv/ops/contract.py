@@ -90,7 +90,7 @@ def _check_and_run(subscripts: str, key: object, **options: Any) -> jax.Array:
         operands["key"] = words
     if not operands.keys() - {"key"}:
         return jnp.zeros(spec.out_shape, spec.numerics.out_dtype)
-    return _contract(operands, spec)
+    return run(operands, spec)
 
 
 def _as_scalar(name: str, value: ArrayLike, dtype: str) -> jax.Array | np.ndarray:
@@ -105,7 +105,8 @@ def _as_scalar(name: str, value: ArrayLike, dtype: str) -> jax.Array | np.ndarra
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _contract(operands: dict[str, jax.Array], spec: ContractSpec) -> jax.Array:
+def run(operands: dict[str, jax.Array], spec: ContractSpec) -> jax.Array:
+    """Returns the result of a checked call. `fused_contraction.bind` names the operands."""
     for name in operands.keys() & {"x", "w"}:  # Drops the axes that only broadcast.
         operands[name] = operands[name].reshape(spec.type_of(name)[0])
     aligned = primitive.aligned([*operands.values()], signature.of_contraction([*operands], spec))

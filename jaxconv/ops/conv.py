@@ -39,7 +39,7 @@ def conv(
     implementation: ImplementationName | None = None,
     axis_names: AxisNames = None,
 ) -> jax.Array | Pair:
-    """Cross-correlates x with w on 1 to 3 spatial axes: activation(norm(x * w + bias + residual)).
+    """Cross-correlates x with w on any spatial axes: activation(norm(x * w + bias + residual)).
 
     Products are summed in float32 (float64 for float64 input), never in TF32 or half precision.
     All that follows is applied at that width, and the result is rounded once.
@@ -48,7 +48,7 @@ def conv(
 
     Args:
       x: (N, *S, Cin), or (N, Cin, *S) if channels-first. float64, float32, float16, bfloat16,
-        fp8, or int8 if w is too.
+        fp8, complex, or int8 if w is too.
       w: (*K, Cin/groups, Cout), or (Cout, Cin/groups, *K) if channels-first, or packed weights.
       bias: (Cout,).
       stride: One value, or one for each spatial axis.

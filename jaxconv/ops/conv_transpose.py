@@ -1,6 +1,7 @@
 """`conv_transpose`: a transposed convolution with the same options as `conv`."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import jax
 from jax.typing import ArrayLike
@@ -14,6 +15,8 @@ from jaxconv.spec.layout import LayoutName
 from jaxconv.spec.norm import Norm
 from jaxconv.spec.numerics import Numerics
 
+type TransposedMode = Literal["zeros", "circular"]
+
 
 @prenorm_overloads
 def conv_transpose(
@@ -23,6 +26,7 @@ def conv_transpose(
     *,
     stride: int | Sequence[int] = 1,
     padding: Padding = 0,
+    padding_mode: TransposedMode | Sequence[TransposedMode] = "zeros",
     output_padding: int | Sequence[int] = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
@@ -47,6 +51,8 @@ def conv_transpose(
       padding: What is trimmed from the output: one entry, or one for each spatial axis. An entry
         is an int, (low, high) where negative amounts lengthen, "valid", or "same" or "causal",
         which both leave size * stride outputs. "causal" trims only at the end.
+      padding_mode: "zeros" drops what is trimmed, and "circular" adds it to the other end, which
+        transposes a circular `conv`. One mode, or one for each spatial axis.
       output_padding: Outputs added at the end of each axis: fewer than its stride or dilation.
 
     Returns:

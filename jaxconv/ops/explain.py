@@ -83,6 +83,11 @@ def explain(
     if checks.boolean("for_export", for_export):
         requested = dataclasses.replace(requested, why_portable=EXPORTED)
     _, spec = call.check(conv_arguments.BUILDERS[op], _shaped, x=x, w=w, bias=bias, **options)
+    if spec.geometry.is_symbolic:
+        raise ValueError(
+            f"The result has the symbolic shape {spec.out_shape}, and a plan counts bytes; pass "
+            "the sizes that you expect, and for_export=True."
+        )
     if platform is not None:
         where: str = checks.choice("platform", platform, get_args(PlatformName.__value__))
     elif isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):

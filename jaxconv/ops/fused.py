@@ -1,7 +1,7 @@
 """The primitive for a convolution and its epilogue, which implementations can then fuse."""
 
 import functools
-from typing import Any
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,9 @@ from jaxconv.numerics.arithmetic import Arrays, BatchDims
 from jaxconv.ops import primitive, tangents
 from jaxconv.ops.rms_norm import norm_p
 from jaxconv.ops.round_to import store
+from jaxconv.ops.rules import batching, checkpoint, mapped, transposition
+from jaxconv.ops.rules.batching import Merge
+from jaxconv.ops.rules.mapped import NO_VMAP, Items
 from jaxconv.sharding import explicit, shards, signature
 from jaxconv.sharding.lowering import Sharded
 from jaxconv.spec.conv import ConvSpec, Operands
@@ -30,7 +33,8 @@ def _named(arrays: Arrays, spec: ConvSpec) -> dict[str, jax.Array]:
 
 def _compute(*arrays: jax.Array, spec: ConvSpec, request: Request, platform: str) -> Arrays:
     chosen, target = _supported(spec, request, platform)
-    passes.plan(chosen, spec, target)
+    if not spec.geometry.is_symbolic:
+        passes.plan(chosen, spec, target)
     if spec.geometry.batch == 0:
         return [jnp.zeros(spec.out_shape, spec.numerics.out_dtype)] * spec.results
     return passes.forward(chosen, Operands(**_named(arrays, spec)), spec, target)
@@ -46,52 +50,102 @@ def _abstract_eval(*types: ShapedArray, spec: ConvSpec, request: Request) -> pri
 
 
 def _jvp(
-    primals: Arrays, given: Arrays, *, spec: ConvSpec, request: Request
+    primals: Arrays, given: Arrays, *, spec: ConvSpec, request: Request, items: Items = NO_VMAP
 ) -> primitive.WithTangents:
     arrays, ops = _named(primals, spec), arithmetic.for_numerics(spec.numerics)
     nonzero = {name: t for name, t in _named(given, spec).items() if not isinstance(t, ad.Zero)}
     dgamma = nonzero.pop("gamma", None)
     (y, *_), _ = conv_p.abstract_eval(*map(jax.typeof, primals), spec=spec, request=request)
-    dz = tangents.before_norm(arrays, nonzero, y, spec, request) if nonzero else None
+    dz = tangents.before_norm(arrays, nonzero, y, spec, request, items) if nonzero else None
     if spec.activation is None and spec.norm is None:
         assert dz is not None
         results = conv_p.bind(*primals, spec=spec, request=request)
         return results, [ops.convert_tangent(dz, spec.numerics.out_dtype)]
     # The derivatives of the norm and activation need their input, so the kernel stops there.
     key, gamma = arrays.pop("key", None), arrays.pop("gamma", None)
-    unfused = spec.replace(
-        activation=None,
-        norm=None,
-        returns_prenorm=False,
-        numerics=spec.numerics.unrounded(spec.epilogue_dtype),
-    )
-    (z,) = conv_p.bind(*arrays.values(), spec=unfused, request=request)
+    (z,) = conv_p.bind(*arrays.values(), spec=_before_norm(spec), request=request)
     z = placement.like(z, y)
     finish = functools.partial(_normalise_and_store, key=key, spec=spec, request=request)
     return primitive.jvp_of(finish, (z, gamma), (dz, dgamma))
+
+
+def _before_norm(spec: ConvSpec) -> ConvSpec:
+    numerics = spec.numerics.unrounded(spec.epilogue_dtype)
+    return spec.replace(activation=None, norm=None, returns_prenorm=False, numerics=numerics)
 
 
 def _normalise_and_store(
     z: jax.Array, gamma: jax.Array | None, key: jax.Array | None, spec: ConvSpec, request: Request
 ) -> list[jax.Array]:
     numerics, wide = spec.numerics, spec.epilogue_dtype
-    if spec.norm is None or not request.has_norm_backward:
+    if spec.norm is None or numerics.is_portable or not request.has_norm_backward:
         values = epilogue.normalise_and_activate(z, gamma, (spec.channel_axis,), spec)
         return [store(value, key, numerics) for value in values]
     stores = numerics == numerics.unrounded(numerics.out_dtype)
     dtype = numerics.out_dtype if stores else wide
     norm = RmsNormSpec(z.shape, spec.layout, wide, spec.norm, spec.activation, dtype)
-    y = norm_p.bind(z, gamma, spec=norm, request=request)
+    y = norm_p.bind(z, gamma, spec=norm, request=request.for_norm)
     prenorm = [store(z, key, numerics)] if spec.returns_prenorm else []
     return [y if stores else store(y, key, numerics), *prenorm]
 
 
-def _batch(arrays: Arrays, dims: BatchDims, **params: Any) -> primitive.Batched:
-    spec = params["spec"]
-    if spec.numerics.rounding == "stochastic":  # Each item indexes its own random bits.
-        return primitive.batch_by_loop(conv_p, arrays, dims, params)
-    merges = [name in ("x", "residual", "history") for name in spec.operand_names]
-    return primitive.batch(conv_p, arrays, dims, merges, params)
+def _merge(arrays: Arrays, dims: BatchDims, spec: ConvSpec, request: Request) -> Merge | None:
+    """Returns how one call can hold all of a `vmap`'s items, epilogue included, if it can."""
+    names = spec.operand_names
+    varied = {name for name, dim in zip(names, dims, strict=True) if dim is not None}
+    if "key" in names:  # Each item indexes its own random bits.
+        return None
+    if not varied & {"w", "bias", "gamma"}:
+        sums = "xy"
+    elif "w" in varied and spec.norm is None and spec.workspace_limit is None:
+        sums = "xwy" if varied & {"x", "history"} else "wy"
+    else:
+        return None
+    merge = Merge.of(spec, set(sums), arithmetic.mapped_size(arrays, dims))
+    can_run = merge.axis != "group" or request.takes_groups
+    return merge if can_run and batching.can_merge(merge, names, arrays, dims) else None
+
+
+def _for_items(arrays: Arrays, dims: BatchDims, *, spec: ConvSpec, request: Request) -> Arrays:
+    """Returns the results of each item of a `vmap`, along a new first axis."""
+    if merge := _merge(arrays, dims, spec, request):
+        joined = map(merge.join, spec.operand_names, arrays, dims)
+        return [
+            merge.split("y", y) for y in conv_p.bind(*joined, spec=merge.merged, request=request)
+        ]
+    # The sums of all the items would take more than a limit, and a named kernel has the epilogue.
+    only_sums = set(spec.operand_names) <= {"x", "w", "history"}
+    if only_sums or spec.workspace_limit is not None or request.names_a_kernel:
+        return batching.by_loop(conv_p, arrays, dims, {"spec": spec, "request": request})
+
+    def unfused(*operands: jax.Array) -> Arrays:
+        named = _named(operands, spec)
+        bare = _before_norm(spec).without_epilogue()
+        (total,) = conv_p.bind(*map(named.get, bare.operand_names), spec=bare, request=request)
+        if (bias := named.get("bias")) is not None:
+            bias = placement.broadcast_like(bias, jax.typeof(total), (spec.channel_axis,))
+        z = epilogue.add(total, bias, named.get("residual"), spec)
+        return _normalise_and_store(z, named.get("gamma"), named.get("key"), spec, request)
+
+    return jax.vmap(unfused, tuple(dims))(*arrays)
+
+
+def _batch(
+    arrays: Arrays, dims: BatchDims, *, spec: ConvSpec, request: Request
+) -> primitive.Batched:
+    has_batch = [name in ("x", "residual", "history") for name in spec.operand_names]
+    # A larger batch, with nothing copied, already has the right gradients.
+    if has_batch == [dim is not None for dim in dims] and _merge(arrays, dims, spec, request):
+        return batching.mapped_first(_for_items(arrays, dims, spec=spec, request=request))
+    return batching.mapped_first(mapped.bind(_RULES, arrays, dims, spec=spec, request=request))
+
+
+def _check_linear(positions: Collection[int], *, spec: ConvSpec, **_: object) -> None:
+    if spec.activation or spec.norm:
+        transposition.refuse("This convolution", "it has a norm or an activation")
+    linear = [spec.operand_names[position] for position in positions]
+    for data in ("x", "history"):
+        transposition.check_factors("This convolution", linear, {data: data, "w": "w"})
 
 
 conv_p = primitive.define(
@@ -104,3 +158,8 @@ conv_p = primitive.define(
     check=_supported,
     multiple_results=True,
 )
+_RULES = mapped.Rules(
+    conv_p.bind, _jvp, _for_items, lambda spec, **_: spec.operand_names, _check_linear, conv_p
+)
+transposition.register(conv_p, _check_linear)
+checkpoint.register(conv_p, lambda spec, **_: spec)

@@ -7,11 +7,14 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv.ops import arrays
 from jaxconv.ops.options import Padding
-from jaxconv.spec import checks, formats
+from jaxconv.ops.rules import mapped
+from jaxconv.spec import checks, formats, symbolic
 from jaxconv.spec.conv_arguments import spatial_rank
 from jaxconv.spec.geometry import INDEX_LIMIT, Geometry, PaddingMode, build_axes
 from jaxconv.spec.layout import LayoutName, parse_layout
 from jaxconv.xla.im2col import patch_matrix
+
+_patch_matrix = mapped.straight_through(patch_matrix)
 
 
 def im2col(
@@ -51,10 +54,10 @@ def im2col(
         sizes, kernel, stride=stride, padding=padding, padding_mode=padding_mode, dilation=dilation
     )
     geometry = Geometry(batch, axes, channels, 1)
-    if geometry.positions * geometry.terms > INDEX_LIMIT:
+    if symbolic.surely_above(geometry.positions * geometry.terms, INDEX_LIMIT):
         raise ValueError(
             f"The patch matrix of x with shape {x.shape} and kernel_shape={kernel_shape} would "
             f"have {geometry.positions * geometry.terms:,} elements, over 2**31 - 1; split x, or "
             "call conv(..., implementation='im2col'), which works in tiles."
         )
-    return patch_matrix(x, geometry, order, dtype)
+    return _patch_matrix(x, geometry=geometry, layout=order, dtype=dtype)

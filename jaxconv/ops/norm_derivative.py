@@ -3,6 +3,7 @@
 Its arguments are x and gamma, and then their tangents, or with `backward` the result's cotangent.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -16,8 +17,10 @@ from jaxconv.dispatch.request import Request
 from jaxconv.numerics import placement
 from jaxconv.numerics.arithmetic import Arrays, BatchDims
 from jaxconv.ops import primitive
+from jaxconv.ops.rules import batching
 from jaxconv.sharding import explicit, shards, signature
 from jaxconv.sharding.lowering import Sharded
+from jaxconv.spec.layout import Layout
 from jaxconv.spec.norm import RmsNormSpec
 from jaxconv.xla import norm
 
@@ -29,7 +32,7 @@ def tangent(primals: Arrays, tangents: Arrays, spec: RmsNormSpec, request: Reque
         return primitive.jvp_of(value, primals, tangents)[1]
     axes = placement.varying(*map(jax.typeof, primals))
     given = (placement.varied(a, axes) for a in (*primals, *map(ad.instantiate_zeros, tangents)))
-    return derivative_p.bind(*given, backward=False, spec=spec, request=request)[0]
+    return derivative_p.bind(*given, backward=False, spec=spec, request=request.for_norm)[0]
 
 
 def _compute(
@@ -75,8 +78,25 @@ def _transpose(cotangents: Arrays, *arrays: object, backward: bool, **params: An
     return [None, None, *(each if ad.is_undefined_primal(a) else None for a, each in pairs)]
 
 
-def _batch(arrays: Arrays, dims: BatchDims, **params: Any) -> primitive.Batched:
-    return primitive.batch_by_loop(derivative_p, arrays, dims, params)
+def place_for_items(spec: RmsNormSpec) -> int:
+    """Returns where x can gain an axis for `vmap`'s items, and keep its channels in their place."""
+    return 2 if spec.layout is Layout.CHANNELS_FIRST else 0
+
+
+def _batch(
+    arrays: Arrays, dims: BatchDims, *, backward: bool, spec: RmsNormSpec, request: Request
+) -> primitive.Batched:
+    params: dict[str, Any] = {"backward": backward, "spec": spec}
+    if not backward and [dim is not None for dim in dims] == [True, False, True, False]:
+        place = place_for_items(spec)
+        x, dx = (jnp.moveaxis(arrays[i], dims[i] or 0, place) for i in (0, 2))
+        params["spec"] = dataclasses.replace(spec, out_shape=x.shape)
+        return derivative_p.bind(x, arrays[1], dx, arrays[3], request=request, **params), [place]
+    if backward and request.names_a_kernel:
+        results = batching.by_loop(derivative_p, arrays, dims, params | {"request": request})
+    else:
+        results = jax.vmap(functools.partial(norm.derivative, **params), tuple(dims))(*arrays)
+    return batching.mapped_first(results)
 
 
 derivative_p = primitive.define(

@@ -8,8 +8,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv.numerics import arithmetic, rounding
 from jaxconv.ops import arrays
+from jaxconv.ops.rules import mapped
 from jaxconv.spec import checks, formats
 from jaxconv.spec.layout import LAYOUTS, Layout, LayoutName
+
+_convert = mapped.straight_through(rounding.convert)
 
 
 @jax.tree_util.register_dataclass
@@ -18,6 +21,14 @@ class PackedWeights:
     """A pytree that `conv` takes as w, in either layout. `values` is (*K, Cin/groups, Cout)."""
 
     values: jax.Array
+
+
+jax.export.register_pytree_node_serialization(
+    PackedWeights,
+    serialized_name="jaxconv.PackedWeights",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: (),
+)
 
 
 def pack_weights(
@@ -40,17 +51,19 @@ def pack_weights(
     if isinstance(w, PackedWeights):
         raise TypeError("w is already packed; pass it to conv as it is.")
     values = arrays.as_array("w", w)
-    formats.array_dtype("w", values, (*formats.FLOAT_DTYPES, "int8"))
-    if not 3 <= values.ndim <= 5:
+    formats.array_dtype("w", values, formats.OPERAND_DTYPES)
+    if values.ndim < 3:
         raise ValueError(
-            f"w has shape {values.shape}; pass 3 to 5 axes: two of channels, and 1 to 3 of taps."
+            f"w has shape {values.shape}; pass two axes of channels, and at least one of taps."
         )
     if dtype is not None:
-        if values.dtype == "int8":
-            raise ValueError(f"dtype={dtype!r} rounds floats, but w is int8; leave it out.")
+        if values.dtype.name not in formats.FLOAT_DTYPES:
+            raise ValueError(
+                f"dtype={dtype!r} rounds floats, but w is {values.dtype}; leave it out."
+            )
         dtype = formats.dtype_name("dtype", dtype)
         arrays.require_x64_for(dtype=dtype)
-        values = rounding.convert(values, dtype)
+        values = _convert(values, dtype=dtype)
     ggml = (*range(1, values.ndim), 0)
     axes = ggml if layout == "ggml_packed" else Layout(layout).weight_axes(values.ndim)
     if values.dtype != "bfloat16" or layout == "channels_last":

@@ -1,4 +1,4 @@
-"""What jaxconv's primitives share: lowering by platform, eager execution and batching."""
+"""What jaxconv's primitives share: lowering by platform, eager execution and checks for NaN."""
 
 import dataclasses
 import functools
@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxconv.numerics import placement
-from jaxconv.numerics.arithmetic import Arrays, BatchDims, mapped_size
+from jaxconv import jax_internals
+from jaxconv.numerics.arithmetic import Arrays
 from jaxconv.sharding import explicit, lowering
 from jaxconv.sharding.lowering import Sharded
 from jaxconv.sharding.signature import Signature
@@ -52,7 +51,8 @@ def define(
     primitive = Primitive(name)
     primitive.multiple_results = multiple_results
     primitive.def_effectful_abstract_eval(abstract_eval)
-    ad.primitive_jvps[primitive], batching.primitive_batchers[primitive] = jvp, batch
+    ad.primitive_jvps[primitive] = with_standard_promotion(jvp)
+    batching.primitive_batchers[primitive] = with_standard_promotion(batch)
 
     def opaque(*arrays: jax.Array, **params: object) -> Arrays:
         # Without barriers XLA would skip a caller's rounding of an input, or ours of the output,
@@ -63,10 +63,25 @@ def define(
     for platform in ("cpu", "cuda", None):
         here = {"platform": platform or "another platform"}
         run, refuse = functools.partial(opaque, **here), functools.partial(check, **here)
-        mlir.register_lowering(
-            primitive, lowering.rule(run, sharded, refuse, _with_reason), platform
-        )
+        rule = lowering.rule(run, sharded, refuse, _with_reason)
+        mlir.register_lowering(primitive, with_standard_promotion(rule), platform)
+    compile_when_eager(primitive)
+    jax_internals.check_for_nan(primitive)
+    return primitive
 
+
+def with_standard_promotion[**P, R](function: Callable[P, R]) -> Callable[P, R]:
+    """Returns a function that promotes types and ranks by JAX's defaults, not the caller's."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def compile_when_eager(primitive: Primitive) -> None:
     @functools.lru_cache(maxsize=1024)
     def compiled(**params: object) -> Callable[..., jax.Array]:
         return jax.jit(functools.partial(primitive.bind, **params))
@@ -75,8 +90,6 @@ def define(
     def _(*arrays: jax.Array, **params: object) -> jax.Array:
         with jax.disable_jit(False):
             return compiled(**params)(*arrays)
-
-    return primitive
 
 
 def aligned(arrays: Arrays, signature: Signature) -> list[jax.Array]:
@@ -93,53 +106,3 @@ def jvp_of(function: Callable[..., Any], primals: Sequence[Any], tangents: Seque
         return function(*(values.get(i, primal) for i, primal in enumerate(primals)))
 
     return jax.jvp(of_varied, ({i: primals[i] for i in varied},), (varied,))
-
-
-def batch(
-    primitive: Primitive,
-    arrays: Arrays,
-    dims: BatchDims,
-    has_batch_axis: Sequence[bool],
-    params: dict[str, Any],
-) -> Batched:
-    """Applies `vmap` as one larger batch if every mapped array has a batch axis, or else loops."""
-    size = mapped_size(arrays, dims)
-    mapped = [index for index, dim in enumerate(dims) if dim is not None]
-    # Items that an explicit mesh axis splits cannot be interleaved with others.
-    items_are_split = any(
-        merges and placement.entries(jax.typeof(array))[dim == 0]
-        for array, dim, merges in zip(arrays, dims, has_batch_axis, strict=True)
-    )
-    if all(has_batch_axis[index] for index in mapped) and not items_are_split:
-        merged = [
-            lax.collapse(batching.bdim_at_front(array, dim, size), 0, 2) if merges else array
-            for array, dim, merges in zip(arrays, dims, has_batch_axis, strict=True)
-        ]
-        items = params["spec"].geometry.batch
-        y = primitive.bind(*merged, **params | {"spec": params["spec"].with_batch(size * items)})
-        return _mapped_first(jax.tree.map(lambda y: y.reshape(size, items, *y.shape[1:]), y))
-    return batch_by_loop(primitive, arrays, dims, params)
-
-
-def batch_by_loop(
-    primitive: Primitive,
-    arrays: Arrays,
-    dims: BatchDims,
-    params: dict[str, Any],
-) -> Batched:
-    def one(slices: dict[int, jax.Array]) -> jax.Array:
-        return primitive.bind(*(slices.get(i, array) for i, array in enumerate(arrays)), **params)
-
-    stacked = {i: jnp.moveaxis(arrays[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
-    types = list(map(jax.typeof, stacked.values()))
-    mesh, entry = placement.mesh_of(*types), placement.entries(types[0])[0]
-
-    def split_first(entry: placement.Entry, array: jax.Array) -> jax.Array:
-        return placement.resharded(array, [entry, *placement.entries(jax.typeof(array))[1:]], mesh)
-
-    results = lax.map(one, jax.tree.map(functools.partial(split_first, None), stacked))
-    return _mapped_first(jax.tree.map(functools.partial(split_first, entry), results))
-
-
-def _mapped_first(results: Results) -> Batched:
-    return results, jax.tree.map(lambda _: 0, results)

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.core import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
@@ -13,11 +15,13 @@ from jaxconv.dispatch.implementations import NORM_IMPLEMENTATIONS, NormImplement
 from jaxconv.dispatch.request import Request, supported
 from jaxconv.numerics.arithmetic import Arrays, BatchDims
 from jaxconv.ops import arrays, norm_derivative, primitive
+from jaxconv.ops.rules import batching, mapped, transposition
 from jaxconv.sharding import explicit, shards, signature
 from jaxconv.sharding.lowering import Sharded
 from jaxconv.spec.activation import ActivationLike
-from jaxconv.spec.layout import Layout, LayoutName
+from jaxconv.spec.layout import LayoutName
 from jaxconv.spec.norm import RmsNormSpec, build_rms_norm_spec
+from jaxconv.xla import norm
 
 _supported = functools.partial(supported, NORM_IMPLEMENTATIONS)
 
@@ -87,17 +91,38 @@ def _jvp(primals: Arrays, tangents: Arrays, **params: Any) -> primitive.WithTang
     return norm_p.bind(*primals, **params), norm_derivative.tangent(primals, tangents, **params)
 
 
+def _for_items(operands: Arrays, dims: BatchDims, *, spec: RmsNormSpec, request: Request) -> Arrays:
+    """Returns the result of each item of a `vmap` over gamma, along a new first axis."""
+    if request.names_a_kernel:
+        return [batching.by_loop(norm_p, operands, dims, {"spec": spec, "request": request})]
+    x, gamma = lax.optimization_barrier(operands)
+    y = jax.vmap(functools.partial(norm.plain, spec=spec), tuple(dims))(x, gamma)
+    return [lax.optimization_barrier(y)]
+
+
 def _batch(
     operands: Arrays, dims: BatchDims, *, spec: RmsNormSpec, **params: Any
 ) -> primitive.Batched:
     if dims[0] is None or dims[1] is not None:
-        return primitive.batch_by_loop(norm_p, operands, dims, params | {"spec": spec})
-    place = 2 if spec.layout is Layout.CHANNELS_FIRST else 0  # Anywhere that keeps C in its place.
+        return mapped.bind(_RULES, operands, dims, spec=spec, **params)[0], 0
+    place = norm_derivative.place_for_items(spec)
     x = jnp.moveaxis(operands[0], dims[0], place)
     larger = dataclasses.replace(spec, out_shape=x.shape)
     return norm_p.bind(x, operands[1], spec=larger, **params), place
 
 
+def _check_linear(positions: Collection[int], *, spec: RmsNormSpec, **_: object) -> None:
+    if spec.activation or 0 in positions:
+        transposition.refuse("rms_norm", "it has an activation, or x depends on the input")
+
+
 norm_p = primitive.define(
     "jaxconv_rms_norm", _compute, _sharded, _abstract_eval, _jvp, _batch, check=_supported
 )
+_RULES = mapped.Rules(
+    lambda *operands, **params: [norm_p.bind(*operands, **params)],
+    lambda primals, tangents, items, **params: _jvp(primals, tangents, **params),
+    _for_items,
+    check_linear=_check_linear,
+)
+transposition.register(norm_p, _check_linear)

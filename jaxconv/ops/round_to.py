@@ -8,6 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxconv.numerics import arithmetic, epilogue, noise, placement
 from jaxconv.numerics.arithmetic import Arrays
 from jaxconv.ops import arrays
+from jaxconv.ops.rules import mapped
 from jaxconv.spec import formats
 from jaxconv.spec.numerics import Numerics, RoundingName
 
@@ -47,7 +48,8 @@ def round_to(
         rounding=rounding,
         saturate=saturate,
     )
-    return _round_to(x, arrays.key_words(key, rounding, x.shape), numerics)
+    words = arrays.key_words(key, rounding, x.shape)
+    return _round_to(x, *([] if words is None else [words]), numerics=numerics)
 
 
 def store(value: jax.Array, key: jax.Array | None, numerics: Numerics) -> jax.Array:
@@ -67,4 +69,6 @@ def _(numerics: Numerics, primals: Arrays, tangents: Arrays) -> tuple[jax.Array,
     return rounded, placement.like(tangents[0], jax.typeof(rounded))
 
 
-_round_to = jax.jit(_straight_through, static_argnums=2)
+@mapped.straight_through
+def _round_to(x: jax.Array, key: jax.Array | None = None, *, numerics: Numerics) -> jax.Array:
+    return _straight_through(x, key, numerics)

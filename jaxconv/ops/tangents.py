@@ -10,6 +10,7 @@ from jaxconv.dispatch.request import Request
 from jaxconv.numerics import arithmetic, placement
 from jaxconv.ops import bilinear
 from jaxconv.ops.round_to import round_to
+from jaxconv.ops.rules.mapped import Items
 from jaxconv.sharding import signature
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec
@@ -22,23 +23,37 @@ type Arrays = dict[str, jax.Array]
 
 
 def before_norm(
-    primals: Arrays, tangents: Arrays, y: ShapedArray, spec: ConvSpec, request: Request
+    primals: Arrays,
+    tangents: Arrays,
+    y: ShapedArray,
+    spec: ConvSpec,
+    request: Request,
+    items: Items,
 ) -> jax.Array:
-    """Returns the tangent of the norm's input from the nonzero `tangents`. `y` types the result."""
-    if spec.has_history:
-        primals, tangents, spec = *history.join_tangents(primals, tangents, spec), spec.joined()
+    """Returns the tangent of the norm's input from the nonzero `tangents`. `y` types the result.
+
+    Under `vmap`, a shared tangent meets a factor that is mapped, so that its gradient is one sum.
+    """
     wide, ops = spec.epilogue_dtype, arithmetic.for_numerics(spec.numerics)
-    terms = []
-    for operand, tangent in tangents.items():
-        if operand in ("x", "w"):
-            arrays = primals | {operand: tangent}
-            products = _transposed_sums if spec.is_transposed else _sums
-            term = products(arrays["x"], arrays["w"], operand, spec, request)
-            terms.append(ops.convert(term, wide))
-        else:
-            # Widening first makes the transpose sum the bias's gradient in the wide type.
-            term = ops.convert_tangent(tangent, wide)
-            terms.append(_spread_bias(term, y, spec) if operand == "bias" else term)
+    x, w, terms = primals["x"], primals["w"], []
+    products = _transposed_sums if spec.is_transposed else _sums
+    inputs = [["history", "x"]]
+    if spec.has_history:
+        x = history.joined(primals["history"], x, spec)
+        if items.sharing("history") != items.sharing("x"):
+            inputs = [["history"], ["x"]]
+    for names in inputs:
+        if given := {name: tangents[name] for name in names if name in tangents}:
+            dx = history.joined_tangent(primals, given, spec) if spec.has_history else given["x"]
+            terms.append(products(dx, items.repeated(w, *names, "w"), "x", spec.joined(), request))
+    if "w" in tangents:
+        x = items.repeated(x, "history", "x", "w")
+        terms.append(products(x, tangents["w"], "w", spec.joined(), request))
+    terms = [ops.convert(term, wide) for term in terms]
+    for name in ("bias", "residual"):
+        if name in tangents:
+            # Widening first makes the transpose sum the gradient in the wide type.
+            terms.append(_spread(name, ops.convert_tangent(tangents[name], wide), y, spec, items))
     return functools.reduce(ops.add, (placement.like(term, y) for term in terms))
 
 
@@ -71,11 +86,17 @@ def _transposed_sums(
     return bilinear.bind(x, w, produce="x", spec=adjoint, request=request)
 
 
-def _spread_bias(tangent: jax.Array, y: ShapedArray, spec: ConvSpec) -> jax.Array:
+def _spread(
+    name: str, tangent: jax.Array, y: ShapedArray, spec: ConvSpec, items: Items
+) -> jax.Array:
+    """Returns the bias's or residual's tangent, broadcast so that its transpose sums as asked."""
+    if name == "residual" and not (spec.numerics.is_portable and items.sharing(name)):
+        return tangent
     if not spec.numerics.is_portable:
         return placement.broadcast_like(tangent, y, (spec.channel_axis,))
     batch, *sizes, channels = spec.geometry.y_shape
     pointwise = Geometry(batch, tuple(map(Axis, sizes)), channels, channels)
     contraction = sums.as_contraction(spec.replace(geometry=pointwise))
-    labels, one = sums.channel_labels(contraction.sum), jnp.ones((), tangent.dtype)
+    labels = sums.channel_labels(contraction.sum) if name == "bias" else contraction.sum.y
+    one = items.repeated(jnp.ones((), tangent.dtype), name)
     return bilinear.spread(tangent, labels, one, y, contraction)

@@ -122,25 +122,19 @@ def _norm_gradients(call: RmsNorm, cotangent: np.ndarray) -> dict[str, np.ndarra
     }
 
 
-def _contraction_sum_error(magnitude: np.ndarray, terms: int, accumulator: str) -> np.ndarray:
-    # Each part of a complex sum has twice the terms, and there are two parts.
-    parts = 2 if accumulator.startswith("complex") else 1
-    return parts * sum_error(magnitude, parts * terms, accumulator)
-
-
 def _contraction(call: Contraction) -> np.ndarray:
     numerics, wide = call.spec.numerics, call.spec.epilogue_dtype
     if call.spec.is_bitwise:
         return np.zeros(call.out_shape)
     magnitude = call.sums(_IN_FLOAT64, np.abs)
-    error = _contraction_sum_error(magnitude, call.spec.sum.terms, numerics.accumulator)
+    error = sum_error(magnitude, call.spec.sum.terms, numerics.accumulator)
     value = np.abs(call.sums(numerics))
     error, value = (
         abs(call.alpha) * each for each in (after_rounding(error, value, numerics.round_sum), value)
     )
     if (addend := call.addend()) is not None:
         value = value + np.abs(call.beta * addend)
-    error = error + _contraction_sum_error(value + error, 2, wide)
+    error = error + sum_error(value + error, 2, wide)
     return _after_store(error, value, numerics)
 
 
@@ -149,7 +143,7 @@ def _contraction_gradients(call: Contraction, cotangent: np.ndarray) -> dict[str
     terms = {"a": spec.sum.producing("x").terms, "b": spec.sum.producing("w").terms, "c": 1}
     return {
         name: after_rounding(
-            _contraction_sum_error(np.abs(magnitude), terms[name] + 1, spec.epilogue_dtype),
+            sum_error(np.abs(magnitude), terms[name] + 1, spec.epilogue_dtype),
             magnitude,
             call.arrays[name].dtype.name,
         )

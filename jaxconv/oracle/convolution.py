@@ -106,7 +106,9 @@ class Convolution:
                 source[output * axis.stride + offset * axis.dilation]
                 for source, output, offset, axis in zip(sources, outputs, tap, axes, strict=True)
             )
-            yield tap, slice(None), (batch, *where)
+            index = (batch, *where)
+            rows = slice(None) if self.spec.has_padding else np.min(index, axis=0) >= 0
+            yield tap, rows, tuple(each[rows] for each in index)
 
     def windows(self) -> Iterator[tuple[tuple[int, ...], Rows, Index, np.ndarray]]:
         """Yields what `reads` does, and the rounded values of x there."""
@@ -126,9 +128,12 @@ class Convolution:
     def _weights(self, tap: tuple[int, ...]) -> np.ndarray:
         return round_to(self.w[tap], self.spec.numerics.operands[1])
 
+    def _zeros(self, shape: tuple[int, ...], of: np.ufunc) -> np.ndarray:
+        return of(np.zeros(shape, complex if np.iscomplexobj(self.x) else float))
+
     def sums(self, of: np.ufunc = np.positive) -> np.ndarray:
         """Returns the sums in float64, with `of` applied to both operands."""
-        total = self._by_group(np.zeros((len(self.positions), self.w.shape[-1])))
+        total = self._by_group(self._zeros((len(self.positions), self.w.shape[-1]), of))
         with np.errstate(all="ignore"):
             for tap, rows, _, window in self.windows():
                 left, right = (
@@ -227,25 +232,27 @@ class Convolution:
         numerics = self.spec.numerics.for_tangents()
         dx, dw = empty_sums(self.x.shape, numerics), empty_sums(self.w.shape, numerics)
         cotangent, taps = self._by_group(round_to(rows, numerics.accumulator)), list(self.windows())
-        for tap, _, _, window in taps:
+        for tap, used, _, window in taps:
             by_input = self._by_group(window).swapaxes(1, 2)[..., None]
-            dw.add(self._by_group(dw.index[tap]), by_input, cotangent[:, None])
-        for channel, (tap, _, where, _) in itertools.product(range(cotangent.shape[-1]), taps):
+            dw.add(self._by_group(dw.index[tap]), by_input, cotangent[used][:, None])
+        for channel, (tap, used, where, _) in itertools.product(range(cotangent.shape[-1]), taps):
             real = np.min(where, axis=0) >= 0
             weights = self._by_group(self._weights(tap))[:, :, channel].T
             dx.add(
-                self._by_group(dx.index[where][real]), cotangent[real][:, :, channel, None], weights
+                self._by_group(dx.index[where][real]),
+                cotangent[used][real][:, :, channel, None],
+                weights,
             )
         return dx.result(), dw.result()
 
     def adjoint(self, rows: np.ndarray, of: np.ufunc = np.positive) -> dict[str, np.ndarray]:
         """Returns unrounded gradients in the caller's layouts, from the cotangent of the sums."""
-        dx, dw = np.zeros(self.x.shape), np.zeros(self.w.shape)
+        dx, dw = self._zeros(self.x.shape, of), self._zeros(self.w.shape, of)
         for tap, used, where, window in self.windows():
             window, weights, cotangent = of(window), of(self._weights(tap)), rows[used]
             spread = np.empty_like(window)
             for inputs, outputs in self._groups():
-                dw[tap][:, outputs] = window[:, inputs].T @ cotangent[:, outputs]
+                dw[tap][:, outputs] += window[:, inputs].T @ cotangent[:, outputs]
                 spread[:, inputs] = cotangent[:, outputs] @ weights[:, outputs].T
             real = np.min(where, axis=0) >= 0
             np.add.at(dx, tuple(index[real] for index in where), spread[real])

@@ -25,6 +25,8 @@ def _least_normal(name: str) -> float:
 
 
 def sum_error(magnitude: np.ndarray, terms: int, accumulator: str) -> np.ndarray:
+    if accumulator.startswith("complex"):  # Each of its two parts has twice the terms.
+        return 2 * sum_error(magnitude, 2 * terms, np.finfo(accumulator).dtype.name)
     # CPUs flush each subnormal product and partial sum to zero.
     flushed = 2 * terms * _least_normal(accumulator)
     return magnitude * math.expm1((terms + 1) * math.log1p(ulp(accumulator))) + flushed

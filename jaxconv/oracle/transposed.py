@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from jaxconv.oracle.convolution import Convolution, Index, Rows
 from jaxconv.oracle.rounding import round_to
 from jaxconv.spec import checks, conv_arguments
+from jaxconv.spec.geometry import Axis
 from jaxconv.spec.layout import Layout
 
 
@@ -25,13 +26,15 @@ class TransposedConvolution(Convolution):
         return super()._weights_first(_exchange_channels(w, self.spec.geometry.groups))
 
     def reads(self) -> Iterator[tuple[tuple[int, ...], Rows, Index]]:
-        batch, *outputs = self.positions.T
-        for tap in itertools.product(*map(range, self.w.shape[:-2])):
+        (batch, *outputs), axes = self.positions.T, self.spec.geometry.axes
+        taps = itertools.product(*map(range, self.w.shape[:-2]))
+        for tap, shifts in itertools.product(taps, itertools.product(*map(_wraps, axes))):
             lands, where = np.ones(len(batch), bool), []
-            for output, offset, axis, size in zip(
-                outputs, tap, self.spec.geometry.axes, self.x.shape[1:-1], strict=True
+            for output, shift, offset, axis, size in zip(
+                outputs, shifts, tap, axes, self.x.shape[1:-1], strict=True
             ):
-                source, rest = np.divmod(output + axis.low - offset * axis.dilation, axis.stride)
+                place = output + shift + axis.low
+                source, rest = np.divmod(place - offset * axis.dilation, axis.stride)
                 lands &= (rest == 0) & (source >= 0) & (source < size)
                 where.append(source)
             yield tap, lands, tuple(index[lands] for index in (batch, *where))
@@ -49,6 +52,14 @@ class TransposedConvolution(Convolution):
         )
         _, dw = adjoint._portable_operand_gradients(x.reshape(-1, x.shape[-1]))
         return adjoint.rounded_sums.reshape(x.shape), _exchange_channels(dw, groups)
+
+
+def _wraps(axis: Axis) -> list[int]:
+    """Returns the distances from an output to each untrimmed one that may be added to it."""
+    if axis.mode == "zeros":
+        return [0]
+    reach = max(axis.low, axis.high) // axis.size + 1
+    return [turns * axis.size for turns in range(-reach, reach + 1)]
 
 
 def convolution_of(

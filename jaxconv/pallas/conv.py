@@ -18,8 +18,23 @@ from jaxconv.spec.plan import ALLOCATION_SLACK, Plan
 from jaxconv.spec.target import Target
 
 
+def _why_not_shape(spec: ConvSpec) -> str | None:
+    if (
+        spec.geometry.rank > 3
+        or spec.geometry.is_symbolic
+        or spec.x_dtype in formats.COMPLEX_DTYPES
+    ):
+        return (
+            "the kernel takes real numbers on 1 to 3 spatial axes of fixed sizes, not "
+            f"{spec.x_dtype}{list(spec.type_of('x')[0])}; pass implementation='xla'"
+        )
+    return None
+
+
 def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
     x_format, w_format = spec.operand_formats
+    if reason := _why_not_shape(spec):
+        return reason
     if spec.geometry.groups != 1:
         return f"the kernel has no grouped form (groups={spec.geometry.groups})"
     if spec.numerics.is_portable:
@@ -47,7 +62,7 @@ def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
 
 def why_not_default(spec: ConvSpec, target: Target, backward: bool) -> str | None:
     """Returns None if a tuning record covers the kernel just as this call would run it."""
-    if choice.why_not_recorded(spec, target, backward):
+    if _why_not_shape(spec) or choice.why_not_recorded(spec, target, backward):
         return choice.NOT_RECORDED
     if spec.is_transposed or spec.numerics.has_one_sum:
         return choice.NOT_RECORDED

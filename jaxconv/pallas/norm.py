@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from jaxconv.pallas import hopper, operands
 from jaxconv.pallas.norm_config import WIDEST_NORM_ROW, choose_norm_config
+from jaxconv.spec import symbolic
 from jaxconv.spec.geometry import INDEX_LIMIT
 from jaxconv.spec.norm import RmsNormSpec
 from jaxconv.spec.target import Target
@@ -16,6 +17,8 @@ def why_unsupported(spec: RmsNormSpec, target: Target) -> str | None:
             f"the kernel holds rows of at most {WIDEST_NORM_ROW} channels, not "
             f"{spec.norm.channels}; pass implementation='xla'"
         )
+    if symbolic.is_any(spec.rows):
+        return f"the kernel needs fixed sizes, not {spec.out_shape}; pass implementation='xla'"
     if spec.rows > INDEX_LIMIT // 2:
         return f"x has {spec.rows} rows, too many for 32-bit indices; split it"
     dtypes = (spec.x_dtype, spec.norm.gamma_dtype, spec.out_dtype)

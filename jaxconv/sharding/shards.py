@@ -162,6 +162,10 @@ def bilinear(
         named["y"] = shard.fetch(named["y"])
         return list(map(shard.own_rows, run_on(shard.local)))
     named["x"], local = _with_halos(named["x"], spec, split)
+    for i, _, label in () if spec.has_padding else _split_axes(spec, split):
+        if (axis := spec.geometry.axes[i]).mode == "zeros":
+            distance = local.geometry.axes[i].out * axis.stride
+            across += Across(trimmed=((f"element {i}", split.axes[label], distance, axis),))
     return run_on(local)
 
 

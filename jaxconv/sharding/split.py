@@ -47,7 +47,7 @@ class Split:
     def check_even(self, labels: Labels, whole: Sequence[int]) -> None:
         """Raises if a result's shards would be uneven, which only automatic mesh axes allow."""
         for axis, (label, size) in enumerate(zip(labels, whole, strict=True)):
-            if label and size % (count := self.count(label)):
+            if label and size % (count := self.count(label)) != 0:
                 raise ValueError(
                     f"The whole result has shape {tuple(whole)}, and the {count} devices of the "
                     f"mesh axes {self.axes[label]} cannot share its axis {axis} evenly. Pass a "
@@ -80,13 +80,15 @@ class Split:
         return Across(
             tuple(axis for label in split for axis in self.axes[label]),
             math.prod(map(self.count, split)),
-            tuple((a, self.axes[a], size) for a, size in split.items() if size % self.count(a)),
+            tuple(
+                (a, self.axes[a], size) for a, size in split.items() if size % self.count(a) != 0
+            ),
         )
 
     def without_filler(self, array: jax.Array, labels: Labels, whole: Sequence[int]) -> jax.Array:
         """Returns the shard with its filler values set to zero."""
         for axis, (label, size) in enumerate(zip(labels, whole, strict=True)):
-            if size % self.count(label):
+            if size % self.count(label) != 0:
                 place = lax.broadcasted_iota(np.int32, array.shape, axis)
                 is_real = place < size - self.index(label) * array.shape[axis]
                 array = storage.read(lambda a, mask: jnp.where(mask, a, 0), array, is_real)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxconv.spec import checks, contract_types, formats, subscripts
+from jaxconv.spec import checks, contract_types, formats, subscripts, symbolic
 from jaxconv.spec.conv_arguments import addend_dtype
 from jaxconv.spec.formats import Shaped
 from jaxconv.spec.geometry import INDEX_LIMIT
-from jaxconv.spec.numerics import Numerics, check_numerics
+from jaxconv.spec.numerics import Numerics, check_numerics, sets_roundings
 from jaxconv.spec.summation import Across, Sum
 
 
@@ -25,6 +25,7 @@ class ContractSpec:
       packed_int8: Whether each int32 of x and w holds four int8 terms.
       every: If set, the result is every n-th element of the flattened output.
       across: The devices that the terms are split between.
+      has_own_numerics: Whether the caller set any, so that `with_numerics` leaves them.
     """
 
     sum: Sum
@@ -36,6 +37,7 @@ class ContractSpec:
     every: int | None = None
     workspace_limit: int | None = None
     across: Across = Across()
+    has_own_numerics: bool = False
 
     @property
     def operand_formats(self) -> tuple[str, str]:
@@ -58,7 +60,7 @@ class ContractSpec:
     @property
     def out_shape(self) -> tuple[int, ...]:
         whole = self.whole_shape
-        return whole if self.every is None else (-(-math.prod(whole) // self.every),)
+        return whole if self.every is None else (symbolic.ceil_div(math.prod(whole), self.every),)
 
     def type_of(self, name: str) -> tuple[tuple[int, ...], str]:
         """Returns the shape and dtype of "x", "w" or the whole result "y"."""
@@ -102,12 +104,13 @@ def build_contract_spec(
                     "pass int32 or uint32, or int8 without packed_int8."
                 )
         a_dtype = b_dtype = "int32"
-    numerics = contract_types.resolve(a_dtype, b_dtype, c_dtype, check_numerics(numerics))
+    given = check_numerics(numerics)
+    numerics = contract_types.resolve(a_dtype, b_dtype, c_dtype, given)
     terms = subscripts.parse(text, shapes)
     for name, positions in subscripts.broadcast_axes(terms, shapes).items():
         if positions:
             terms[name] = [axis for i, axis in enumerate(terms[name]) if i not in positions]
-            shapes[name] = tuple(np.delete(shapes[name] or (), positions).tolist())
+            shapes[name] = tuple(n for i, n in enumerate(shapes[name] or ()) if i not in positions)
     mirrored = {"a": mirror_a, "b": mirror_b}
     spec = ContractSpec(
         subscripts.build_sum(
@@ -120,9 +123,11 @@ def build_contract_spec(
         bool(packed_int8),
         checks.optional_integer("every", every, least=1),
         checks.optional_integer("workspace_limit", workspace_limit, least=0),
+        has_own_numerics=sets_roundings(given),
     )
     addend_dtype("c", c, spec.whole_shape, "the whole output's shape", formats.DTYPES)
-    if every is not None and math.prod(spec.whole_shape) > INDEX_LIMIT:
+    symbolic.check_no_limit(spec.workspace_limit, *spec.sum.sizes.values())
+    if every is not None and symbolic.surely_above(math.prod(spec.whole_shape), INDEX_LIMIT):
         raise ValueError(
             f"every={every} samples an output of shape {spec.whole_shape}, too large for 32-bit "
             "indices; split it into parts of fewer than 2**31 elements."

@@ -34,6 +34,8 @@ class ConvSpec:
       has_history: Whether a stream's history replaces the low padding of the first spatial axis.
       reserved_bytes: The part of the workspace that passes around this call have taken.
       axis_names: If the arrays are shards, the manual mesh axes that split each spatial axis.
+      has_padding: Whether zero padding is multiplied. If not, a read outside x is no term at all.
+      has_own_numerics: Whether the caller set any, so that `with_numerics` leaves them.
     """
 
     geometry: Geometry
@@ -51,6 +53,8 @@ class ConvSpec:
     has_history: bool = False
     reserved_bytes: int = 0
     axis_names: tuple[tuple[str, ...], ...] = ()
+    has_padding: bool = True
+    has_own_numerics: bool = False
 
     @property
     def operand_names(self) -> tuple[str, ...]:
@@ -78,8 +82,8 @@ class ConvSpec:
     @property
     def epilogue_dtype(self) -> str:
         """The type that the bias, residual, norm and activation are applied in."""
-        if self.numerics.accumulator == "int32":
-            return "int32"
+        if self.numerics.accumulator not in formats.FLOAT_DTYPES:
+            return self.numerics.accumulator
         others = (self.bias_dtype, self.residual_dtype, self.gamma_dtype)
         return formats.promote("float32", self.numerics.accumulator, *filter(None, others))
 
@@ -153,4 +157,5 @@ class ConvSpec:
             numerics=self.numerics.unrounded(wide if self.x_dtype == "int8" else self.x_dtype),
             x_dtype=wide,
             weight_layout=Layout.CHANNELS_LAST,
+            has_padding=False,
         )

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from jaxconv.spec import checks, formats, geometry, stream, transposed
+from jaxconv.spec import checks, formats, geometry, stream, symbolic, transposed
 from jaxconv.spec.activation import parse_activation
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.formats import Shaped
 from jaxconv.spec.geometry import INDEX_LIMIT, Axis, Geometry
 from jaxconv.spec.layout import Layout, parse_layout
 from jaxconv.spec.norm import Norm, build_norm_spec
-from jaxconv.spec.numerics import Numerics, check_numerics
+from jaxconv.spec.numerics import Numerics, check_numerics, sets_roundings
 
 type OpName = Literal["conv", "conv_transpose", "causal_conv"]
 
@@ -55,9 +55,9 @@ BUILDERS: dict[str, Callable[..., ConvSpec]] = {
 
 def spatial_rank(name: str, array: Shaped, layout: Layout) -> int:
     rank = len(array.shape) - 2
-    if not 1 <= rank <= 3:
+    if rank < 1:
         raise ValueError(
-            f"{name} has shape {array.shape}, but needs 3 to 5 axes, 1 to 3 of them spatial: "
+            f"{name} has shape {array.shape}, but needs a batch, channels and a spatial axis: "
             f"{layout.description}. For a single item, add a batch axis with x[None]."
         )
     return rank
@@ -79,7 +79,9 @@ def _build_geometry(
     ndim = spatial_rank("x", x, layout) + 2
     shapes = f"x has shape {x.shape} and w has shape {w.shape}"
     if len(w.shape) != ndim:
-        raise ValueError(f"{shapes}, but they need as many axes: {description}.")
+        is_unbatched = len(w.shape) == ndim + 1
+        hint = " For a single item, add a batch axis with x[None]." if is_unbatched else ""
+        raise ValueError(f"{shapes}, but they need as many axes: {description}.{hint}")
     if 0 in w.shape:
         raise ValueError(f"w has shape {w.shape}; it needs at least one tap and one channel.")
     batch, *sizes, in_channels = (x.shape[axis] for axis in layout.data_axes(ndim))
@@ -92,12 +94,12 @@ def _build_geometry(
             f"x has {in_channels} channels, but w takes {how} with groups={groups} ({shapes}). "
             f"Check the layout and groups: {description}."
         )
-    if whole % groups:
+    if whole % groups != 0:
         raise ValueError(
             f"groups={groups} does not divide w's {whole} {side} channels; pass a common "
             "divisor of the input and output channel counts."
         )
-    if batch > INDEX_LIMIT:
+    if symbolic.surely_above(batch, INDEX_LIMIT):
         raise ValueError(f"x has a batch of {batch}, too many for 32-bit indices; split it.")
     return kind(batch, build_axes(sizes, kernel), in_channels, out_channels, groups)
 
@@ -127,11 +129,19 @@ def _build_spec(
     build_axes = functools.partial(build_axes, **axis_options)
     shape = _build_geometry(kind, build_axes, x, w, groups, layouts)
     workspace_limit = checks.optional_integer("workspace_limit", workspace_limit, least=0)
-    x_dtype = formats.array_dtype("x", x, (*formats.FLOAT_DTYPES, "int8"))
-    is_integer = x_dtype == "int8"
-    w_dtype = formats.array_dtype("w", w, ("int8",) if is_integer else formats.FLOAT_DTYPES)
-    addends = formats.INTEGER_DTYPES if is_integer else formats.FLOAT_DTYPES
+    symbolic.check_no_limit(workspace_limit, *x.shape, *w.shape)
+    x_dtype = formats.array_dtype("x", x, formats.OPERAND_DTYPES)
+    is_integer, is_complex = x_dtype == "int8", x_dtype in formats.COMPLEX_DTYPES
+    alike = (x_dtype,) if is_integer or is_complex else formats.FLOAT_DTYPES
+    w_dtype = formats.array_dtype("w", w, alike)
+    addends = formats.INTEGER_DTYPES if is_integer else alike
     parsed_activation = parse_activation(activation)
+    for name, value in (("activation", activation), ("norm", norm)):
+        if is_complex and value is not None:
+            raise ValueError(
+                f"{name}={value!r:.60} has no complex form, and x is {x_dtype}; leave it out, and "
+                "apply your own to the result."
+            )
     if is_integer and parsed_activation and not parsed_activation.definition.only_masks:
         raise ValueError(
             f"activation={activation!r} has no integer form; pass 'relu', or convert the result "
@@ -148,6 +158,7 @@ def _build_spec(
         parsed_activation,
         *layouts,
         workspace_limit,
+        has_own_numerics=sets_roundings(check_numerics(numerics)),
     )
     return _with_norm(spec, norm, checks.boolean("return_prenorm", return_prenorm))
 

@@ -90,6 +90,7 @@ FP8_DTYPES = tuple(name for name in FORMATS if name.startswith("float8"))
 FLOAT_DTYPES = ARITHMETIC_DTYPES + FP8_DTYPES
 INTEGER_DTYPES = ("int8", "int32")
 COMPLEX_DTYPES = ("complex64", "complex128")
+OPERAND_DTYPES = (*FLOAT_DTYPES, "int8", *COMPLEX_DTYPES)
 DTYPES = FLOAT_DTYPES + INTEGER_DTYPES + COMPLEX_DTYPES
 
 
@@ -120,10 +121,11 @@ def array_dtype(argument: str, array: Shaped, options: Sequence[str] = FLOAT_DTY
     name = str(array.dtype)
     if name not in options:
         example = "float32" if "float32" in options else options[-1]
-        raise TypeError(
-            f"{argument} has dtype {name}; convert it to one of {', '.join(options)}, for example "
-            f"with {argument}.astype({example!r})."
-        )
+        fix = f"convert it to one of {', '.join(options)}, for example with {argument}.astype"
+        fix += f"({example!r})"
+        if name in COMPLEX_DTYPES:  # Converting would drop the imaginary part.
+            fix = f"pass its real and imaginary parts apart, as one of {', '.join(options)}"
+        raise TypeError(f"{argument} has dtype {name}; {fix}.")
     return name
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeGuard, get_args
 
-from jaxconv.spec import checks
+from jaxconv.spec import checks, symbolic
 
 type PaddingName = Literal["valid", "same", "causal"]
 type PaddingMode = Literal["zeros", "replicate", "reflect", "circular"]
@@ -37,15 +37,22 @@ class Axis:
 
     @property
     def out(self) -> int:
-        return (self.padded - self.span) // self.stride + 1
+        count = (self.padded - self.span) // self.stride + 1
+        return symbolic.larger(count, 0) if symbolic.is_any(count) else count
+
+    @property
+    def is_padded(self) -> bool:
+        return symbolic.may_be_positive(self.low, self.high)
 
     @property
     def copies(self) -> int:
         """The most times that one input element appears in the padded axis."""
-        low, high = max(self.low, 0), max(self.high, 0)
         if self.mode == "zeros":
             return 1
-        if self.size == 1:
+        if symbolic.is_any(self.low, self.high):  # Only "same" is, and it pads by under a span.
+            return self.span
+        low, high = max(self.low, 0), max(self.high, 0)
+        if self.size == 1 or symbolic.is_any(self.size):
             return 1 + low + high
         if self.mode == "replicate":
             return 1 + max(low, high)
@@ -75,6 +82,10 @@ class Geometry:
     @property
     def rank(self) -> int:
         return len(self.axes)
+
+    @property
+    def is_symbolic(self) -> bool:
+        return symbolic.is_any(*self.x_shape, *self.w_shape)
 
     @property
     def taps(self) -> int:
@@ -141,7 +152,7 @@ def build_axes(
         low, high = padding_amounts(entry, axis)
         mode = checks.choice("padding_mode", mode, PADDING_MODES)
         axis = dataclasses.replace(
-            axis, low=low, high=high, mode=mode if max(low, high) > 0 else "zeros"
+            axis, low=low, high=high, mode=mode if symbolic.may_be_positive(low, high) else "zeros"
         )
         where = f"spatial axis {index}" if first_axis is None else f"axis {first_axis + index}"
         check_extent(axis, array, where)
@@ -168,16 +179,17 @@ def padding_entries(padding: object, rank: int) -> tuple[object, ...]:
 
 
 def is_pair(value: object) -> TypeGuard[Sequence[int]]:
-    return (
-        isinstance(value, list | tuple) and len(value) == 2 and all(map(checks.is_integer, value))
-    )
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        return False
+    return all(checks.is_integer(each) or symbolic.is_any(each) for each in value)
 
 
 def padding_amounts(entry: object, axis: Axis) -> tuple[int, int]:
     if checks.is_integer(entry):
         return int(entry), int(entry)
     if is_pair(entry):
-        return int(entry[0]), int(entry[1])
+        low, high = (each if symbolic.is_any(each) else int(each) for each in entry)
+        return low, high
     if not isinstance(entry, str):
         raise TypeError(
             f"padding has the entry {entry!r}; each entry must be an int, a (low, high) pair of "
@@ -185,8 +197,9 @@ def padding_amounts(entry: object, axis: Axis) -> tuple[int, int]:
         )
     name = checks.choice("padding", entry, PADDING_NAMES)
     if name == "same":
-        outputs = -(-axis.size // axis.stride)
-        total = max(axis.window(outputs).size - axis.size, 0)
+        total = axis.window(symbolic.ceil_div(axis.size, axis.stride)).size - axis.size
+        if axis.span < axis.stride:  # Otherwise it is never negative.
+            total = symbolic.larger(total, 0) if axis.span > 1 else 0
         return total // 2, total - total // 2
     return (axis.span - 1 if name == "causal" else 0), 0
 
@@ -196,16 +209,16 @@ def check_extent(axis: Axis, array: str, where: str) -> None:
         raise ValueError(f"{array} has size 0 on {where}; a kernel needs something to slide over.")
     if axis.kernel == 0:
         raise ValueError(f"The kernel has no taps on {where} of {array}; it needs at least one.")
-    if axis.span > axis.padded:
+    if symbolic.surely_above(axis.span, axis.padded):
         raise ValueError(
             f"The kernel is larger than the padded input on {where}: {axis.kernel} taps "
             f"at dilation={axis.dilation} span {axis.span}, but {array} has size {axis.size} with "
             f"padding=({axis.low}, {axis.high}). Pad by {axis.span - axis.padded} more, or use a "
             "smaller kernel or dilation."
         )
-    if max(axis.size + abs(axis.low) + abs(axis.high), axis.stride, axis.dilation) > (
-        INDEX_LIMIT // 2  # Reflection computes with twice the size.
-    ):
+    reach = axis.size + sum(symbolic.larger(each, -each) for each in (axis.low, axis.high))
+    most = INDEX_LIMIT // 2  # Reflection computes with twice the size.
+    if any(symbolic.surely_above(each, most) for each in (reach, axis.stride, axis.dilation)):
         raise ValueError(
             f"{where.capitalize()} (size {axis.size}, padding=({axis.low}, {axis.high}), stride="
             f"{axis.stride}, dilation={axis.dilation}) reaches 2**30, too far for 32-bit indices; "

@@ -1,6 +1,7 @@
 """RMS normalisation over channels: the public `Norm`, and the specs that are built from it."""
 
 import dataclasses
+import json
 import math
 import numbers
 
@@ -21,6 +22,14 @@ class Norm:
     gamma: jax.Array | formats.Shaped
     eps: float = dataclasses.field(default=1e-8, metadata={"static": True})
     clamp: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+jax.export.register_pytree_node_serialization(
+    Norm,
+    serialized_name="jaxconv.Norm",
+    serialize_auxdata=lambda fields: json.dumps([float(fields[0]), fields[1]]).encode(),
+    deserialize_auxdata=lambda data: tuple(json.loads(data)),
+)
 
 
 @dataclasses.dataclass(frozen=True)

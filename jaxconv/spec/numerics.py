@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+from jax.lax import DotAlgorithmPreset
 from jax.typing import DTypeLike
 
 from jaxconv.spec import checks, formats
@@ -16,6 +17,13 @@ type _Name = str | Any  # A format's name, or None. `Any` spares resolved numeri
 ROUNDING_MODES: tuple[RoundingName, ...] = get_args(RoundingName.__value__)
 _ACCUMULATORS = (*formats.ARITHMETIC_DTYPES, "int32", *formats.COMPLEX_DTYPES)
 _OUT_DTYPES = (*formats.FLOAT_DTYPES, "int32", *formats.COMPLEX_DTYPES)
+_ALGORITHM_FORMATS = {
+    "F16_F16_F16": "float16",
+    "F16_F16_F32": "float16",
+    "BF16_BF16_BF16": "bfloat16",
+    "BF16_BF16_F32": "bfloat16",
+    "TF32_TF32_F32": "tf32",
+}
 PRESETS: dict[PresetName, dict[str, Any]] = {
     "ggml_cudnn": {"operands": "float16", "round_sum": "float16", "out_dtype": "float32"},
 }
@@ -175,6 +183,22 @@ def plain_mode(numerics: Numerics) -> str:
     """Returns `accumulate` for a portable floating-point sum, and "fast" if any order will do."""
     has_order = numerics.is_portable and numerics.accumulator != "int32"
     return numerics.accumulate if has_order else "fast"
+
+
+def operands_for(numerics: Numerics, precision: object) -> object:
+    """Returns `numerics.operands`, or else the format that `lax`'s `precision` names.
+
+    Any other precision is a least accuracy, which is met by not rounding at all.
+    """
+    name = precision.name if isinstance(precision, DotAlgorithmPreset) else precision
+    if numerics.operands != (None, None) or not isinstance(name, str):
+        return numerics.operands
+    return _ALGORITHM_FORMATS.get(name)
+
+
+def sets_roundings(numerics: Numerics) -> bool:
+    """Returns whether a caller has set anything but the result's type."""
+    return numerics != Numerics(out_dtype=numerics.out_dtype)
 
 
 def check_numerics(numerics: object) -> Numerics:

@@ -21,7 +21,7 @@ def build_axes(
 ) -> tuple[Axis, ...]:
     """Returns the axes for `causal_conv`'s arguments. The first's `low` is the history's length."""
     rank, time = len(sizes), geometry.unpadded_axes(sizes, kernel, stride, dilation)[0]
-    if time.size % time.stride:
+    if time.size % time.stride != 0:
         raise ValueError(
             f"x is a chunk of length {time.size}, which stride={time.stride} does not divide, so "
             f"the next chunk would start between outputs; pass a multiple of {time.stride}."

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxconv.spec import checks
+from jaxconv.spec import checks, symbolic
 from jaxconv.spec.geometry import INDEX_LIMIT, build_axes
 from jaxconv.spec.summation import Mirror, Rule, Sum, Window
 
@@ -110,7 +110,7 @@ class _Sizes:
                 f"In subscripts={self.subscripts!r}, {shown} has size {known} in {where} and "
                 f"{size} in {source}; make them equal."
             )
-        if size > INDEX_LIMIT:
+        if symbolic.surely_above(size, INDEX_LIMIT):
             raise ValueError(f"{source} has an axis too long for 32-bit indices; split it.")
 
     def of(self, index: str, fix: str) -> int:

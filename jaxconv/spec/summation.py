@@ -9,7 +9,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxconv.spec.geometry import Axis
+from jaxconv.spec import symbolic
+from jaxconv.spec.geometry import INDEX_LIMIT, Axis
 
 # The two arrays that each of the three is computed from, in order.
 OPERANDS = {"y": ("x", "w"), "x": ("y", "w"), "w": ("x", "y")}
@@ -21,17 +22,21 @@ class Across:
 
     Attributes:
       uneven: Each label whose last shards are padded, with its mesh axes and its whole size.
+      trimmed: Each window whose shards hold padding that is no term, with its mesh axes, the
+        distance between its shards, and its whole axis.
     """
 
     mesh_axes: tuple[str, ...] = ()
     devices: int = 1
     uneven: tuple[tuple[str, tuple[str, ...], int], ...] = ()
+    trimmed: tuple[tuple[str, tuple[str, ...], int, Axis], ...] = ()
 
     def __add__(self, other: "Across") -> "Across":
         return Across(
             self.mesh_axes + other.mesh_axes,
             self.devices * other.devices,
             self.uneven + other.uneven,
+            self.trimmed + other.trimmed,
         )
 
 
@@ -96,6 +101,15 @@ class Sum:
     @property
     def terms(self) -> int:
         return math.prod(self.shape(self.summed))
+
+    @property
+    def is_symbolic(self) -> bool:
+        return symbolic.is_any(*self.sizes.values())
+
+    def at_most(self) -> "Sum":
+        """Returns the sum with each symbolic loop as long as a loop may be."""
+        loops = ((label, INDEX_LIMIT if symbolic.is_any(n) else n) for label, n in self.loops)
+        return dataclasses.replace(self, loops=tuple(loops))
 
     def shape(self, labels: Iterable[str]) -> tuple[int, ...]:
         return tuple(map(self.sizes.__getitem__, labels))

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from jaxconv.spec import checks, geometry
+from jaxconv.spec import checks, geometry, symbolic
 from jaxconv.spec.geometry import Axis, Geometry
 
 
@@ -21,7 +21,8 @@ class TransposedGeometry(Geometry):
         """The most products that one output has."""
         periods = (axis.stride // math.gcd(axis.stride, axis.dilation) for axis in self.axes)
         taps = (-(-axis.kernel // period) for axis, period in zip(self.axes, periods, strict=True))
-        return math.prod(taps) * self.in_channels // self.groups
+        copies = math.prod(axis.copies for axis in self.axes)
+        return math.prod(taps) * copies * self.in_channels // self.groups
 
     @property
     def flops(self) -> int:
@@ -42,15 +43,17 @@ def build_axes(
     *,
     stride: object = 1,
     padding: object = 0,
+    padding_mode: object = "zeros",
     output_padding: object = 0,
     dilation: object = 1,
 ) -> tuple[Axis, ...]:
     """Returns the axes for `conv_transpose`'s arguments. What it trims, its adjoint pads."""
     rank, axes = len(sizes), []
-    for index, (axis, entry, extra) in enumerate(
+    for index, (axis, entry, mode, extra) in enumerate(
         zip(
             geometry.unpadded_axes(sizes, kernel, stride, dilation),
             geometry.padding_entries(padding, rank),
+            checks.per_axis("padding_mode", padding_mode, rank),
             checks.per_axis("output_padding", output_padding, rank),
             strict=True,
         )
@@ -68,12 +71,19 @@ def build_axes(
         whole = axis.window(outputs=axis.size)
         low, high = _trimmed(entry, whole)
         length = whole.size - low - high + extra
-        if length < 1:
+        if symbolic.surely_above(1, length):
             raise ValueError(
                 f"padding=({low}, {high}) trims away all {whole.size + extra} outputs on {where}; "
                 f"trim at least {1 - length} fewer."
             )
-        axes.append(dataclasses.replace(whole, size=length, low=low, high=high - extra))
+        if not symbolic.surely_at_least(length, 0):
+            raise ValueError(
+                f"padding=({low}, {high}) leaves {length} outputs on {where}, which may be "
+                f'negative; pass constraints=["{length} >= 1"] to jax.export.symbolic_shape.'
+            )
+        axis = dataclasses.replace(whole, size=length, low=low, high=high - extra)
+        mode = checks.choice("padding_mode", mode, ("zeros", "circular"))
+        axes.append(dataclasses.replace(axis, mode=mode if axis.is_padded else "zeros"))
         geometry.check_extent(axes[-1], "the output", where)
     return tuple(axes)
 

@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
+from jaxconv.spec import symbolic
 from jaxconv.spec.geometry import Axis
 from jaxconv.spec.summation import Mirror, Reader, Sum, Window
 from jaxconv.sums.sampling import Lookup
@@ -23,15 +25,21 @@ class Region:
     """A range of each looped label. The starts may be traced.
 
     Attributes:
-      ends: For some labels, where this device's terms end.
+      limits: For some labels, the first and the end of the values that are terms.
     """
 
     starts: dict[str, Any]
     sizes: dict[str, int]
-    ends: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    limits: dict[str, tuple[ArrayLike, ArrayLike]] = dataclasses.field(default_factory=dict)
 
     def __or__(self, other: "Region") -> "Region":
-        return Region(self.starts | other.starts, self.sizes | other.sizes, self.ends | other.ends)
+        return Region(
+            self.starts | other.starts, self.sizes | other.sizes, self.limits | other.limits
+        )
+
+    def is_term(self, label: str, place: jax.Array) -> jax.Array:
+        first, end = self.limits[label]
+        return (place >= first) & (place < end)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +80,7 @@ class Access:
             if isinstance(rule, Window) and alone.issuperset(rule.inputs):
                 outputs, taps = (sizes[label] for label in rule.inputs)
                 stretch = dataclasses.replace(rule.axis, kernel=taps).window(outputs)
-                if stretch.size <= outputs * taps:
+                if symbolic.surely_at_least(outputs * taps, stretch.size):
                     stretches[rule] = stretch
         sliced = tuple(axis for axis in axes if axis in alone)
         taken = {*sliced, *(label for rule in stretches for label in rule.inputs)}
@@ -91,12 +99,12 @@ def read(array: jax.Array, axes: Sequence[str], problem: Sum, region: Region) ->
     index_sizes = access.index_sizes(region.sizes)
     if not index_sizes:
         box = Box(*(tuple(each[axis] for axis in axes) for each in (region.starts, region.sizes)))
-        values, present = _up_to_ends(box.of(array), jnp.ones(box.sizes, bool), axes, region)
+        values, present = _within_limits(box.of(array), jnp.ones(box.sizes, bool), axes, region)
         return Block(values, present, tuple(axes), lambda each: each)
 
     locator, is_sliced = _Locator(problem, region, access), [axis in access.sliced for axis in axes]
     sizes = [region.sizes[axis] if axis in access.sliced else 1 for axis in axes]
-    indexed = [i for i in range(len(axes)) if not is_sliced[i] or sizes[i] < array.shape[i]]
+    indexed = [i for i in range(len(axes)) if not is_sliced[i] or sizes[i] != array.shape[i]]
     starts = [region.starts[axes[i]] if is_sliced[i] else locator.index(axes[i]) for i in indexed]
     index_shape = tuple(index_sizes.values())
     shape = (*index_shape, *(region.sizes[label] for label in access.sliced))
@@ -111,23 +119,30 @@ def read(array: jax.Array, axes: Sequence[str], problem: Sum, region: Region) ->
             collapsed_slice_dims=tuple(i for i in range(len(axes)) if not is_sliced[i]),
             start_index_map=tuple(indexed),
         )
+        # A gather needs an element to read, and a symbolic axis may have none.
+        spare = [
+            (0, 1 - symbolic.surely_at_least(*pair))
+            for pair in zip(array.shape, sizes, strict=True)
+        ]
+        if any(high for _, high in spare):
+            array = jnp.pad(array, spare)
         values = lax.gather(array, index, numbers, sizes, mode="promise_in_bounds")
         return jnp.where(everywhere(locator.has_term + locator.not_padding), values, 0)
 
     index = jnp.stack([jnp.broadcast_to(start, index_shape) for start in starts], axis=-1)
     values, present = storage.read(gather, array, index), everywhere(locator.has_term)
     names = (*index_sizes, *access.sliced)
-    values, present = _up_to_ends(values, present, names, region)
+    values, present = _within_limits(values, present, names, region)
     return _with_unfolding(values, present, names, access, problem, region)
 
 
-def _up_to_ends(
+def _within_limits(
     values: jax.Array, present: jax.Array, names: Sequence[str], region: Region
 ) -> tuple[jax.Array, jax.Array]:
     for axis, name in enumerate(names):
-        if name in region.ends:
+        if name in region.limits and name in region.starts:
             place = region.starts[name] + lax.broadcasted_iota(np.int32, values.shape, axis)
-            present &= place < region.ends[name]
+            present &= region.is_term(name, place)
             values = storage.read(lambda each, mask: jnp.where(mask, each, 0), values, present)
     return values, present
 
@@ -160,7 +175,9 @@ class _Locator:
                 place = inputs[0] * axis.stride + inputs[1] * axis.dilation - axis.low
                 place = place + self._iota(label) if is_stretch else place
                 source = padding.source_index(place, axis)
-                if axis.mode == "zeros" and max(axis.low, axis.high) > 0:
+                if label in self.region.limits:
+                    self.has_term.append(self.region.is_term(label, place))
+                if axis.mode == "zeros" and axis.is_padded:
                     masks = self.not_padding if rule.has_padding else self.has_term
                     masks.append(source == place)
                 return source
@@ -195,7 +212,11 @@ def _with_unfolding(
     def unfold(array: jax.Array) -> jax.Array:
         stretches = (axis.size for axis in axes)
         array = array.transpose([names.index(name) for name in (*outer, *windows, *inner)])
-        array = array.reshape(math.prod(array.shape[: len(outer)]), *stretches, -1)
+        array = array.reshape(
+            math.prod(array.shape[: len(outer)]),
+            *stretches,
+            math.prod(array.shape[len(outer) + len(windows) :]),
+        )
         # The barrier keeps XLA from redoing the elementwise work for every tap.
         columns = patches.patches(lax.optimization_barrier(array), axes)
         return columns.reshape([region.sizes[label] for label in labels])

@@ -1,5 +1,6 @@
 """A contraction with its epilogue, and the plain sums that its derivatives are made of."""
 
+import functools
 import math
 
 import jax
@@ -33,6 +34,10 @@ def contract(
     numerics, places, reserved = spec.numerics, None, 0
     if math.prod(spec.whole_shape) == 0:
         return jnp.zeros(spec.out_shape, numerics.out_dtype)
+    if spec.every is not None and spec.sum.is_symbolic:  # The samples' places are not known yet.
+        arrays = {"x": x, "w": w, "c": c, "alpha": alpha, "beta": beta, "key": key}
+        whole = contract(spec.replace(every=None), platform, **arrays)
+        return storage.rearranged(functools.partial(sampling.every_nth, every=spec.every), whole)
     looped = spec
     if spec.every is not None:
         problem, places = sampling.sampled(spec.sum, spec.every)

@@ -1,4 +1,4 @@
-"""A convolution as a `Sum`, for the portable modes and for integers."""
+"""A convolution as a `Sum`, for the portable modes and for calls that XLA's convolutions lack."""
 
 import dataclasses
 import math
@@ -7,6 +7,7 @@ import jax
 from jax import lax
 
 from jaxconv.numerics import epilogue, noise
+from jaxconv.spec import formats
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.layout import inverse
@@ -20,16 +21,18 @@ from jaxconv.xla.tiles import Box
 def is_needed(spec: ConvSpec) -> bool:
     """Returns whether the call must use this package, rather than XLA's convolutions.
 
-    Those have no defined order, and on a GPU none of them returns int32.
+    Those have no defined order, and on a GPU none of them returns int32. Not every platform has
+    them for complex numbers, or for more than three spatial axes.
     """
-    return spec.numerics.has_one_sum
+    is_complex = spec.numerics.accumulator in formats.COMPLEX_DTYPES
+    return spec.numerics.has_one_sum or is_complex or spec.geometry.rank > 3
 
 
 def as_contraction(spec: ConvSpec) -> ContractSpec:
     """Returns the same sums as a contraction, with the channels of x and y split into groups."""
     geometry = spec.geometry
     windows = tuple(
-        Window(f"element {i}", axis.size, (f"output {i}", f"tap {i}"), axis)
+        Window(f"element {i}", axis.size, (f"output {i}", f"tap {i}"), axis, spec.has_padding)
         for i, axis in enumerate(geometry.axes)
     )
     outputs, taps = zip(*(window.inputs for window in windows), strict=True)
@@ -37,7 +40,7 @@ def as_contraction(spec: ConvSpec) -> ContractSpec:
     per_group = {"in": geometry.in_channels, "out": geometry.out_channels}
     channels = {"group": geometry.groups} if geometry.groups > 1 else {}
     for label in ("out", "in"):
-        if per_group[label] > geometry.groups or geometry.groups == 1:
+        if per_group[label] != geometry.groups or geometry.groups == 1:
             channels[label] = per_group[label] // geometry.groups
     loops = (
         ("item", geometry.batch),
@@ -60,7 +63,12 @@ def as_contraction(spec: ConvSpec) -> ContractSpec:
         windows,
     )
     return ContractSpec(
-        problem, spec.numerics, spec.x_dtype, spec.w_dtype, workspace_limit=spec.workspace_limit
+        problem,
+        spec.numerics,
+        spec.x_dtype,
+        spec.w_dtype,
+        workspace_limit=spec.workspace_limit,
+        has_own_numerics=spec.has_own_numerics,
     )
 
 

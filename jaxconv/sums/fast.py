@@ -1,5 +1,7 @@
 """`accumulate="fast"` and integers: one dot for each chunk of terms, in the hardware's order."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,4 +35,10 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
         return lax.psum(own, spec.across.mesh_axes), scratch
 
     width = formats.itemsize(accumulator)
-    return Summer("a dot", total, (4 * width, 4 * width), 3 * width, is_one_dot=True)
+    is_copied = {
+        "x": spec.operand_formats[0] != spec.x_dtype or spec.x_dtype != dtype,
+        "w": spec.operand_formats[1] != spec.w_dtype or spec.w_dtype != dtype,
+        "y": True,  # Whatever the epilogue is, so that it does not change the sums.
+    }
+    copies = sum(math.prod(spec.type_of(name)[0]) for name in "xwy" if is_copied[name])
+    return Summer("a dot", total, (4 * width, 4 * width), 3 * width, one_dot_bytes=copies * width)

@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
+from jaxconv.spec import symbolic
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.numerics import plain_mode
 from jaxconv.spec.plan import Plan
@@ -41,15 +43,24 @@ class Loop:
         results: int = 1,
     ) -> "Loop":
         """Returns the loop for a spec. It leaves `reserved` bytes, and never splits `whole`."""
-        summer = SUMMERS[plain_mode(spec.numerics)](spec, platform)
+        largest = spec.replace(sum=spec.sum.at_most())
+        summer = SUMMERS[plain_mode(spec.numerics)](largest, platform)
         outputs = tiles.Outputs(*spec.type_of("y"), results)
         reserved += outputs.workspace_bytes
         limit: float = workspace.budget(spec.workspace_limit, workspace.DEFAULT, reserved)
-        if spec.workspace_limit is None and summer.is_one_dot and not spec.sum.rules:
-            limit = math.inf  # One dot, as in einsum.
+        fits = not spec.sum.rules and (spec.sum.is_symbolic or summer.one_dot_bytes <= limit)
+        if (
+            spec.workspace_limit is None and summer.one_dot_bytes < math.inf and fits
+        ):  # One dot, as in einsum.
+            return cls(spec, summer, dict(spec.sum.loops), outputs, reserved)
         if platform == "cpu":
             limit = min(limit, summer.cpu_tile_bytes)
-        return cls(spec, summer, tiling.choose_tile(spec, summer, limit, whole), outputs, reserved)
+        tile = tiling.choose_tile(largest, summer, limit, whole)
+        tile = {
+            label: size if label in whole else symbolic.smaller(size, tile[label])
+            for label, size in spec.sum.loops
+        }
+        return cls(spec, summer, tile, outputs, reserved)
 
     def plan(self) -> Plan:
         needed = self.reserved + tiling.tile_bytes(self.spec, self.summer, self.tile)
@@ -68,10 +79,13 @@ class Loop:
         """
         spec, problem = self.spec, self.spec.sum
         shape = tuple(self.tile[label] for label in problem.y)
-        ends = {
-            label: size - lax.axis_index(mesh_axes) * problem.sizes[label]
+        limits: dict[str, tuple[ArrayLike, ArrayLike]] = {
+            label: (0, size - lax.axis_index(mesh_axes) * problem.sizes[label])
             for label, mesh_axes, size in spec.across.uneven
         }
+        for label, mesh_axes, distance, axis in spec.across.trimmed:
+            first = axis.low - lax.axis_index(mesh_axes) * distance
+            limits[label] = first, first + axis.size
 
         def no_terms[T](scratch: T) -> tuple[jax.Array, T]:
             return jnp.zeros(shape, spec.epilogue_dtype), scratch
@@ -84,7 +98,7 @@ class Loop:
                     left = blocks.read(x, problem.x, problem, region)
                     return body(left, blocks.read(w, problem.w, problem, region), carry)
 
-                region = _region(problem.y, box) | Region({}, {}, ends)
+                region = _region(problem.y, box) | Region({}, {}, limits)
                 return self._for_each_chunk(problem.summed, region, chunk, carry)
 
             return self.summer.total(fold, shape, scratch)
@@ -115,9 +129,18 @@ class Loop:
         def inner(box: Box, carry: T) -> T:
             return self._for_each_chunk(labels[1:], region | _region(labels[:1], box), body, carry)
 
-        return tiles.for_each_box(
-            self.spec.sum.shape(labels[:1]), [self.tile[labels[0]]], inner, carry
-        )
+        label, size, step = labels[0], self.spec.sum.sizes[labels[0]], self.tile[labels[0]]
+        if size == step or not symbolic.is_any(size):
+            return tiles.for_each_box([size], [step], inner, carry)
+
+        # There may be no partial chunk, so the last one overlaps, and masks the repeated terms.
+        def masked(index: jax.Array, carry: T) -> T:
+            first = index * step
+            start = jnp.minimum(first, jnp.int32(size - step))
+            own = Region({label: start}, {label: step}, {label: (first, jnp.int32(size))})
+            return self._for_each_chunk(labels[1:], region | own, body, carry)
+
+        return lax.fori_loop(jnp.int32(0), tiles.count_boxes(size, step), masked, carry)
 
 
 def _region(labels: Sequence[str], box: Box) -> Region:

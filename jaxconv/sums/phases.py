@@ -10,9 +10,10 @@ import dataclasses
 import jax
 from jax import lax
 
+from jaxconv.spec import symbolic
 from jaxconv.spec.geometry import Axis
 from jaxconv.spec.summation import Mirror, Reader, Sum, Window
-from jaxconv.xla import storage
+from jaxconv.xla import padding, storage
 
 
 def _readers(problem: Sum) -> list[Reader]:
@@ -23,7 +24,8 @@ def _readers(problem: Sum) -> list[Reader]:
         if isinstance(rule, Reader)
         and rule.axis.mode == "zeros"
         and 1 in (rule.axis.stride, rule.axis.dilation)
-        and rule.axis.stride <= rule.axis.size
+        and not symbolic.surely_above(rule.axis.stride, rule.axis.size)
+        and not symbolic.is_any(rule.axis.low, rule.axis.kernel)
         and problem.rule(rule.inputs[1]) is None
     ]
 
@@ -77,7 +79,6 @@ def crop(array: jax.Array, problem: Sum) -> jax.Array:
         for position, label in enumerate(problem.y):
             if label in axes:
                 array = lax.collapse(array, position, position + 2)
-        sizes = problem.shape(problem.y)
-        return lax.slice(array, starts, [a + b for a, b in zip(starts, sizes, strict=True)])
+        return padding.cropped(array, starts, problem.shape(problem.y))
 
     return storage.read(copy, array, None) if axes else array

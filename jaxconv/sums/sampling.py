@@ -8,8 +8,11 @@ batch, all the rows with one remainder meet the same columns, and each such clas
 import dataclasses
 import math
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxconv.spec import symbolic
 from jaxconv.spec.summation import Rule, Sum
 
 
@@ -73,6 +76,19 @@ def sampled(problem: Sum, every: int) -> tuple[Sum, np.ndarray]:
         *(loop for loop in problem.loops if loop[0] not in problem.y),
     )
     return dataclasses.replace(problem, loops=loops, y=y, rules=problem.rules + lookups), places
+
+
+def every_nth(whole: jax.Array, every: int) -> jax.Array:
+    """Returns `whole.ravel()[::every]`, in a form whose transpose only moves values.
+
+    XLA's partitioner gets a strided slice's transpose wrong, and a gather's flushes subnormals.
+    """
+    count = symbolic.ceil_div(whole.size, every)
+    if not symbolic.is_any(whole.size):
+        every = min(every, max(whole.size, 1))
+    padding = [(0, count * every - whole.size, 0)]
+    padded = jax.lax.pad(whole.ravel(), jnp.zeros((), whole.dtype), padding)
+    return padded.reshape(count, every)[:, 0]
 
 
 def _by_remainder(offsets: np.ndarray, every: int) -> tuple[np.ndarray, np.ndarray]:

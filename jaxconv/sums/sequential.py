@@ -1,11 +1,13 @@
 """`accumulate="sequential"`: a loop over the terms, for all the outputs of a tile at once."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxconv.numerics import ieee
-from jaxconv.spec import formats
+from jaxconv.spec import formats, symbolic
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.summation import Sum
 from jaxconv.sums.blocks import Block
@@ -31,9 +33,13 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
         count = len(spec.sum.summed)
         chunk = jnp.broadcast_shapes(*(array.shape[:count] for array in arrays))
         terms = tuple(
-            jnp.broadcast_to(array, chunk + array.shape[count:]).reshape(-1, *array.shape[count:])
+            jnp.broadcast_to(array, chunk + array.shape[count:]).reshape(
+                math.prod(chunk), *array.shape[count:]
+            )
             for array in arrays
         )
+        if not symbolic.surely_at_least(math.prod(chunk), 1):  # A scan needs a step, if no term.
+            terms = tuple(jnp.pad(a, [(0, 1)] + [(0, 0)] * (a.ndim - 1)) for a in terms)
         return lax.scan(add_term, total, terms)[0]
 
     def total[T](fold: Fold, shape: tuple[int, ...], scratch: T) -> tuple[jax.Array, T]:

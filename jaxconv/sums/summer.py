@@ -31,7 +31,7 @@ class Summer:
       output_bytes: A bound on the memory for each output, apart from the epilogue's.
       most_terms: The most terms in one chunk.
       cpu_tile_bytes: The tile size that is fastest on a CPU, because it stays in cache.
-      is_one_dot: Whether a chunk is a single dot, so that a plain einsum needs no tiles.
+      one_dot_bytes: If a chunk is a single dot, the memory of a plain einsum with no tiles.
     """
 
     name: str
@@ -41,7 +41,7 @@ class Summer:
     most_terms: int | None = None
     scratch: Callable[[tuple[int, ...]], Any] = lambda shape: ()
     cpu_tile_bytes: float = math.inf
-    is_one_dot: bool = False
+    one_dot_bytes: float = math.inf
 
 
 def dot(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxconv.numerics import placement
-from jaxconv.spec import formats
+from jaxconv.spec import formats, symbolic
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.plan import ALLOCATION_SLACK
 from jaxconv.xla import storage
@@ -21,29 +21,26 @@ def _joiner(spec: ConvSpec) -> Callable[[jax.Array, jax.Array], jax.Array]:
 
 def joined_spec(spec: ConvSpec) -> ConvSpec:
     """Returns the spec of the joined input, with workspace reserved for that copy."""
-    joined = spec.joined()
-    size = math.prod(joined.geometry.x_shape) * formats.itemsize(spec.x_dtype)
-    return joined.replace(reserved_bytes=size + ALLOCATION_SLACK)
+    whole = spec.joined()
+    size = math.prod(whole.geometry.x_shape) * formats.itemsize(spec.x_dtype)
+    return whole.replace(reserved_bytes=size + ALLOCATION_SLACK)
+
+
+def joined(history: jax.Array, x: jax.Array, spec: ConvSpec) -> jax.Array:
+    return storage.rearranged(_joiner(spec), history, x)
 
 
 def join(operands: Operands, spec: ConvSpec) -> Operands:
     """Returns the operands with the history and x concatenated."""
-    assert operands.history is not None
-    x = storage.rearranged(_joiner(spec), operands.history, operands.x)
-    return operands._replace(x=x, history=None)
+    return operands._replace(x=joined(operands.history, operands.x, spec), history=None)
 
 
-def join_tangents(
+def joined_tangent(
     primals: dict[str, jax.Array], tangents: dict[str, jax.Array], spec: ConvSpec
-) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
-    """Returns the primals and the nonzero tangents, with the history and x concatenated."""
-    concatenate, names = _joiner(spec), ("history", "x")
-    others = {name: each for name, each in tangents.items() if name not in names}
-    if len(others) < len(tangents):
-        parts = (tangents.get(name, jnp.zeros_like(primals[name])) for name in names)
-        others = {"x": storage.rearranged_tangent(concatenate, *parts)} | others
-    x = storage.rearranged(concatenate, primals["history"], primals["x"])
-    return primals | {"x": x}, others
+) -> jax.Array:
+    """Returns the tangent of `joined`. One that is missing from `tangents` is zero."""
+    parts = (tangents.get(name, jnp.zeros_like(primals[name])) for name in ("history", "x"))
+    return storage.rearranged_tangent(_joiner(spec), *parts)
 
 
 def _along_time(
@@ -55,27 +52,27 @@ def _along_time(
     return placement.left_to_xla(functools.partial(storage.rearranged, move), entries, x, *others)
 
 
-def first(x: jax.Array, spec: ConvSpec) -> jax.Array:
+def first(x: jax.Array, stream: ConvSpec) -> jax.Array:
     """Returns the history of a stream that starts with the chunk x."""
-    time, axis = spec.geometry.axes[0], spec.time_axis
+    time, axis = stream.geometry.axes[0], stream.time_axis
 
     def start(x: jax.Array) -> jax.Array:
         frame = lax.slice_in_dim(x, 0, 1, axis=axis)
         shape = (*x.shape[:axis], time.low, *x.shape[axis + 1 :])
         return jnp.broadcast_to(jnp.zeros_like(frame) if time.mode == "zeros" else frame, shape)
 
-    return _along_time(start, spec, x)
+    return _along_time(start, stream, x)
 
 
-def after(history: jax.Array | None, x: jax.Array, spec: ConvSpec) -> jax.Array:
+def after(x: jax.Array, history: jax.Array | None = None, *, stream: ConvSpec) -> jax.Array:
     """Returns the history for the chunk that follows x."""
-    time, axis = spec.geometry.axes[0], spec.time_axis
-    tail = functools.partial(lax.slice_in_dim, limit_index=None, axis=axis)
-    if time.size >= time.low:
-        return _along_time(lambda x: tail(x, time.size - time.low), spec, x)
-    return _along_time(
-        lambda x, history: _joiner(spec)(tail(history, time.size), x),
-        spec,
-        x,
-        first(x, spec) if history is None else history,
-    )
+    time, axis = stream.geometry.axes[0], stream.time_axis
+
+    def tail(array: jax.Array) -> jax.Array:
+        size = array.shape[axis]
+        return lax.slice_in_dim(array, size - time.low, size, axis=axis)
+
+    if symbolic.surely_at_least(time.size, time.low):
+        return _along_time(tail, stream, x)
+    history = first(x, stream) if history is None else history
+    return _along_time(lambda x, history: tail(_joiner(stream)(history, x)), stream, x, history)

@@ -36,7 +36,6 @@ def _(
     return _im2col(primals[0], geometry, layout, dtype), rounding.cast_tangent(tangent, dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def patch_matrix(x: jax.Array, geometry: Geometry, layout: Layout, dtype: str) -> jax.Array:
     own = jax.typeof(x)
     positions = [placement.entries(own)[axis] for axis in layout.data_axes(x.ndim)[:-1]]

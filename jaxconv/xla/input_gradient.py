@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxconv.numerics import rounding
+from jaxconv.spec import symbolic
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Axis, Geometry
 from jaxconv.spec.layout import Layout, inverse
@@ -30,7 +31,7 @@ class _AxisPhases:
 
 
 def _blocks(axis: Axis) -> int:
-    return -(-axis.size // axis.stride)
+    return symbolic.ceil_div(axis.size, axis.stride)
 
 
 def _axis_phases(axis: Axis) -> list[_AxisPhases]:
@@ -45,7 +46,9 @@ def _axis_phases(axis: Axis) -> list[_AxisPhases]:
         low, high = -offsets[0], _blocks(axis) + offsets[-1] - axis.out
         return Axis(axis.out, len(offsets), 1, dilation, low, high), taps[remainders == 0]
 
-    described = map(describe, range(min(axis.stride, axis.size)))
+    described = map(
+        describe, range(axis.stride if symbolic.is_any(axis.size) else min(axis.stride, axis.size))
+    )
     return [
         _AxisPhases(np.stack([used for _, used in run]), window)
         for window, run in itertools.groupby(described, key=lambda pair: pair[0])
@@ -116,7 +119,9 @@ def phase_specs(spec: ConvSpec, g_dtype: str) -> list[ConvSpec]:
 
 def arrange_cotangent(g: jax.Array, spec: ConvSpec) -> jax.Array:
     """Returns the cotangent in the layout that the `phases` read."""
-    return g.transpose(spec.layout.data_axes(g.ndim)) if _is_strided(spec) else g
+    if not _is_strided(spec) or spec.layout is Layout.CHANNELS_LAST:
+        return g
+    return storage.written_out(g.transpose(spec.layout.data_axes(g.ndim)))
 
 
 def interleave(parts: Sequence[jax.Array], spec: ConvSpec) -> jax.Array:
@@ -136,20 +141,30 @@ def interleave(parts: Sequence[jax.Array], spec: ConvSpec) -> jax.Array:
         shape = (geometry.batch, *blocks, *counts, geometry.in_channels)
         if not _has_taps(chosen):
             return jnp.zeros(shape, spec.x_dtype)
-        part = next(remaining).reshape(geometry.batch, *blocks, geometry.groups, *counts, -1)
+        part = next(remaining).reshape(
+            geometry.batch,
+            *blocks,
+            geometry.groups,
+            *counts,
+            geometry.in_channels // geometry.groups,
+        )
         return jnp.moveaxis(part, 1 + rank, -2).reshape(shape)
 
     phased = joined(())
     pairs = [(1 + dimension, 1 + rank + dimension) for dimension in range(rank)]
     interleaved = phased.transpose(0, *itertools.chain(*pairs), 1 + 2 * rank).reshape(
-        geometry.batch, *(phased.shape[a] * phased.shape[b] for a, b in pairs), -1
+        geometry.batch, *(phased.shape[a] * phased.shape[b] for a, b in pairs), geometry.in_channels
     )
-    wanted = [slice(a.size - b.size, a.size) for a, b in zip(axes, geometry.axes, strict=True)]
-    return interleaved[:, *wanted].transpose(inverse(spec.layout.data_axes(rank + 2)))
+    starts = [a.size - b.size for a, b in zip(axes, geometry.axes, strict=True)]
+    return padding.cropped(interleaved, [0, *starts, 0], geometry.x_shape).transpose(
+        inverse(spec.layout.data_axes(rank + 2))
+    )
 
 
 def _pads_with_zeros(spec: ConvSpec) -> bool:
-    return all(axis.mode == "zeros" for axis in spec.geometry.axes)
+    """Returns whether all the padding is zeros, of amounts that fix each phase's taps."""
+    axes = spec.geometry.axes
+    return all(axis.mode == "zeros" and not symbolic.is_any(axis.low) for axis in axes)
 
 
 def with_zero_padding(spec: ConvSpec) -> ConvSpec:

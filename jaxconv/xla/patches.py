@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxconv.spec import symbolic
 from jaxconv.spec.geometry import Axis, Geometry
+from jaxconv.xla import padding
 
 # Past this many taps, a gather compiles much faster than a slice for each.
 _MOST_SLICES = 32
@@ -31,9 +33,19 @@ def tap_windows(padded: jax.Array, axes: Sequence[Axis]) -> list[jax.Array]:
 def tap_window(padded: jax.Array, axes: Sequence[Axis], taps: Sequence[int]) -> jax.Array:
     for dimension, (axis, tap) in enumerate(zip(axes, taps, strict=True), start=1):
         start = tap * axis.dilation
+        if symbolic.is_any(axis.out):
+            padded = _symbolic_window(padded, dimension, start, axis)
+            continue
         stop = start + (axis.out - 1) * axis.stride + 1
         padded = lax.slice_in_dim(padded, start, stop, axis.stride, dimension)
     return padded
+
+
+def _symbolic_window(padded: jax.Array, dimension: int, start: int, axis: Axis) -> jax.Array:
+    starts, sizes = [0] * padded.ndim, list(padded.shape)
+    starts[dimension], sizes[dimension] = start, axis.out * axis.stride
+    window = padding.cropped(padded, starts, sizes)
+    return lax.slice_in_dim(window, 0, None, axis.stride, dimension)
 
 
 def patches(padded: jax.Array, axes: Sequence[Axis]) -> jax.Array:

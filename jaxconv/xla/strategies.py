@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from jaxconv.spec import formats
+from jaxconv.spec import formats, symbolic
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Geometry
 from jaxconv.xla import hardware, lowerings, patches, weight_lowerings, workspace
@@ -57,13 +57,14 @@ def _cpu_matmul(family: ModuleType, spec: ConvSpec, y_dtype: str) -> Method:
 
 def _cpu_forward(spec: ConvSpec) -> Method:
     geometry = spec.geometry
-    if geometry.flops < _TINY_FLOPS:
+    if symbolic.surely_above(_TINY_FLOPS, geometry.flops) or symbolic.is_any(*geometry.w_shape):
         return _plain(lowerings.CONV, spec)
     if _is_depthwise(geometry):
         return _plain(lowerings.DEPTHWISE, spec, max(2**20 // geometry.out_channels, 64))
     # A matmul wins with bfloat16 hardware, and on small images, where weights are most of the data.
     if (
         geometry.groups == 1
+        and not geometry.is_symbolic  # A matmul needs tiles.
         and not _has_narrow_image(geometry)
         and (_cpu_operand_dtype(spec) == "bfloat16" or geometry.positions <= 128)
     ):
@@ -91,7 +92,7 @@ def _gains_from_planes(geometry: Geometry) -> bool:
 
 def _cpu_weight_gradient(spec: ConvSpec) -> Method:
     geometry = spec.geometry
-    if geometry.flops < _TINY_FLOPS:
+    if geometry.is_symbolic or geometry.flops < _TINY_FLOPS:
         return _plain(weight_lowerings.CONV, spec)
     if _is_depthwise(geometry):
         return _plain(weight_lowerings.DEPTHWISE, spec, max(2**16 // geometry.out_channels, 64))

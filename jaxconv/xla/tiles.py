@@ -14,6 +14,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxconv.numerics import noise
+from jaxconv.spec import symbolic
 from jaxconv.spec.formats import FP8_DTYPES
 from jaxconv.spec.layout import Layout
 from jaxconv.xla import storage
@@ -82,6 +83,8 @@ def for_each_box[T](
     carry: T,
 ) -> T:
     """Covers `extents` with boxes of `sizes`. Partial boxes at the ends get a loop of their own."""
+    if tuple(extents) == tuple(sizes) and 0 not in sizes:
+        return body(Box((np.int32(0),) * len(sizes), tuple(sizes)), carry)
     runs = [
         [(0, extent // size, size), (extent - extent % size, 1, extent % size)]
         for extent, size in zip(extents, sizes, strict=True)
@@ -97,13 +100,26 @@ def for_each_overlapping_box[T](
     extents: Sequence[int], sizes: Sequence[int], body: Callable[[Box, T], T], carry: T
 ) -> T:
     """Covers `extents` with one loop, by moving the last box of each axis back to fit."""
-    lasts = [np.int32(extent - size) for extent, size in zip(extents, sizes, strict=True)]
+    if tuple(extents) == tuple(sizes):
+        return for_each_box(extents, sizes, body, carry)
+    lasts = [_index(extent - size) for extent, size in zip(extents, sizes, strict=True)]
 
     def moved(box: Box, carry: T) -> T:
         return body(Box(tuple(map(jnp.minimum, box.starts, lasts)), box.sizes), carry)
 
-    counts = tuple(-(-extent // size) for extent, size in zip(extents, sizes, strict=True))
+    counts = tuple(map(count_boxes, extents, sizes))
     return _loop((0,) * len(counts), counts, tuple(sizes), moved, carry)
+
+
+def count_boxes(extent: int, size: int) -> Any:
+    """Returns how many boxes cover an axis: an int, or an array if the axis is symbolic."""
+    if not symbolic.is_any(extent):
+        return -(-extent // size)
+    return -(-jnp.int32(extent) // jnp.maximum(_index(size), 1))
+
+
+def _index(size: int) -> ArrayLike:
+    return jnp.int32(size) if symbolic.is_any(size) else np.int32(size)
 
 
 def _loop[T](
@@ -116,11 +132,14 @@ def _loop[T](
     def step(index: jax.Array | int, carry: T) -> T:
         starts = []
         for first, count, size in reversed(list(zip(firsts, counts, sizes, strict=True))):
-            starts.append(np.int32(first) + (index % count * size if count > 1 else 0))
+            is_single = isinstance(count, int) and count == 1
+            starts.append(np.int32(first) + (0 if is_single else index % count * _index(size)))
             index = index // count
         return body(Box(tuple(reversed(starts)), sizes), carry)
 
     total = math.prod(counts)
+    if isinstance(total, jax.Array):
+        return lax.fori_loop(np.int32(0), total, step, carry)
     return (
         step(0, carry) if total == 1 else lax.fori_loop(np.int32(0), np.int32(total), step, carry)
     )

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxconv.numerics import epilogue, noise
-from jaxconv.spec import formats
+from jaxconv.spec import formats, symbolic
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.layout import Layout
 from jaxconv.spec.plan import Plan
@@ -34,7 +34,13 @@ def adjoint_spec(spec: ConvSpec) -> ConvSpec:
     """Returns the adjoint convolution, with workspace reserved for the passes around it."""
     geometry, width = spec.geometry, formats.itemsize(spec.epilogue_dtype)
     # The passes hold whole blocks of `stride` outputs.
-    positions = math.prod(axis.size + 2 * (axis.stride - 1) for axis in geometry.axes)
+    wraps = any(axis.mode != "zeros" for axis in geometry.axes)
+    sizes = (
+        symbolic.larger(axis.size, axis.padded) if wraps else axis.size for axis in geometry.axes
+    )
+    positions = math.prod(
+        n + 2 * (axis.stride - 1) for n, axis in zip(sizes, geometry.axes, strict=True)
+    )
     outputs = geometry.batch * positions * geometry.out_channels
     elements = (5 if spec.norm else 3) * outputs + 3 * math.prod(geometry.w_shape)
     if spec.layout is Layout.CHANNELS_FIRST:

@@ -18,9 +18,10 @@ def weight_gradient(
     geometry = spec.geometry
     method = strategy.weight_gradient(spec.replace(w_dtype=g.dtype.name), platform)
     # The running sum is as large as w whatever the tile, so the limit is for the rest.
-    smallest = workspace.smallest_tile(geometry, split_channels=False)
     limit = workspace.budget(spec.workspace_limit, strategy.default_workspace)
-    limit += workspace.tile_bytes(geometry, smallest, method)
+    if not geometry.is_symbolic:
+        smallest = workspace.smallest_tile(geometry, split_channels=False)
+        limit += workspace.tile_bytes(geometry, smallest, method)
     tile = workspace.choose_tile(geometry, method, limit, split_channels=False)
     channels = tiles.Box((np.int32(0),), (geometry.out_channels,))
 

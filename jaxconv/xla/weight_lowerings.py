@@ -12,6 +12,13 @@ from jaxconv.xla.method import Lowering, Method
 
 
 def _transposed_conv(x: jax.Array, g: jax.Array, geometry: Geometry, method: Method) -> jax.Array:
+    if geometry.is_symbolic:  # `lax` pads only by fixed amounts, so leave it none to add or crop.
+        read = geometry.replace(axes=tuple(axis.window(axis.out) for axis in geometry.axes))
+        x, geometry = (
+            padding.cropped(padding.pad(x, geometry.axes), [0] * x.ndim, read.x_shape),
+            read,
+        )
+
     def forward(w: jax.Array) -> jax.Array:
         return lowerings.lax_conv(x, w, geometry, method)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxconv.spec import symbolic
 from jaxconv.spec.geometry import Axis, Geometry
 from jaxconv.spec.layout import Layout, inverse
 from jaxconv.xla import padding, storage
@@ -31,7 +32,7 @@ def tile_geometry(geometry: Geometry, sizes: Sequence[int]) -> Geometry:
     """Returns the convolution that makes a tile of (N, *S) outputs from `read_window`'s result."""
 
     def window(axis: Axis, outputs: int) -> Axis:
-        if outputs < axis.out:
+        if outputs != axis.out:
             return axis.window(outputs)
         return axis if _pads_itself(axis) else axis.prepadded()
 
@@ -40,13 +41,15 @@ def tile_geometry(geometry: Geometry, sizes: Sequence[int]) -> Geometry:
 
 def _pads_itself(axis: Axis) -> bool:
     """Returns whether a lowering can pad this axis itself, which saves a copy of x."""
+    if symbolic.is_any(axis.low, axis.high):
+        return False
     return axis.mode == "zeros" and min(axis.low, axis.high) >= 0
 
 
 def read_window(x: jax.Array, box: Box, geometry: Geometry, layout: Layout) -> jax.Array:
     """Returns the channels-last input of a box of (N, *S) outputs, as `tile_geometry` expects."""
     axes = (Axis(geometry.batch), *geometry.axes)
-    cut = [size < axis.out for axis, size in zip(axes, box.sizes, strict=True)]
+    cut = [size != axis.out for axis, size in zip(axes, box.sizes, strict=True)]
     indices = {
         dimension: start * axis.stride - axis.low + lax.iota(np.int32, axis.window(size).size)
         for dimension, (axis, start, size) in enumerate(
@@ -85,7 +88,7 @@ def _gather(
     ).transpose(stored)
     for (dimension, index), source in zip(indices.items(), sources, strict=True):
         axis = axes[dimension]
-        if axis.mode == "zeros" and max(axis.low, axis.high) > 0:
+        if axis.mode == "zeros" and axis.is_padded:
             inside = lax.broadcast_in_dim(index == source, window.shape, (dimension,))
             window = jnp.where(inside, window, 0)
     return window

@@ -53,6 +53,8 @@ def choose_tile(
 ) -> tuple[int, ...]:
     """Returns a tile within `limit`, or else the smallest. It grows from the last axis out."""
     extents = geometry.y_shape
+    if geometry.is_symbolic:
+        return extents
     most_positions = method.tile_positions or geometry.positions
     tile = list(smallest_tile(geometry, split_channels=split_channels))
 
@@ -64,7 +66,7 @@ def choose_tile(
                 and tile_bytes(geometry, trial, method) <= budget
             )
 
-        tile[dimension] = _tile_size(extents[dimension], fits)
+        tile[dimension] = tile_size(extents[dimension], fits)
 
     if geometry.positions <= most_positions and tile_bytes(geometry, extents, method) <= limit:
         return extents
@@ -77,7 +79,8 @@ def choose_tile(
     return tuple(tile)
 
 
-def _tile_size(extent: int, fits: Callable[[int], bool]) -> int:
+def tile_size(extent: int, fits: Callable[[int], bool]) -> int:
+    """Returns a size for an axis's tiles that `fits`, or else 1."""
     if fits(extent):
         return extent
     largest = max(bisect.bisect_left(range(1, extent), True, key=lambda size: not fits(size)), 1)

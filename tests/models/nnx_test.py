@@ -145,11 +145,48 @@ class FlaxTest(harness.TestCase):
         layers = (make(kind, 2, 2, 3, **options) for kind in (Conv, nnx.Conv))
         self.assertEqual(*(jax.eval_shape(apply, layer, x).dtype for layer in layers))
 
-    @harness.exhaustive
-    def test_conv_transpose_replaces_input_dilation(self):
-        options, x = {"padding": [(2, 1)], "feature_group_count": 2}, data(1, 5, 4)
-        theirs = make(nnx.Conv, 4, 6, 3, input_dilation=2, **options)
-        self.assert_values(make(ConvTranspose, 4, 6, 3, strides=2, **options)(x), theirs(x))
+    @parameterized.parameters(
+        {"input_dilation": 2, "padding": [(2, 1)], "feature_group_count": 2},
+        {"input_dilation": 3, "padding": 1, "strides": 2},
+        {"precision": "tensorfloat32"},
+    )
+    @harness.sampled(3)
+    def test_input_dilation_and_precision(self, **options):
+        self.compare("Conv", data(1, 5, 4), 4, 6, 3, **options)
+
+    def test_a_wider_bias_widens_the_result(self):
+        def keeps_the_bias(arrays, dtype):
+            return arrays[0].astype(dtype), arrays[1].astype(dtype), arrays[2]
+
+        x = data(1, 5, 2)
+        for name, options in (
+            ("Conv", {"promote_dtype": keeps_the_bias}),
+            ("ConvTranspose", {"promote_dtype": keeps_the_bias}),
+            ("Conv", {"preferred_element_type": jnp.float16}),
+        ):
+            ours, theirs = (
+                jax.eval_shape(
+                    apply, make(getattr(m, name), 2, 2, 3, dtype="bfloat16", **options), x
+                )
+                for m in (jaxconv.nnx, nnx)
+            )
+            self.assertEqual((ours.dtype, theirs.dtype), ("float32", "float32"))
+
+    @parameterized.product(
+        name=["Conv", "ConvTranspose"],
+        change=[("use_bias", False), ("strides", 2), ("kernel_dilation", 2), ("padding", "VALID")],
+    )
+    @harness.sampled(2)
+    def test_options_may_be_set_later(self, name, change):
+        ours, theirs = (make(getattr(package, name), 2, 2, 3) for package in (jaxconv.nnx, nnx))
+        for layer in (ours, theirs):
+            setattr(layer, *change)
+        self.assert_values(ours(data(1, 7, 2)), theirs(data(1, 7, 2)))
+
+    @parameterized.parameters(("Conv", "VALID"), ("ConvTranspose", [(0, 0)]))
+    def test_empty_results(self, name, padding):
+        layers = (make(getattr(m, name), 2, 3, 4, padding=padding) for m in (jaxconv.nnx, nnx))
+        self.assertEqual([layer(data(1, 2, 2)).shape for layer in layers], [(1, 0, 3)] * 2)
 
 
 class OptionsTest(harness.TestCase):
@@ -266,10 +303,8 @@ class OptionsTest(harness.TestCase):
 
 class RefusalsTest(parameterized.TestCase):
     @parameterized.parameters(
-        (Conv, {"input_dilation": 2}, NotImplementedError, "ConvTranspose with strides=2"),
-        (Conv, {"precision": "tensorfloat32"}, NotImplementedError, "precision='tensor.*operands"),
         (Conv, {"conv_general_dilated": print}, NotImplementedError, "conv_general_dilated="),
-        (Conv, {"kernel_size": (1, 1, 1, 1)}, ValueError, "kernel_size=.* 4 axes"),
+        (Conv, {"kernel_size": ()}, ValueError, "kernel_size=.* no axes"),
         (Conv, {"strides": (1, 2)}, ValueError, r"strides=\(1, 2\) has 2 entries"),
         (Conv, {"feature_group_count": 4}, ValueError, "feature_group_count=4 does not divide"),
         (Conv, {"mask": np.ones(3)}, ValueError, r"mask has shape \(3,\).*\(3, 4, 2\)"),

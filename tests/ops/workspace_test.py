@@ -1,6 +1,7 @@
 """`workspace_limit`, and arrays too large for 32-bit indices."""
 
 import dataclasses
+import math
 
 import harness
 import jax
@@ -79,6 +80,51 @@ class WorkspaceTest(harness.TestCase):
 
 
 @harness.sampled(2)
+class StatedMemoryTest(harness.TestCase):
+    def temporary_bytes(self, function, dtype, *shapes):
+        arrays = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
+        return jax.jit(function).lower(*arrays).compile().memory_analysis().temp_size_in_bytes
+
+    @parameterized.parameters(
+        ((4, 128, 5, 168), (128, 1, 3, 3), (1, 4)),
+        ((2, 96, 700), (96, 2, 4), 2),
+        ((1, 64, 6, 9, 40), (64, 1, 2, 3, 3), (1, 2, 3)),
+    )
+    def test_a_transposed_convolution_with_a_large_channels_first_input(self, x, w, stride):
+        def call(x, w, limit):
+            options = {"stride": stride, "padding": "same", "layout": "channels_first"}
+            return jaxconv.conv_transpose(
+                x, w, **options, workspace_limit=limit, implementation="xla"
+            )
+
+        limit = math.prod(x) * 4 * 4 // 3 + 100_000
+        self.assertLessEqual(
+            self.temporary_bytes(lambda *a: call(*a, limit), "float32", x, w), limit
+        )
+
+    @parameterized.product(implementation=[None, "xla"], layout=["channels_last", "channels_first"])
+    def test_the_gradient_of_a_norm(self, implementation, layout):
+        def loss(x, w, gamma):
+            options = {"padding": 1, "norm": jaxconv.Norm(gamma), "activation": "silu"}
+            options |= {
+                "layout": layout,
+                "workspace_limit": 2**28,
+                "implementation": implementation,
+            }
+            return jaxconv.conv(x, w, **options).astype("float32").sum()
+
+        shapes = (4, 480, 832, 96), (3, 3, 96, 96)
+        x, w = shapes if layout == "channels_last" else ((4, 96, 480, 832), (96, 96, 3, 3))
+        found = self.temporary_bytes(jax.grad(loss, (0, 1, 2)), "bfloat16", x, w, (96,))
+        self.assertLessEqual(found, 4 * 2 * math.prod(x))
+
+    @parameterized.parameters((65536, 64, 65536), (64, 2**24, 64))
+    def test_a_large_half_precision_contraction(self, m, k, n):
+        call = lambda a, b: jaxconv.contract("ik,kj->ij", a, b)  # noqa: E731
+        for dtype in ("bfloat16", "float16"):
+            self.assertLessEqual(self.temporary_bytes(call, dtype, (m, k), (k, n)), 2**30)
+
+
 class LargeArraysTest(harness.TestCase):
     def test_input_past_two_to_the_31(self):
         frames, side = 33, 1024  # With 64 channels, the last frame starts at element 2**31.

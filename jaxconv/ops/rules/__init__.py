@@ -1,0 +1,1 @@
+"""The rules for JAX's transformations that the primitives share."""

@@ -1,0 +1,1 @@
+"""Rewriting a JAX function so that jaxconv runs its convolutions and dots."""

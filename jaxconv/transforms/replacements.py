@@ -1,0 +1,152 @@
+"""The table of operations that jaxconv can take over: `lax`'s, and its own."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Primitive
+
+from jaxconv.numerics import placement
+from jaxconv.numerics.arithmetic import Arrays
+from jaxconv.ops import arrays, primitive
+from jaxconv.ops.bilinear import Spec, bilinear_p
+from jaxconv.ops.fused import conv_p
+from jaxconv.ops.fused_contraction import contract_p
+from jaxconv.ops.rules import mapped
+from jaxconv.spec.conv import ConvSpec
+from jaxconv.spec.numerics import sets_roundings
+from jaxconv.transforms import lax_conv, lax_dot
+from jaxconv.transforms.options import Options, as_operands, rounded, stored_as
+
+type Kind = Literal["convolution", "dot"]
+type Key = jax.Array | None
+type Params = dict[str, Any]
+
+_LAX: dict[Primitive, Kind] = {lax.conv_general_dilated_p: "convolution", lax.dot_general_p: "dot"}
+# The names of primitives that hold dots and have no form here.
+_OPAQUE = ("ragged_dot", "scaled_dot", "scaled_matmul", "dot_product_attention")
+
+
+def _unmapped(equation: JaxprEqn) -> tuple[Primitive | None, Params]:
+    if equation.primitive is mapped.mapped_p:
+        return equation.params["call"].rules.primitive, equation.params["call"].params
+    return equation.primitive, equation.params
+
+
+def kind_of(equation: JaxprEqn) -> Kind | None:
+    """Returns what an equation computes, or None if it is neither a convolution nor a dot."""
+    found, params = _unmapped(equation)
+    if found in _OWN:
+        has_products = found is not contract_p or "x" in params["names"]
+        kind: Kind = "convolution" if isinstance(params["spec"], ConvSpec) else "dot"
+        return kind if has_products else None
+    return "dot" if is_opaque(equation) else _LAX.get(equation.primitive)
+
+
+def is_opaque(equation: JaxprEqn) -> bool:
+    return equation.primitive.name.startswith(_OPAQUE)
+
+
+def why_not(equation: JaxprEqn, options: Options) -> str | None:
+    """Returns why these options do not apply to a convolution or a dot, or None if they do."""
+    found, params = _unmapped(equation)
+    if found in _OWN and params["spec"].has_own_numerics:
+        return "it has numerics of its own"
+    return options.why_not(result_type(equation).dtype)
+
+
+def result_type(equation: JaxprEqn) -> ShapedArray:
+    found = equation.outvars[0].aval
+    assert isinstance(found, ShapedArray)
+    return found
+
+
+@primitive.with_standard_promotion
+def replace(equation: JaxprEqn, operands: Arrays, options: Options, key: Key) -> Arrays:
+    """Returns the results of a convolution or a dot, run by jaxconv, in the equation's types."""
+    result = result_type(equation)
+    if equation.primitive in _LAX:
+        results: Arrays = [of_lax(equation, operands, options, key)]
+    else:
+        found, params = _unmapped(equation)
+        assert found is not None
+        own = functools.partial(_OWN[found], options=options, key=key, **params)
+        levels = equation.params["call"].levels if "call" in equation.params else ()
+        results = mapped.under_vmaps(own, levels)(*operands)
+    return [stored_as(each, result.dtype) for each in results]
+
+
+def of_lax(equation: JaxprEqn, operands: Arrays, options: Options, key: Key) -> jax.Array:
+    """Returns the result of one of `lax`'s equations, in the type that the numerics store."""
+    result, params = result_type(equation), equation.params
+    lhs, rhs = as_operands(*map(jnp.asarray, operands), result.dtype)  # type: ignore[call-arg]
+    numerics = options.numerics_for(result.dtype, params["precision"])
+    if 0 in (*lhs.shape, *rhs.shape, *result.shape):
+        y = jnp.zeros(result.shape, numerics.out_dtype or result.dtype)
+    elif equation.primitive is lax.dot_general_p:
+        y = lax_dot.dot(lhs, rhs, numerics, key, **params)
+    else:
+        more: Params = {"implementation": options.implementation, "shape": result.shape}
+        y = lax_conv.convolution(lhs, rhs, numerics, key, **more, **params)
+    return placement.like(y, result)
+
+
+def _with_numerics[S: Spec](spec: S, options: Options) -> S:
+    numerics = options.numerics_for(spec.numerics.out_dtype)
+    if spec.numerics.accumulator == "float64" and numerics.accumulator is None:
+        numerics = dataclasses.replace(numerics, accumulator="float64")
+    resolved = numerics.resolved(spec.x_dtype, spec.w_dtype)
+    arrays.require_x64_for(accumulator=resolved.accumulator, out_dtype=resolved.out_dtype)
+    return dataclasses.replace(
+        spec, numerics=resolved, has_own_numerics=sets_roundings(options.numerics)
+    )
+
+
+def _words(key: Key, spec: Spec, shape: Sequence[int]) -> list[jax.Array]:
+    words = arrays.key_words(key, spec.numerics.rounding, shape)
+    return [] if words is None else [words]
+
+
+def _conv(*operands: jax.Array, options: Options, key: Key, spec: ConvSpec, request: Any) -> Arrays:
+    spec = _with_numerics(spec, options)
+    if request.name is None:
+        request = options.request
+    return conv_p.bind(*operands, *_words(key, spec, spec.out_shape), spec=spec, request=request)
+
+
+def _contraction(
+    *operands: jax.Array, options: Options, key: Key, names: tuple[str, ...], spec: Any
+) -> Arrays:
+    spec = _with_numerics(spec, options)
+    given = [
+        stored_as(each, spec.epilogue_dtype) if name in ("alpha", "beta") else each
+        for name, each in zip(names, operands, strict=True)
+    ]
+    words = _words(key, spec, spec.whole_shape)
+    return [contract_p.bind(*given, *words, names=(*names, *["key"] * len(words)), spec=spec)]
+
+
+def _derivative(
+    *operands: jax.Array, options: Options, key: Key, spec: Spec, **params: Any
+) -> Arrays:
+    """Returns the sums of a derivative of jaxconv's own call. They have no result to round."""
+    numerics = options.numerics
+    given = (
+        stored_as(rounded(each, format), each.dtype)
+        for each, format in zip(operands, numerics.operands, strict=True)
+    )
+    spec = spec.with_numerics(accumulate=numerics.accumulate)
+    spec = spec.replace(has_own_numerics=sets_roundings(numerics))
+    return [bilinear_p.bind(*given, spec=spec, **params)]
+
+
+_OWN: dict[Primitive | None, Callable[..., Arrays]] = {
+    conv_p: _conv,
+    contract_p: _contraction,
+    bilinear_p: _derivative,
+}

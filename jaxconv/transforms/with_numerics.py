@@ -1,0 +1,95 @@
+"""`with_numerics`: an unchanged function, with its convolutions and dots run by jaxconv."""
+
+import functools
+import inspect
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxconv.dispatch.implementations import ImplementationName
+from jaxconv.ops import arrays
+from jaxconv.spec.numerics import Numerics
+from jaxconv.transforms import modules, rewriter
+from jaxconv.transforms.keys import Keys
+from jaxconv.transforms.operations import Operation, Place, Report, Selection
+from jaxconv.transforms.options import Options
+
+
+class Rewritten[**P, R]:
+    """The function that `with_numerics` returns."""
+
+    def __init__(self, f: Callable[P, R], selection: Selection, keys: Keys) -> None:
+        functools.update_wrapper(self, f, updated=())
+        self._f, self._selection, self._keys = f, selection, keys
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        jaxpr, build = rewriter.trace(lambda: modules.call_on_copies(self._f, args, kwargs))
+        result, changes = build(rewriter.evaluate(jaxpr, self._selection, Place(), self._keys))
+        modules.update(self._f, args, kwargs, changes)
+        return result
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Rewritten[..., R]":
+        """Binds `self`, so that `with_numerics` can decorate a method."""
+        if instance is None or not inspect.isfunction(self._f):
+            return self
+        return Rewritten(self._f.__get__(instance, owner), self._selection, self._keys)
+
+    def report(self, *args: P.args, **kwargs: P.kwargs) -> Report:
+        """Returns what a call with these arguments would replace, and what it would leave and why.
+
+        It only traces the function. Any array may be a `jax.ShapeDtypeStruct`.
+        """
+
+        def call() -> object:
+            given = jax.tree.map(_as_array, (args, kwargs))
+            return modules.call_on_copies(self._f, *given)
+
+        found = list(self._selection.operations(rewriter.trace(call)[0].eqns, Place()))
+        return Report(
+            tuple(each for each in found if not each.why_left),
+            tuple(each for each in found if each.why_left),
+        )
+
+
+def _as_array(value: object) -> object:
+    return jax.numpy.zeros_like(value) if isinstance(value, jax.ShapeDtypeStruct) else value
+
+
+def with_numerics[**P, R](
+    f: Callable[P, R],
+    numerics: Numerics | None = None,
+    *,
+    where: Callable[[Operation], object] | None = None,
+    key: jax.Array | None = None,
+    implementation: ImplementationName | None = None,
+) -> Rewritten[P, R]:
+    """Returns f, with its convolutions and dots run by jaxconv. Shapes and dtypes stay the same.
+
+    It finds them inside `jit`, `scan`, `while_loop`, `cond`, `checkpoint`, `shard_map` and custom
+    derivatives. jaxconv's own calls get `numerics` too, unless they have set their own.
+
+    Args:
+      f: A function or a model that `jax.jit` could trace. Its arguments may be any objects.
+      numerics: Where to round, and to what. By default, only the kernels change.
+      where: Takes each `Operation`, and returns whether to replace it.
+      key: A random key, for stochastic rounding. Each operation and step of a loop gets its own.
+      implementation: As for `conv`. It applies to the convolutions.
+
+    Returns:
+      A function like f. Its `report` method takes the same arguments, and lists the operations.
+    """
+    if not callable(f):
+        raise TypeError(
+            f"f={f!r:.60} is not callable; pass the function or model first, as in "
+            "with_numerics(model, numerics)."
+        )
+    if where is not None and not callable(where):
+        raise TypeError(
+            f"where={where!r:.60} is not callable; pass a function of an Operation, such as "
+            "lambda op: op.kind == 'convolution'."
+        )
+    options = Options.parse(numerics, implementation)
+    words = arrays.key_words(key, options.numerics.rounding, ())
+    keys = Keys() if words is None else Keys(words, np.uint32(0))
+    return Rewritten(f, Selection(options, where), keys)
