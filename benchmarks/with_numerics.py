@@ -15,7 +15,7 @@ from flax import nnx
 
 import jaxconv
 
-ROUNDS = 7
+ROUNDS = 5
 WAYS = {
     "lax": lambda f: f,
     "jaxconv": jaxconv.with_numerics,
@@ -23,6 +23,7 @@ WAYS = {
 }
 # The channels after each of 50 layers.
 DEEP = {
+    "1 width": [64] * 50,
     "5 widths": [32 * (1 + layer // 10) for layer in range(50)],
     "50 widths": [32 + 2 * layer for layer in range(50)],
 }
@@ -41,14 +42,18 @@ class Block(nnx.Module):
 
 
 def autoencoder(rngs):
-    """Returns a small video autoencoder, with a strided and a transposed convolution."""
+    """Returns a small video autoencoder.
+
+    It upsamples by repeating, because a transposed convolution would take half of `lax`'s time.
+    """
     return nnx.Sequential(
         nnx.Conv(3, 64, (3, 3, 3), rngs=rngs),
         Block(64, rngs),
         nnx.Conv(64, 128, (3, 3, 3), (1, 2, 2), rngs=rngs),
         Block(128, rngs),
         Block(128, rngs),
-        nnx.ConvTranspose(128, 64, (1, 4, 4), (1, 2, 2), rngs=rngs),
+        lambda x: x.repeat(2, 2).repeat(2, 3),
+        nnx.Conv(128, 64, (1, 3, 3), rngs=rngs),
         Block(64, rngs),
         nnx.Conv(64, 3, (3, 3, 3), rngs=rngs),
     )

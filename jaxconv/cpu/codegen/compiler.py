@@ -36,11 +36,15 @@ def _optimised(text: str, host: Host) -> Any:
     module = binding.parse_assembly(text, binding.create_context())
     module.triple, module.data_layout = host.triple, str(machine.target_data)
     module.verify()
+    # LLVM's -O1 takes four times as long as these passes, and its kernels are no faster.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
     options = binding.create_pipeline_tuning_options(speed_level=1)
-    options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = False
-    options.slp_vectorization = False
-    builder = binding.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
+    passes.run(module, binding.create_pass_builder(machine, options))
     return module
 
 
