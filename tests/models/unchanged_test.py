@@ -69,6 +69,7 @@ def in_equinox():
 
 class ModelsTest(harness.TestCase):
     @parameterized.parameters(in_nnx, in_linen, in_equinox)
+    @harness.sampled(3)
     def test_same_results_and_gradients_until_operands_are_rounded(self, build):
         apply, parameters = build()
 
@@ -97,6 +98,7 @@ class ModelsTest(harness.TestCase):
         lambda model, x: nnx.jit(with_numerics(lambda model: model(x)))(model),
         lambda model, x: nnx.jit(lambda model: with_numerics(model)(x))(model),
     )
+    @harness.sampled(3)
     def test_nnx_state_is_updated(self, call):
         def build(rngs):
             layers = (

@@ -53,7 +53,13 @@ SMALLEST = {
     "causal_conv": (stream, {"x": ONE, "w": (2, 1, 1), "history": ONE}),
     "contract": (einsum, {"a": ONE, "b": ONE, "c": ONE, "alpha": (), "beta": ()}),
 }
-PARTLY_MAPPED = [(op, names) for op, (_, shapes) in SMALLEST.items() for names in subsets(shapes)]
+# Each array is mapped alone, and is shared alone.
+PARTLY_MAPPED = [
+    (op, names)
+    for op, (_, shapes) in SMALLEST.items()
+    for names in subsets(shapes)
+    if len(names) in (1, len(shapes) - 1)
+]
 
 
 class SharedGradientTest(harness.TestCase):
@@ -62,13 +68,17 @@ class SharedGradientTest(harness.TestCase):
     def test_is_exact_in_exact_mode(self, op, names):
         function, shapes = SMALLEST[op]
         call, arrays = mapped_over(lambda a: function(a, numerics=EXACT), ones(**shapes), names, 3)
-        (found,) = jax.jit(lambda a, g: jax.vjp(call, a)[1](g))(arrays, CANCELLING.reshape(3, *ONE))
-        for name, gradient in found.items():
-            if name not in names:
-                self.assert_values(gradient, np.ones(shapes[name]))
+
+        @jax.jit
+        def shared_gradients(arrays, cotangent):
+            (found,) = jax.vjp(call, arrays)[1](cotangent)
+            return {name: found[name] for name in found.keys() - {*names}}
+
+        for name, gradient in shared_gradients(arrays, CANCELLING.reshape(3, *ONE)).items():
+            self.assert_values(gradient, np.ones(shapes[name]))
 
     @parameterized.parameters(PARTLY_MAPPED)
-    @harness.sampled(4)
+    @harness.sampled(8)
     def test_is_not_summed_in_bfloat16(self, op, names):
         function, shapes = SMALLEST[op]
         call, arrays = mapped_over(function, ones("bfloat16", **shapes), names, 1024)

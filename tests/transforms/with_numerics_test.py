@@ -72,7 +72,7 @@ WRAPPERS = {
 
 class RewritingTest(harness.TestCase):
     @parameterized.product(wrapper=list(WRAPPERS), layer=[conv, dot, own])
-    @harness.sampled(2)
+    @harness.sampled(3)
     def test_inside(self, wrapper, layer):
         f = WRAPPERS[wrapper](layer)
         self.assert_values(with_numerics(f)(X, W), X)
@@ -86,6 +86,7 @@ class RewritingTest(harness.TestCase):
             self.assertEqual(dw.item(), factor * X.size)
 
     @parameterized.product(wrapper=list(WRAPPERS))
+    @harness.sampled(3)
     def test_keys_reach_inside(self, wrapper):
         def run(seed):
             f = WRAPPERS[wrapper](lambda x, w: conv(x, w) + 16 * dot(x, w))
@@ -119,6 +120,7 @@ class RewritingTest(harness.TestCase):
         )
 
     @parameterized.parameters(conv, dot, own)
+    @harness.sampled(3)
     def test_exact_gradients_in_either_order(self, layer):
         x = np.float32([1e30, 1, -1e30]).reshape(3, 1, 1, 1)
         loss = lambda w: jax.vmap(layer, (0, None))(x, w).sum()  # noqa: E731
