@@ -22,7 +22,7 @@ def call_on_copies(f: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, 
     if inspect.ismethod(f):
         args, f = (f.__self__, *args), f.__func__
     f, args, kwargs = jax.tree.map(
-        lambda each: by_identity.get(id(each), each), (f, args, kwargs), is_leaf=_is_module
+        lambda each: by_identity.get(id(each), each), (f, args, kwargs), is_leaf=is_module
     )
     result, state = f(*args, **kwargs), nnx.to_flat_state(nnx.state(copies))
     after = dict(_values(copies))
@@ -47,11 +47,11 @@ def _same(before: list[Any] | None, after: list[Any]) -> bool:
     return before is not None and list(map(id, before)) == list(map(id, after))
 
 
-def _is_module(value: object) -> bool:
+def is_module(value: object) -> bool:
     nnx = sys.modules.get("flax.nnx")  # If nothing has imported it, there are none.
     return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
 
 
 def _modules(f: Callable[..., Any], args: Any, kwargs: Any) -> list[Any]:
-    leaves = jax.tree.leaves((getattr(f, "__self__", f), args, kwargs), is_leaf=_is_module)
-    return list(filter(_is_module, leaves))
+    leaves = jax.tree.leaves((getattr(f, "__self__", f), args, kwargs), is_leaf=is_module)
+    return list(filter(is_module, leaves))

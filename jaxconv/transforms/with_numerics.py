@@ -3,8 +3,10 @@
 import functools
 import inspect
 from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxconv.dispatch.implementations import ImplementationName
@@ -24,7 +26,7 @@ class Rewritten[**P, R]:
         self._f, self._selection, self._keys = f, selection, keys
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        jaxpr, build = rewriter.trace(lambda: modules.call_on_copies(self._f, args, kwargs))
+        jaxpr, build = rewriter.trace(lambda: self._call_traced(args, kwargs))
         result, changes = build(rewriter.evaluate(jaxpr, self._selection, Place(), self._keys))
         modules.update(self._f, args, kwargs, changes)
         return result
@@ -42,8 +44,7 @@ class Rewritten[**P, R]:
         """
 
         def call() -> object:
-            given = jax.tree.map(_as_array, (args, kwargs))
-            return modules.call_on_copies(self._f, *given)
+            return self._call_traced(*jax.tree.map(_as_array, (args, kwargs)))
 
         found = list(self._selection.operations(rewriter.trace(call)[0].eqns, Place()))
         return Report(
@@ -51,9 +52,23 @@ class Rewritten[**P, R]:
             tuple(each for each in found if each.why_left),
         )
 
+    def _call_traced(self, args: Any, kwargs: Any) -> tuple[R, object]:
+        # NumPy would compute the products of its own arrays out of JAX's sight.
+        if any(map(_is_numpy, jax.tree.leaves((args, kwargs)))):
+            args, kwargs = jax.tree.map(
+                lambda each: jnp.asarray(each) if _is_numpy(each) else each,
+                (args, kwargs),
+                is_leaf=modules.is_module,
+            )
+        return modules.call_on_copies(self._f, args, kwargs)
+
+
+def _is_numpy(value: object) -> bool:
+    return isinstance(value, np.ndarray) and jnp.issubdtype(value.dtype, jnp.inexact)
+
 
 def _as_array(value: object) -> object:
-    return jax.numpy.zeros_like(value) if isinstance(value, jax.ShapeDtypeStruct) else value
+    return jnp.zeros_like(value) if isinstance(value, jax.ShapeDtypeStruct) else value
 
 
 def with_numerics[**P, R](

@@ -5,6 +5,7 @@ import itertools
 import harness
 import jax
 import jax.numpy as jnp
+import meshes
 import numpy as np
 from absl.testing import absltest, parameterized
 
@@ -95,6 +96,21 @@ class SharedGradientTest(harness.TestCase):
         arrays = jnp.ones(ONE), jnp.ones(ONE), jnp.ones((2, *ONE)), jnp.ones((2, 1))
         dw, dresidual, *_ = jax.vjp(call, *arrays)[1](cotangent)
         self.assert_values(jnp.stack([dw, dresidual]).ravel(), [2, 2])
+
+    @parameterized.parameters(("x", "bias"), ("w",), ("bias",))
+    @harness.sampled(3)
+    def test_on_explicit_mesh_axes(self, *names):
+        function, shapes = SMALLEST["conv"]
+        one = ones("bfloat16", **shapes | {"x": (2, 1, 1), "residual": (2, 1, 1)})
+        call, arrays = mapped_over(function, one, names, 600)
+        gradient = jax.jit(jax.grad(lambda a: call(a).astype("float32").sum()))
+        expected = gradient(arrays)
+        with jax.set_mesh(meshes.mesh("explicit", (2, 2))):
+            for name, array in arrays.items():
+                entries = ["a"] * (name in names) + ["b"] * (name in ("x", "residual"))
+                arrays[name] = jax.device_put(array, jax.P(*entries))
+            found = gradient(arrays)
+        jax.tree.map(self.assert_values, found, expected)
 
     def test_with_a_key_for_each_item(self):
         numerics = Numerics(rounding="stochastic")

@@ -156,6 +156,9 @@ class RewritingTest(harness.TestCase):
         self.assertEqual((found["y"].dtype, found["name"], found["none"]), ("bfloat16", "y", None))
         self.assert_values(found["y"], 2 * X)
 
+    def test_numpy_arguments_are_seen(self):
+        self.assertEqual(with_numerics(lambda a: a @ a, FP8)(X.ravel()), X.size)
+
     def test_explicit_mesh_axes(self):
         mesh = jax.make_mesh((2,), ("a",), devices=jax.devices("cpu")[:2])
         with jax.set_mesh(mesh):

@@ -17,7 +17,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxconv import jax_internals
-from jaxconv.numerics.arithmetic import Arrays, BatchDims, mapped_size
+from jaxconv.numerics import placement
+from jaxconv.numerics.arithmetic import Arrays, BatchDims
 from jaxconv.ops import primitive
 from jaxconv.ops.rules import checkpoint, transposition
 from jaxconv.xla import storage
@@ -127,16 +128,16 @@ def _abstract_eval(*types: ShapedArray, call: Call) -> primitive.Typed:
     return traced.out_avals, frozenset(traced.effects)
 
 
-def _sizes(arrays: Arrays, levels: Levels) -> list[int]:
-    """Returns the size of each level's mapped axis."""
-    types, sizes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arrays], []
+def _flags(arrays: Arrays, levels: Levels) -> list[jax.Array]:
+    """Returns True for each item of each level, sharded as that level's mapped axis is."""
+    types, flags = list(map(jax.typeof, arrays)), []
+    axes = [list(zip(each.shape, placement.entries(each), strict=True)) for each in types]
     for dims in reversed(levels):
-        sizes.append(mapped_size(types, dims))  # type: ignore[arg-type]
-        types = [
-            each if dim is None else each.update(shape=each.shape[:dim] + each.shape[dim + 1 :])
-            for each, dim in zip(types, dims, strict=True)
+        (size, entry), *_ = [
+            own.pop(dim) for own, dim in zip(axes, dims, strict=True) if dim is not None
         ]
-    return sizes[::-1]
+        flags.append(placement.resharded(jnp.ones(size, bool), [entry], placement.mesh_of(*types)))
+    return flags[::-1]
 
 
 def _jvp(primals: Arrays, tangents: Arrays, *, call: Call) -> primitive.WithTangents:
@@ -159,8 +160,7 @@ def _jvp(primals: Arrays, tangents: Arrays, *, call: Call) -> primitive.WithTang
         )
         for level, dims in enumerate(call.levels)
     ]
-    flags = [jnp.ones(size, bool) for size in _sizes(primals, call.levels)]
-    return under_vmaps(of_item, axes)(list(primals), nonzero, flags)
+    return under_vmaps(of_item, axes)(list(primals), nonzero, _flags(primals, call.levels))
 
 
 def _batch(arrays: Arrays, dims: BatchDims, *, call: Call) -> primitive.Batched:
