@@ -5,6 +5,7 @@ Its arguments are x and gamma, and then their tangents, or with `backward` the r
 
 import dataclasses
 import functools
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from jaxconv.dispatch.request import Request
 from jaxconv.numerics import placement
 from jaxconv.numerics.arithmetic import Arrays, BatchDims
 from jaxconv.ops import primitive
-from jaxconv.ops.rules import batching
+from jaxconv.ops.rules import batching, transposition
 from jaxconv.sharding import explicit, shards, signature
 from jaxconv.sharding.lowering import Sharded
 from jaxconv.spec.layout import Layout
@@ -71,7 +72,17 @@ def _jvp(
     return derivative_p.bind(*primals, request=request, **params), higher
 
 
-def _transpose(cotangents: Arrays, *arrays: object, backward: bool, **params: Any) -> list[object]:
+def check_linear(positions: Collection[int], *, spec: RmsNormSpec, **_: object) -> None:
+    if spec.activation or 0 in positions:
+        transposition.refuse("rms_norm", "it has an activation, or x depends on the input")
+
+
+def _transpose(
+    cotangents: Arrays, *arrays: object, backward: bool, **params: Any
+) -> Sequence[object]:
+    if any(map(ad.is_undefined_primal, arrays[:2])):  # It is linear in gamma too.
+        params["backward"] = backward
+        return transposition.by_jvp(derivative_p, check_linear, cotangents, *arrays, **params)
     given = map(ad.instantiate_zeros, cotangents)
     results = derivative_p.bind(*arrays[:2], *given, backward=not backward, **params)
     pairs = zip(arrays[2:], results, strict=True)

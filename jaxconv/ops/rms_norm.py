@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -111,11 +110,6 @@ def _batch(
     return norm_p.bind(x, operands[1], spec=larger, **params), place
 
 
-def _check_linear(positions: Collection[int], *, spec: RmsNormSpec, **_: object) -> None:
-    if spec.activation or 0 in positions:
-        transposition.refuse("rms_norm", "it has an activation, or x depends on the input")
-
-
 norm_p = primitive.define(
     "jaxconv_rms_norm", _compute, _sharded, _abstract_eval, _jvp, _batch, check=_supported
 )
@@ -123,6 +117,6 @@ _RULES = mapped.Rules(
     lambda *operands, **params: [norm_p.bind(*operands, **params)],
     lambda primals, tangents, items, **params: _jvp(primals, tangents, **params),
     _for_items,
-    check_linear=_check_linear,
+    check_linear=norm_derivative.check_linear,
 )
-transposition.register(norm_p, _check_linear)
+transposition.register(norm_p, norm_derivative.check_linear)

@@ -42,7 +42,7 @@ def run_layer():
 @harness.needs_cpu_kernels
 class MemoryTest(harness.TestCase):
     @parameterized.parameters(*range(0, 64, 8))
-    @harness.sampled(8)
+    @harness.exhaustive
     def test_random_layers_against_guard_pages(self, first):
         done = python(TESTS / "native.py", first, first + 8)
         self.assertEqual(done.returncode, 0, done.stdout + done.stderr)

@@ -449,7 +449,7 @@ class CompileTest(harness.TestCase):
         self.assertEqual(assembly.registers * (limits.CONSUMERS + 1), shared)
 
     @parameterized.product(channels=list(BLOCKS), has_residual=[False, True])
-    @harness.sampled(6)
+    @harness.exhaustive
     def test_both_convs_of_a_wan_block(self, channels, has_residual):
         case = dataclasses.replace(block_case(channels), residual=has_residual)
         function = case.function("pallas", return_prenorm=has_residual)

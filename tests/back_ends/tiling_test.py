@@ -109,7 +109,7 @@ class CostTest(harness.TestCase):
         self.assertIn(f"model, not a measurement: {default_config(case)}", str(explanation))
 
     @parameterized.named_parameters((f"{case.OP} {case.name}", case) for case in DOMINANT)
-    @harness.sampled(6)
+    @harness.exhaustive
     def test_the_counts_are_those_of_the_copies_and_wgmmas_issued(self, case):
         """One cluster's tiles of the real layer. Pallas would refuse a copy of another size."""
         tiles, issued = default_config(case), {"bytes": [], "flops": []}

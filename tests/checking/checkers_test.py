@@ -148,6 +148,7 @@ class PlantedFaultTest(harness.TestCase):
         self.plant(lambda run, operands, *rest: run(operands._replace(w=operands.w[::-1]), *rest))
         self.assertLen(self.failures("forward", kind=TransposedProblem, stride=2), 1)
 
+    @harness.exhaustive
     def test_whole_sees_a_forgotten_history(self):
         honest, fields = (
             jaxconv.causal_conv,

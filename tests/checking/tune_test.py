@@ -78,6 +78,7 @@ class TuneTest(commands.TestCase):
         self.assertEqual({each["seconds"] for each in self.records()}, {None})
         self.assertIn(message, printed)
 
+    @harness.exhaustive
     def test_a_config_that_changes_a_bit_fails(self):
         def nudge(y, operands):
             seen.setdefault("first", choice.forced_config.value)

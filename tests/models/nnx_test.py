@@ -499,7 +499,7 @@ class TorchTest(harness.TestCase):
 
 class TrainTest(harness.TestCase):
     @parameterized.parameters(*train.RUNS)
-    @harness.sampled(2)
+    @harness.exhaustive
     def test_the_loss_falls(self, name):
         model, losses = train.train(train.RUNS[name], steps=40)
         self.assertGreater(losses[0], train.NOISE**2)

@@ -69,6 +69,7 @@ class DecoderTest(TestCase):
                 actual, expected = weights[name], wan_checkpoint.arranged(name, expected)
             np.testing.assert_allclose(actual, expected, atol=1e-4 * np.abs(expected).max())
 
+    @harness.exhaustive
     def test_every_layer_lowers_for_cuda_as_a_kernel(self):
         if getattr(jax.devices()[0], "compute_capability", "9.0") != "9.0":
             self.skipTest("lowering for CUDA means this host's GPU, which is not a Hopper")

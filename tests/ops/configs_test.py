@@ -108,7 +108,7 @@ class HalfConv3dTest(harness.TestCase):
                 self.assert_values(self.variant(conv)(x, w), expected)
 
     @parameterized.parameters(*harness.ALL_BUT_PALLAS)
-    @harness.sampled(6)
+    @harness.exhaustive
     def test_over_budget(self, implementation):
         """The limit is raised until tiles are whole frames, and the last tile is partial."""
         arrays = OVER_BUDGET.prepared(OVER_BUDGET.make_arrays("dyadic"))

@@ -19,6 +19,7 @@ from jaxconv.testing import oracle
 class GradientsTest(harness.TestCase):
     @harness.jitted_and_not
     @harness.each_implementation
+    @harness.sampled(4)
     def test_bias_gradient_is_summed_in_float32(self, implementation):
         x, w = np.ones((1, 80, 80, 1), "bfloat16"), np.ones((3, 3, 1, 2), "bfloat16")
 

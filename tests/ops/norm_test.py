@@ -164,6 +164,7 @@ class FusedNormTest(harness.TestCase):
                 both = jaxconv.conv(x, w, np.float32([1]), **options, implementation=implementation)
             self.assert_values(np.ravel(both), [1.5078125, 256])
 
+    @harness.exhaustive
     def test_both_results_carry_derivatives(self):
         def fused(x, w, norm):
             return jaxconv.conv(x, w, norm=norm, activation="silu", return_prenorm=True)

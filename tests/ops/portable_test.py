@@ -231,7 +231,7 @@ class GeometryTest(harness.TestCase):
         ],
         accumulate=MODES,
     )
-    @harness.sampled(8)
+    @harness.exhaustive
     def test_tiled_with_a_whole_epilogue(self, accumulate, **fields):
         case = harness.case(
             **fields,

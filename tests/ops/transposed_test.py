@@ -96,6 +96,7 @@ class TransposedTest(harness.TestCase):
         {"numerics": {"rounding": "stochastic", "out_dtype": "bfloat16"}, "patterns": ["dyadic"]},
         {"dtype": "int8", "patterns": ["normal"], "checks": ["forward"]},
     )
+    @harness.exhaustive
     def test_numerics(self, **fields):
         defaults = {"size": [5], "stride": 3, "kernel": 4, "checks": ["forward", "gradients"]}
         self.check(case(**defaults | fields, bias=True, padding=1))
@@ -121,6 +122,7 @@ class TransposedTest(harness.TestCase):
         self.assertLessEqual(harness.temporary_bytes(problem, "xla"), problem.workspace_limit)
         self.check(problem)
 
+    @harness.exhaustive
     def test_second_order_against_finite_differences(self):
         layer = functools.partial(jaxconv.conv_transpose, stride=2, padding=1, activation="gelu")
         with jax.enable_x64():

@@ -126,6 +126,7 @@ class StatedMemoryTest(harness.TestCase):
 
 
 class LargeArraysTest(harness.TestCase):
+    @harness.exhaustive
     def test_input_past_two_to_the_31(self):
         frames, side = 33, 1024  # With 64 channels, the last frame starts at element 2**31.
 

@@ -44,7 +44,7 @@ def work(address, index, mode):
 
 class DistributedTest(parameterized.TestCase):
     @parameterized.parameters(*meshes.MODES)
-    @harness.sampled(3)
+    @harness.exhaustive
     def test_every_padding_mode(self, mode):
         with socket.create_server(("127.0.0.1", 0)) as unused:
             address = f"127.0.0.1:{unused.getsockname()[1]}"

@@ -92,7 +92,7 @@ class HalosTest(meshes.TestCase):
         self.assert_no_gather(found)
 
     @parameterized.parameters(*PADDING_MODES)
-    @harness.sampled(4)
+    @harness.exhaustive
     def test_automatic_axes_need_not_divide(self, padding_mode):
         problem = layer(size=[13, 5], batch=3, padding=2, padding_mode=padding_mode, numerics=EXACT)
         self.check_sharded(problem, conv_specs(problem, ["a", "b"]), "automatic")
@@ -141,13 +141,13 @@ class BatchAndChannelsTest(meshes.TestCase):
         ],
         mode=MODES[:2],
     )
-    @harness.sampled(4)
+    @harness.exhaustive
     def test_options_that_need_whole_axes_or_global_indices(self, mode, **fields):
         problem = layer(size=[8, 3], **fields)
         self.check_sharded(problem, conv_specs(problem, [None, "b"], channels="a"), mode)
 
     @parameterized.parameters(*MODES[:2])
-    @harness.sampled(2)
+    @harness.exhaustive
     def test_input_channels_are_gathered(self, mode):
         problem = layer(size=[5], numerics=EXACT, activation="relu")
         specs = conv_specs(problem, ["a"]) | {"x": P("a", None, "b"), "w": P(None, "b")}
@@ -206,7 +206,7 @@ class KernelTest(meshes.TestCase):
         self.check_sharded(problem, {"x": P("a"), "gamma": P(), "y": P("a")}, mode, (2,), "pallas")
 
     @parameterized.parameters(*MODES)
-    @harness.sampled(3)
+    @harness.exhaustive
     def test_it_compiles_for_four_gpus_with_no_gather(self, mode):
         harness.require_compiler(self)
         # A kernel is assembled once in a process, so each mode has a size of its own.

@@ -85,7 +85,7 @@ class SettingsTest(harness.TestCase):
         function=[conv, contract, mapped, lambda x, **o: conv(x, norm=Norm(jnp.ones(1)), **o)],
         numerics=[EXACT, Numerics(accumulate="sequential"), Numerics(rounding="stochastic")],
     )
-    @harness.sampled(3)
+    @harness.sampled(12)
     def test_strict_promotion(self, function, numerics):
         def loss(x):
             return function(x, numerics=numerics, key=jax.random.key(0)).astype("float32").sum()

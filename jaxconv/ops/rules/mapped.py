@@ -64,7 +64,7 @@ class Rules:
       batch: Takes the arrays and their mapped axes, and returns results whose first axis is mapped.
         It is never differentiated. By default it is `vmap` of `run`.
       names: Returns the operands' names, for `Items`.
-      check_linear: As for `transposition.register`.
+      check_linear: As for `transposition.by_jvp`.
       primitive: The one that `run` binds, if that is all that it does.
     """
 

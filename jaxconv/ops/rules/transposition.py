@@ -1,5 +1,6 @@
 """`jax.linear_transpose` of a primitive, as the transpose of its JVP."""
 
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -9,30 +10,34 @@ from jax.interpreters import ad
 
 
 def register(primitive: Primitive, check_linear: Callable[..., None]) -> None:
-    """Gives a primitive a transpose rule. Terms that hold no linear operand count as zero.
+    ad.primitive_transposes[primitive] = functools.partial(by_jvp, primitive, check_linear)
 
-    `check_linear(positions, **params)` raises unless it is linear in those operands.
+
+def by_jvp(
+    primitive: Primitive,
+    check_linear: Callable[..., None],
+    cotangents: Any,
+    *operands: Any,
+    **params: Any,
+) -> list[jax.Array | None]:
+    """Returns the cotangents of the linear operands. A term that holds none counts as zero.
+
+    `check_linear(positions, **params)` raises unless the primitive is linear in those operands.
     """
+    zeros = {
+        position: ad.zeros_like_aval(each.aval)
+        for position, each in enumerate(operands)
+        if ad.is_undefined_primal(each)
+    }
+    check_linear(zeros.keys(), **params)
 
-    def transpose(cotangents: Any, *operands: Any, **params: Any) -> list[jax.Array | None]:
-        zeros = {
-            position: ad.zeros_like_aval(each.aval)
-            for position, each in enumerate(operands)
-            if ad.is_undefined_primal(each)
-        }
-        check_linear(zeros.keys(), **params)
+    def of_linear(values: dict[int, jax.Array]) -> Any:
+        result = primitive.bind(*(values.get(i, each) for i, each in enumerate(operands)), **params)
+        return list(result) if primitive.multiple_results else [result]
 
-        def of_linear(values: dict[int, jax.Array]) -> Any:
-            result = primitive.bind(
-                *(values.get(i, each) for i, each in enumerate(operands)), **params
-            )
-            return list(result) if primitive.multiple_results else [result]
-
-        given = cotangents if primitive.multiple_results else [cotangents]
-        (found,) = jax.vjp(of_linear, zeros)[1](list(map(ad.instantiate_zeros, given)))
-        return [found.get(position) for position in range(len(operands))]
-
-    ad.primitive_transposes[primitive] = transpose
+    given = cotangents if primitive.multiple_results else [cotangents]
+    (found,) = jax.vjp(of_linear, zeros)[1](list(map(ad.instantiate_zeros, given)))
+    return [found.get(position) for position in range(len(operands))]
 
 
 def refuse(function: str, reason: str) -> None:
