@@ -98,5 +98,7 @@ def _run(
             f"numerics={options.numerics} and implementation={options.implementation!r} do not "
             f"apply to a result of {result.dtype}, because {reason}; leave them out."
         )
-    y = replacements.of_lax(equation, [jax.numpy.asarray(a) for a in (lhs, rhs)], options, key)
+    y = replacements.of_lax(
+        equation, [jax.numpy.asarray(lhs), jax.numpy.asarray(rhs)], options, key
+    )
     return y if stored else stored_as(y, result.dtype)

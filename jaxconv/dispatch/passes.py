@@ -20,6 +20,11 @@ def _runs_whole(chosen: Implementation, spec: ConvSpec) -> bool:
     return not spec.is_transposed or (chosen.input_gradient is not None and not wraps)
 
 
+def _limit_left(spec: ConvSpec) -> int | None:
+    limit = spec.workspace_limit
+    return None if limit is None else max(limit - spec.reserved_bytes, 0)
+
+
 def plan(chosen: Implementation, spec: ConvSpec, target: Target) -> Plan:
     """Returns the plan of the forward pass. Raises ValueError if it exceeds the workspace limit."""
     if _runs_whole(chosen, spec):
@@ -29,11 +34,12 @@ def plan(chosen: Implementation, spec: ConvSpec, target: Target) -> Plan:
         plans = [sums.plan_input_gradient(spec.x_dtype, adjoint, target.platform)]
     elif chosen.input_gradient:
         axes = input_gradient.with_zero_padding(adjoint).geometry.axes
-        unwrapped = spec.without_epilogue().replace(geometry=spec.geometry.replace(axes=axes))
+        unwrapped = spec.without_epilogue().replace(
+            geometry=spec.geometry.replace(axes=axes), workspace_limit=_limit_left(adjoint)
+        )
         own = chosen.plan(unwrapped, target)
-        plans = [
-            dataclasses.replace(own, workspace_bytes=own.workspace_bytes + adjoint.reserved_bytes)
-        ]
+        needed = own.workspace_bytes + adjoint.reserved_bytes
+        plans = [dataclasses.replace(own, workspace_bytes=needed)]
     else:
         phases = input_gradient.phase_specs(input_gradient.with_zero_padding(adjoint), spec.x_dtype)
         plans = [chosen.plan(phase, target) for phase in phases]
@@ -82,7 +88,9 @@ def _input_gradient(
 ) -> jax.Array:
     zero_padded = input_gradient.with_zero_padding(spec)
     if chosen.input_gradient:
-        gradient = chosen.input_gradient(g, w, zero_padded, target)
+        gradient = chosen.input_gradient(
+            g, w, zero_padded.replace(workspace_limit=_limit_left(spec)), target
+        )
     else:
         gradient = _by_phase(convolve, g, w, zero_padded, target)
     return input_gradient.fold_padding(gradient, spec)

@@ -83,8 +83,8 @@ class Selection:
         kind, name = replacements.kind_of(equation), place.inside(equation).name
         assert kind is not None
         lhs, rhs, result = (
-            jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype)  # type: ignore[attr-defined]
-            for each in (*equation.invars[:2], equation.outvars[0])
+            jax.ShapeDtypeStruct(each.shape, each.dtype)
+            for each in (*replacements.operand_types(equation), replacements.result_type(equation))
         )
         is_backward = "transpose(" in name and "rematted_computation" not in name
         source = source_info_util.summarize(equation.source_info)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -60,10 +60,14 @@ def why_not(equation: JaxprEqn, options: Options) -> str | None:
     return options.why_not(result_type(equation).dtype)
 
 
+def operand_types(equation: JaxprEqn) -> list[ShapedArray]:
+    """Returns the types of the two arrays that are multiplied."""
+    names = _unmapped(equation)[1].get("names", ("x", "w"))
+    return [cast(ShapedArray, equation.invars[names.index(name)].aval) for name in "xw"]
+
+
 def result_type(equation: JaxprEqn) -> ShapedArray:
-    found = equation.outvars[0].aval
-    assert isinstance(found, ShapedArray)
-    return found
+    return cast(ShapedArray, equation.outvars[0].aval)
 
 
 @primitive.with_standard_promotion
@@ -84,7 +88,7 @@ def replace(equation: JaxprEqn, operands: Arrays, options: Options, key: Key) ->
 def of_lax(equation: JaxprEqn, operands: Arrays, options: Options, key: Key) -> jax.Array:
     """Returns the result of one of `lax`'s equations, in the type that the numerics store."""
     result, params = result_type(equation), equation.params
-    lhs, rhs = as_operands(*map(jnp.asarray, operands), result.dtype)  # type: ignore[call-arg]
+    lhs, rhs = as_operands(jnp.asarray(operands[0]), jnp.asarray(operands[1]), result.dtype)
     numerics = options.numerics_for(result.dtype, params["precision"])
     if 0 in (*lhs.shape, *rhs.shape, *result.shape):
         y = jnp.zeros(result.shape, numerics.out_dtype or result.dtype)

@@ -51,7 +51,7 @@ def _tile(spec: RmsNormSpec, platform: str) -> tuple[int, ...]:
     tile, rows = list(spec.out_shape), max(_TILE_ELEMENTS // spec.norm.channels, 1)
     for axis in reversed(range(len(tile))):
         if axis != spec.channel_axis:
-            tile[axis] = workspace.tile_size(tile[axis], lambda size, rows=rows: size <= rows)  # type: ignore[misc]
+            tile[axis] = workspace.tile_size(tile[axis], functools.partial(operator.ge, rows))
             rows = max(rows // tile[axis], 1)
     return tuple(tile)
 

@@ -1,5 +1,7 @@
 """Complex operands, more than three spatial axes, and transposed convolutions' edges."""
 
+import re
+
 import harness
 import jax
 import jax.numpy as jnp
@@ -92,6 +94,19 @@ class TransposedEdgesTest(AgainstTheOracle):
             for n, s in shapes.items()
         }
         self.compare("conv_transpose", arrays, **{"padding_mode": "circular"} | options, groups=2)
+
+    @parameterized.product(implementation=[None, *["cpu"] * harness.HAS_CPU_KERNELS])
+    def test_circular_keeps_the_least_limit(self, implementation):
+        def lowered(limit):
+            options = {"stride": 2, "padding": "same", "padding_mode": "circular"}
+            options |= {"workspace_limit": limit, "implementation": implementation}
+            call = jax.jit(lambda x, w: jaxconv.conv_transpose(x, w, **options))
+            return call.lower(data((2, 3000, 3)), data((5, 3, 4)))
+
+        with self.assertRaises(ValueError) as caught:
+            lowered(0)
+        least = int(re.search(r"at least (\d+)", str(caught.exception))[1])
+        self.assertLessEqual(lowered(least).compile().memory_analysis().temp_size_in_bytes, least)
 
     def test_circular_is_the_transpose_of_conv(self):
         x, w = data((1, 6, 1)), data((4, 1, 1))

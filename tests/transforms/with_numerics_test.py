@@ -207,6 +207,11 @@ class ReportTest(harness.TestCase):
         self.assertRegex(report, r"encoder/conv, .*with_numerics_test.py:\d+")
         self.assertRegex(report, "left convolution 1: .*`where`.*\nleft dot 3: .*integer sums")
 
+    def test_the_operands_of_a_contraction(self):
+        f = with_numerics(lambda x: jaxconv.contract("nch,cok->noh", x, W, x, alpha=2, beta=3))
+        (found,) = f.report(X).replaced
+        self.assertEqual((found.lhs.shape, found.rhs.shape), (X.shape, W.shape))
+
     def test_a_backward_pass_is_marked(self):
         gradient = jax.value_and_grad(
             lambda x: jnp.sin(jax.checkpoint(lambda x: jnp.sin(conv(x)))(x)).sum()

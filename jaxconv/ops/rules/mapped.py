@@ -46,8 +46,8 @@ class Items:
     def repeated(self, array: jax.Array, *names: str) -> jax.Array:
         """Returns the array, mapped by each `vmap` that maps none of these operands."""
         for level in self.sharing(*names):
-            flag = self.flags[level]
-            array = storage.rearranged_tangent(lambda a, flag=flag: jnp.where(flag, a, a), array)  # type: ignore[misc]
+            either = functools.partial(jnp.where, self.flags[level])
+            array = storage.rearranged_tangent(either, array, array)
         return array
 
 
