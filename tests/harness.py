@@ -192,3 +192,15 @@ class TestCase(chex.TestCase):
                     cpu, other = (each + np.zeros((), each.dtype) for each in (outputs[0], output))
                     report.check_bitwise("accelerator against CPU", other, cpu, allow_all_zero=True)
         self.assertTrue(report.ok, f"{problem}\n{report}")
+
+
+class TracingTestCase(TestCase):
+    """For tests of how a call is traced or split. Unoptimised machine code compiles faster."""
+
+    is_optimised = False
+
+    def setUp(self):
+        super().setUp()
+        flag = "jax_disable_most_optimizations"
+        self.addCleanup(jax.config.update, flag, jax.config.read(flag))
+        jax.config.update(flag, not self.is_optimised and devices()[-1].platform == "cpu")

@@ -152,7 +152,7 @@ class Sharded:
         return report
 
 
-class TestCase(harness.TestCase):
+class TestCase(harness.TracingTestCase):
     def check_sharded(self, *arguments, **options):
         """Takes `Sharded`'s fields, and returns its `collectives`."""
         sharded = Sharded(*arguments, **options)

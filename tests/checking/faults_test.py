@@ -9,6 +9,7 @@ import sys
 from unittest import mock
 
 import commands
+import harness
 from absl.testing import absltest, parameterized
 
 from jaxconv.check.problems import KINDS
@@ -33,6 +34,7 @@ def leaves_a_thread(x, w):
 
 
 class HangTest(commands.InFolder):
+    @harness.exhaustive
     def test_from_a_shell(self):
         pathlib.Path("kernels.py").write_text(KERNELS)
         names = "--implementations=kernels:leaves_a_thread,kernels:hangs,kernels.py:leaves_a_thread"

@@ -168,6 +168,7 @@ class ChecksTest(harness.TestCase):
         self.assertFalse(results.check("other", put(-np.asarray(odd)), odd, allow_nonfinite=True))
 
     @both_ways
+    @harness.exhaustive
     def test_neighbours_differ_in_every_dtype(self, put):
         """The smallest subnormal against zero, or two integers beyond 2**53."""
         names = [*formats.DTYPES, "int64", "uint64", "bool"]

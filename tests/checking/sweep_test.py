@@ -191,6 +191,7 @@ class ConfigTest(commands.TestCase):
 
 
 class RunTest(commands.TestCase):
+    @harness.exhaustive
     def test_from_a_shell_with_a_case_too_large_for_memory(self):
         huge = CASE.replace("small", "huge").replace("[9]", "[100000, 100000, 100000]")
         command = ["-m", "jaxconv", "sweep", self.write(huge + XLA + CASE + XLA), "--out", self.out]

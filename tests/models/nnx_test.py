@@ -47,7 +47,7 @@ def result_and_gradients(layer, x):
     return y, pull_back(harness.dyadic(y.shape, y.dtype))
 
 
-class FlaxTest(harness.TestCase):
+class FlaxTest(harness.TracingTestCase):
     def compare(self, name, x, *sizes, tolerance=0, **options):
         """Our layer starts from other values, and takes Flax's as a checkpoint."""
         theirs = make(getattr(nnx, name), *sizes, **options)
@@ -189,7 +189,7 @@ class FlaxTest(harness.TestCase):
         self.assertEqual([layer(data(1, 2, 2)).shape for layer in layers], [(1, 0, 3)] * 2)
 
 
-class OptionsTest(harness.TestCase):
+class OptionsTest(harness.TracingTestCase):
     @parameterized.parameters(
         (Conv, {"padding": "causal", "padding_mode": "replicate"}, {}),
         (CausalConv, {"padding_mode": "replicate"}, {}),
@@ -417,7 +417,7 @@ class Tensor:
         return self.values
 
 
-class TorchTest(harness.TestCase):
+class TorchTest(harness.TracingTestCase):
     def check_layer(self, kind, recorded, options, **more):
         names = {
             "stride": "strides",

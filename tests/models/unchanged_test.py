@@ -67,7 +67,7 @@ def in_equinox():
     return lambda a, x: jax.vmap(one, (None, 0))(equinox.combine(a, rest), x.swapaxes(1, 3)), arrays
 
 
-class ModelsTest(harness.TestCase):
+class ModelsTest(harness.TracingTestCase):
     @parameterized.parameters(in_nnx, in_linen, in_equinox)
     @harness.sampled(3)
     def test_same_results_and_gradients_until_operands_are_rounded(self, build):
@@ -98,7 +98,7 @@ class ModelsTest(harness.TestCase):
         lambda model, x: nnx.jit(with_numerics(lambda model: model(x)))(model),
         lambda model, x: nnx.jit(lambda model: with_numerics(model)(x))(model),
     )
-    @harness.sampled(3)
+    @harness.sampled(5)
     def test_nnx_state_is_updated(self, call):
         def build(rngs):
             layers = (

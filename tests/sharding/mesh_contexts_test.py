@@ -65,7 +65,7 @@ FUNCTIONS = {
 }
 
 
-class ContextsTest(harness.TestCase):
+class ContextsTest(harness.TracingTestCase):
     def assert_same(self, actual, expected):
         for ours, unsplit in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
             self.assert_values(ours, unsplit)
@@ -145,7 +145,7 @@ class ContextsTest(harness.TestCase):
             self.assert_values(conv(x, W, padding_mode=mode), expected)
 
 
-class ErrorsTest(harness.TestCase):
+class ErrorsTest(harness.TracingTestCase):
     def in_shard_map(self, function):
         mesh, specs = meshes.mesh("explicit"), {"in_specs": P(None, "b"), "out_specs": P(None, "b")}
         return jax.eval_shape(jax.shard_map(function, mesh=mesh, **specs), put(X, mesh, None, "b"))

@@ -193,6 +193,8 @@ class OtherOpsTest(meshes.TestCase):
 
 
 class KernelTest(meshes.TestCase):
+    is_optimised = True
+
     @parameterized.parameters(*MODES)
     @harness.sampled(3)
     def test_interpreted_convolution(self, mode):
@@ -229,6 +231,8 @@ class KernelTest(meshes.TestCase):
 
 
 class RandomTest(meshes.TestCase):
+    is_optimised = True
+
     @parameterized.parameters(*range(8))
     @harness.sampled(8)
     def test_random_splits(self, seed):

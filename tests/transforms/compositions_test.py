@@ -146,7 +146,7 @@ def composed(f, seed):
     return jax.jit(f)(*(small(rng, shape) for shape in shapes)), names
 
 
-class CompositionsTest(harness.TestCase):
+class CompositionsTest(harness.TracingTestCase):
     @parameterized.product(name=list(FUNCTIONS), seed=list(range(6)))
     @harness.sampled(6)
     def test_matches_the_oracle(self, name, seed):

@@ -144,14 +144,14 @@ def with_gradients(function, *arrays):
     return y, *pullback(y)
 
 
-class ExportTest(harness.TestCase):
+class ExportTest(harness.TracingTestCase):
     def assert_same(self, found, name, arrays):
         expected = jax.jit(with_gradients, static_argnums=0)(CASES[name][0], *arrays)
         for a, b in zip(found, expected, strict=True):
             np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5, strict=True, err_msg=name)
 
     @parameterized.named_parameters((name, name) for name in CASES)
-    @harness.sampled(10)
+    @harness.sampled(20)
     def test_results_and_gradients(self, name):
         call = exported(*CASES[name]).call
         # The smallest sizes too, but for the case whose output would then be empty.

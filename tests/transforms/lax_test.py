@@ -87,7 +87,7 @@ def widened(function, dtype):
     return call
 
 
-class DifferentialTest(harness.TestCase):
+class DifferentialTest(harness.TracingTestCase):
     @parameterized.parameters(range(SEEDS))
     @harness.sampled(25)
     def test_random_signatures(self, seed):
@@ -140,7 +140,7 @@ class DifferentialTest(harness.TestCase):
         )
 
 
-class InterfaceTest(harness.TestCase):
+class InterfaceTest(harness.TracingTestCase):
     @parameterized.parameters(jaxconv.lax.__all__)
     def test_signatures_begin_with_those_of_lax(self, name):
         ours, theirs = (

@@ -30,7 +30,7 @@ def mapped(x, **options):
     return jax.vmap(lambda w: jaxconv.conv(x, w, padding=1, **options))(W[None])[0]
 
 
-class TransposeTest(harness.TestCase):
+class TransposeTest(harness.TracingTestCase):
     def test_conv(self):
         (found,) = jax.linear_transpose(conv, X)(X)
         self.assert_values(found.ravel(), [1, 6, 13, 20, 27, 34, 41, 40])
@@ -56,7 +56,7 @@ class TransposeTest(harness.TestCase):
             jax.linear_transpose(function, X)(X)
 
 
-class CheckpointTest(harness.TestCase):
+class CheckpointTest(harness.TracingTestCase):
     def saved(self, function, policy):
         twice = jax.checkpoint(lambda x: jnp.sin(function(jnp.sin(function(x)))), policy=policy)
         with contextlib.redirect_stdout(io.StringIO()) as printed:
@@ -80,7 +80,7 @@ class CheckpointTest(harness.TestCase):
         self.assertEqual(self.saved(function, policy), count)
 
 
-class SettingsTest(harness.TestCase):
+class SettingsTest(harness.TracingTestCase):
     @parameterized.product(
         function=[conv, contract, mapped, lambda x, **o: conv(x, norm=Norm(jnp.ones(1)), **o)],
         numerics=[EXACT, Numerics(accumulate="sequential"), Numerics(rounding="stochastic")],

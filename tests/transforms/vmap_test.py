@@ -63,7 +63,7 @@ PARTLY_MAPPED = [
 ]
 
 
-class SharedGradientTest(harness.TestCase):
+class SharedGradientTest(harness.TracingTestCase):
     @parameterized.parameters(PARTLY_MAPPED)
     @harness.sampled(8)
     def test_is_exact_in_exact_mode(self, op, names):
@@ -87,6 +87,7 @@ class SharedGradientTest(harness.TestCase):
         for name, gradient in found.items():
             self.assert_values(gradient, np.full(gradient.shape, 1 if name in names else 1024))
 
+    @harness.exhaustive
     def test_under_two_vmaps_that_map_different_arrays(self):
         def call(w, residual, xs, biases):
             one = lambda x, b: jaxconv.conv(x, w, b, residual=residual, numerics=EXACT)  # noqa: E731
@@ -136,7 +137,7 @@ class SharedGradientTest(harness.TestCase):
             self.assert_values(found[name], 1024 * each[name])
 
 
-class MergingTest(harness.TestCase):
+class MergingTest(harness.TracingTestCase):
     @harness.cross(
         [{"op": "conv"}, {"op": "conv_transpose"}],
         names=[("w",), ("x", "w"), ("w", "bias"), ("x", "bias")],

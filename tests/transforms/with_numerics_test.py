@@ -70,7 +70,7 @@ WRAPPERS = {
 }
 
 
-class RewritingTest(harness.TestCase):
+class RewritingTest(harness.TracingTestCase):
     @parameterized.product(wrapper=list(WRAPPERS), layer=[conv, dot, own])
     @harness.sampled(3)
     def test_inside(self, wrapper, layer):
@@ -180,7 +180,7 @@ class RewritingTest(harness.TestCase):
         self.assertEqual(program.count("jaxconv_conv["), 1)
 
 
-class ReportTest(harness.TestCase):
+class ReportTest(harness.TracingTestCase):
     @staticmethod
     def model(x):
         with jax.named_scope("encoder"):
