@@ -46,7 +46,7 @@ class Items:
     def repeated(self, array: jax.Array, *names: str) -> jax.Array:
         """Returns the array, mapped by each `vmap` that maps none of these operands."""
         for level in self.sharing(*names):
-            either = functools.partial(jnp.where, self.flags[level])
+            either: Callable[..., Any] = functools.partial(jnp.where, self.flags[level])
             array = storage.rearranged_tangent(either, array, array)
         return array
 
