@@ -58,8 +58,7 @@ def why_not_default(spec: ConvSpec, target: Target, backward: bool) -> str | Non
     if phases >= 16 and spec.geometry.out_channels == 1:
         return "'xla' is faster for one output channel, as it multiplies all phases at once"
     limit = spec.workspace_limit
-    wraps = spec.is_transposed and any(axis.mode != "zeros" for axis in spec.geometry.axes)
-    if limit is not None and wraps:
+    if limit is not None and spec.is_circular_transposed:
         return "its circular transposed convolution holds whole arrays, and there is a limit"
     if limit is not None and not backward and (least := plan(spec, target).workspace_bytes) > limit:
         return f"its smallest blocks need {least} bytes, which is over workspace_limit"

@@ -16,8 +16,9 @@ from jaxconv.xla import input_gradient, storage, transposed
 
 def _runs_whole(chosen: Implementation, spec: ConvSpec) -> bool:
     """Returns whether the back end's own forward pass takes the call as it is."""
-    wraps = any(axis.mode != "zeros" for axis in spec.geometry.axes)
-    return not spec.is_transposed or (chosen.input_gradient is not None and not wraps)
+    if chosen.input_gradient:
+        return not spec.is_circular_transposed
+    return not spec.is_transposed
 
 
 def _limit_left(spec: ConvSpec) -> int | None:

@@ -91,7 +91,7 @@ class ConvLayer(nnx.Module):
         self.promote_dtype = promote_dtype
         self.preferred_element_type = preferred_element_type
         self.numerics = check_numerics(numerics)
-        self._numerics("float32", None)
+        self._numerics("float32", None)  # Raises now if the two types contradict each other.
         parse_activation(activation)
         self.activation = arguments.frozen(activation)
         if norm is not None:

@@ -176,8 +176,7 @@ def _batch(arrays: Arrays, dims: BatchDims, **params: Any) -> primitive.Batched:
         problem = spec.sum.batched(size, axes)
         return bilinear_p.bind(*arrays, **params | {"spec": spec.replace(sum=problem)}), 0
     merge = Merge.of(spec, {name for name, axis in axes.items() if axis is not None}, size)
-    can_run = merge.axis != "group" or params["request"].takes_groups
-    if can_run and batching.can_merge(merge, OPERANDS[produce], arrays, dims):
+    if batching.can_merge(merge, params["request"], OPERANDS[produce], arrays, dims):
         joined = map(merge.join, OPERANDS[produce], arrays, dims)
         return merge.split(produce, bilinear_p.bind(*joined, **params | {"spec": merge.merged})), 0
     if None not in dims or size == 0:  # No gradient adds up the items.

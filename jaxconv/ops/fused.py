@@ -102,8 +102,7 @@ def _merge(arrays: Arrays, dims: BatchDims, spec: ConvSpec, request: Request) ->
     else:
         return None
     merge = Merge.of(spec, set(sums), arithmetic.mapped_size(arrays, dims))
-    can_run = merge.axis != "group" or request.takes_groups
-    return merge if can_run and batching.can_merge(merge, names, arrays, dims) else None
+    return merge if batching.can_merge(merge, request, names, arrays, dims) else None
 
 
 def _for_items(arrays: Arrays, dims: BatchDims, *, spec: ConvSpec, request: Request) -> Arrays:

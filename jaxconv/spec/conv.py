@@ -76,6 +76,10 @@ class ConvSpec:
         return isinstance(self.geometry, TransposedGeometry)
 
     @property
+    def is_circular_transposed(self) -> bool:
+        return self.is_transposed and any(axis.mode != "zeros" for axis in self.geometry.axes)
+
+    @property
     def operand_formats(self) -> tuple[str, str]:
         return self.numerics.operand_formats(self.x_dtype, self.w_dtype)
 

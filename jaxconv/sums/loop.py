@@ -48,10 +48,9 @@ class Loop:
         outputs = tiles.Outputs(*spec.type_of("y"), results)
         reserved += outputs.workspace_bytes
         limit: float = workspace.budget(spec.workspace_limit, workspace.DEFAULT, reserved)
-        fits = not spec.sum.rules and (spec.sum.is_symbolic or summer.one_dot_bytes <= limit)
-        if (
-            spec.workspace_limit is None and summer.one_dot_bytes < math.inf and fits
-        ):  # One dot, as in einsum.
+        is_one_dot = summer.one_dot_bytes < math.inf and not spec.sum.rules
+        fits = spec.sum.is_symbolic or summer.one_dot_bytes <= limit
+        if spec.workspace_limit is None and is_one_dot and fits:  # No tiles, as in einsum.
             return cls(spec, summer, dict(spec.sum.loops), outputs, reserved)
         if platform == "cpu":
             limit = min(limit, summer.cpu_tile_bytes)

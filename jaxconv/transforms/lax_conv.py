@@ -41,8 +41,7 @@ class _Convolution:
     implementation: ImplementationName | None
 
     def moved(self, move: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
-        keeps_subnormals = self.numerics.is_portable
-        return storage.rearranged_tangent(move, array) if keeps_subnormals else move(array)
+        return storage.moved(move, array, self.numerics)
 
     def transposed(self, array: jax.Array, order: Sequence[int]) -> jax.Array:
         if list(order) == sorted(order):

@@ -17,7 +17,7 @@ def call_on_copies(f: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, 
         return f(*args, **kwargs), None
     nnx = sys.modules["flax.nnx"]
     copies = nnx.clone(modules)
-    before = dict(_values(copies))
+    before = {path: jax.tree.leaves(each) for path, each in nnx.to_flat_state(nnx.state(copies))}
     by_identity = {id(module): copy for module, copy in zip(modules, copies, strict=True)}
     if inspect.ismethod(f):
         args, f = (f.__self__, *args), f.__func__
@@ -25,8 +25,9 @@ def call_on_copies(f: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, 
         lambda each: by_identity.get(id(each), each), (f, args, kwargs), is_leaf=is_module
     )
     result, state = f(*args, **kwargs), nnx.to_flat_state(nnx.state(copies))
-    after = dict(_values(copies))
-    changed = [(path, each) for path, each in state if not _same(before.get(path), after[path])]
+    changed = [
+        (path, each) for path, each in state if not _same(before.get(path), jax.tree.leaves(each))
+    ]
     return result, nnx.from_flat_state(changed) if changed else None
 
 
@@ -36,11 +37,6 @@ def update(f: Callable[..., Any], args: Any, kwargs: Any, changes: Any) -> None:
         modules = _modules(f, args, kwargs)
         for position, state in changes.items():
             sys.modules["flax.nnx"].update(modules[position], state)
-
-
-def _values(modules: list[Any]) -> list[tuple[Any, list[Any]]]:
-    nnx = sys.modules["flax.nnx"]
-    return [(path, jax.tree.leaves(each)) for path, each in nnx.to_flat_state(nnx.state(modules))]
 
 
 def _same(before: list[Any] | None, after: list[Any]) -> bool:

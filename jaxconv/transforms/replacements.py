@@ -102,8 +102,6 @@ def of_lax(equation: JaxprEqn, operands: Arrays, options: Options, key: Key) -> 
 
 def _with_numerics[S: Spec](spec: S, options: Options) -> S:
     numerics = options.numerics_for(spec.numerics.out_dtype)
-    if spec.numerics.accumulator == "float64" and numerics.accumulator is None:
-        numerics = dataclasses.replace(numerics, accumulator="float64")
     resolved = numerics.resolved(spec.x_dtype, spec.w_dtype)
     arrays.require_x64_for(accumulator=resolved.accumulator, out_dtype=resolved.out_dtype)
     return dataclasses.replace(

@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxconv.numerics import arithmetic, bits
 from jaxconv.spec.formats import FP8_DTYPES
+from jaxconv.spec.numerics import Numerics
 
 _MISHANDLED = ("bfloat16", *FP8_DTYPES)
 
@@ -47,6 +48,13 @@ def rearranged_tangent(copy: Callable[..., jax.Array], *tangents: jax.Array) -> 
         return copy(*tangents)
     wide = (arithmetic.convert(each, "float32") for each in tangents)
     return arithmetic.convert(copy(*wide), tangents[0].dtype.name)
+
+
+def moved(
+    copy: Callable[[jax.Array], jax.Array], array: jax.Array, numerics: Numerics
+) -> jax.Array:
+    """Returns `copy(array)`, with a transpose. It keeps subnormals if the numerics are portable."""
+    return rearranged_tangent(copy, array) if numerics.is_portable else copy(array)
 
 
 def written_out(array: jax.Array) -> jax.Array:

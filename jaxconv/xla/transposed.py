@@ -34,7 +34,7 @@ def adjoint_spec(spec: ConvSpec) -> ConvSpec:
     """Returns the adjoint convolution, with workspace reserved for the passes around it."""
     geometry, width = spec.geometry, formats.itemsize(spec.epilogue_dtype)
     # The passes hold whole blocks of `stride` outputs.
-    wraps = any(axis.mode != "zeros" for axis in geometry.axes)
+    wraps = spec.is_circular_transposed
     sizes = (
         symbolic.larger(axis.size, axis.padded) if wraps else axis.size for axis in geometry.axes
     )

@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 
+from jaxconv.dispatch.request import Request
 from jaxconv.numerics import arithmetic, placement
 from jaxconv.numerics.arithmetic import Arrays, BatchDims
 from jaxconv.spec import formats
@@ -86,7 +87,7 @@ class Merge:
             split = array.reshape(self.size, *_by_group(shape, axis, groups))
             return lax.collapse(jnp.moveaxis(split, 0, axis + 1), axis, axis + 3)
 
-        return self._moved(move, array)
+        return storage.moved(move, array, self.spec.numerics)
 
     def split(self, name: str, array: jax.Array) -> jax.Array:
         """Returns a result of the merged call, with its items along a new first axis."""
@@ -101,19 +102,19 @@ class Merge:
                 array = jnp.moveaxis(array.reshape(split), axis + 1, 0)
             return array.reshape(self.size, *shape)
 
-        return self._moved(move, array)
-
-    def _moved(self, move: Any, array: jax.Array) -> jax.Array:
-        keeps_subnormals = self.spec.numerics.is_portable
-        return storage.rearranged_tangent(move, array) if keeps_subnormals else move(array)
+        return storage.moved(move, array, self.spec.numerics)
 
 
 def _by_group(shape: list[int], axis: int, groups: int) -> list[int]:
     return [*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :]]
 
 
-def can_merge(merge: Merge, names: tuple[str, ...], arrays: Arrays, dims: BatchDims) -> bool:
-    """Returns whether explicit mesh axes allow a merge. Split axes cannot be interleaved."""
+def can_merge(
+    merge: Merge, request: Request, names: tuple[str, ...], arrays: Arrays, dims: BatchDims
+) -> bool:
+    """Returns whether the implementation takes a merge, and no split axis would be interleaved."""
+    if merge.axis == "group" and not request.takes_groups:
+        return False
     entries = [placement.entries(jax.typeof(array)) for array in arrays]
     if merge.axis != "batch":
         return merge.size != 0 and not any(map(any, entries))
