@@ -60,7 +60,7 @@ def conv(
       groups: How many independent groups the channels form.
       layout: "channels_last" or "channels_first".
       residual: An array of the output's shape, added after the bias.
-      activation: "relu", "silu", "gelu" (with erf), "leaky_relu" (slope 0.01), or
+      activation: "relu", "silu", "gelu" (with erf), "gelu_tanh", "leaky_relu" (slope 0.01), or
         ("leaky_relu", slope).
       norm: `Norm(gamma)`, to apply `rms_norm` over the output channels before the activation.
       return_prenorm: Whether to return the value before the norm too, stored as the result is.

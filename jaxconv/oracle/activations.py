@@ -30,6 +30,15 @@ class Formula:
     masks_cotangent: bool = False
 
 
+def _gelu_tanh(z: np.ndarray) -> np.ndarray:
+    return z * (1 + np.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3))) / 2
+
+
+def _gelu_tanh_derivative(z: np.ndarray) -> np.ndarray:
+    tanh = np.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3))
+    return (1 + tanh + z * (1 - tanh**2) * math.sqrt(2 / math.pi) * (1 + 0.134145 * z**2)) / 2
+
+
 FORMULAS = {
     "relu": Formula(
         lambda z, _: np.where(z <= 0, 0, z),
@@ -49,6 +58,9 @@ FORMULAS = {
         lambda z, _: z * _erfc(-z / math.sqrt(2)) / 2,
         lambda z, _: _erfc(-z / math.sqrt(2)) / 2 + z * np.exp(-z * z / 2) / math.sqrt(2 * math.pi),
         curvature=0.8,
+    ),
+    "gelu_tanh": Formula(
+        lambda z, _: _gelu_tanh(z), lambda z, _: _gelu_tanh_derivative(z), curvature=0.8
     ),
 }
 

@@ -10,8 +10,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxconv.oracle.activations import activate
 from jaxconv.oracle.rounding import Key, finish, round_to, store, widen
 from jaxconv.oracle.sums import empty_sums, multiply
+from jaxconv.spec.activation import Activation
 from jaxconv.spec.contract import ContractSpec, build_contract_spec, check_needed, check_scalar
 from jaxconv.spec.numerics import Numerics, plain_mode
 from jaxconv.spec.summation import Window
@@ -24,6 +26,7 @@ class Contraction:
     """One call of `contract`. `arrays` holds those of "a", "b" and "c" that are given.
 
     If `chosen` holds flat indices of the output, results have its shape and only those elements.
+    A checked GEMM may also add `bias`, which broadcasts to the output, and apply an activation.
     """
 
     spec: ContractSpec
@@ -32,6 +35,8 @@ class Contraction:
     beta: np.ndarray
     key: Key
     chosen: np.ndarray | None = None
+    bias: np.ndarray | None = None
+    activation: Activation | None = None
 
     @classmethod
     def build(
@@ -159,17 +164,32 @@ class Contraction:
         """Returns the wanted elements of c, unless beta drops them."""
         return None if self.beta == 0 else widen(self.arrays["c"].ravel()[self._outputs])
 
+    def bias_values(self) -> np.ndarray | None:
+        """Returns the bias of each wanted element."""
+        if self.bias is None:
+            return None
+        where = np.unravel_index(self._outputs, self.spec.whole_shape)
+        return widen(np.broadcast_to(self.bias, self.spec.whole_shape)[where])
+
     def _scaled(self, values: np.ndarray, scalar: np.ndarray) -> np.ndarray:
         if scalar == 0:
             return np.zeros_like(values)
         return values if scalar == 1 else multiply(values, scalar, self.spec.epilogue_dtype)
 
+    @np.errstate(all="ignore")
+    def with_addends(self, sums: np.ndarray) -> np.ndarray:
+        """Returns alpha * sums + beta * c + bias."""
+        value, wide = self._scaled(sums, self.alpha), self.spec.epilogue_dtype
+        if (addend := self.addend()) is not None:
+            value = round_to(value + self._scaled(addend, self.beta), wide)
+        return value if (bias := self.bias_values()) is None else round_to(value + bias, wide)
+
     def result(self, sums: np.ndarray | None = None) -> np.ndarray:
         """Returns the stored result, from these rounded sums or else from its own."""
-        value = self._scaled(self.sums(self.spec.numerics) if sums is None else sums, self.alpha)
-        if (addend := self.addend()) is not None:
-            with np.errstate(all="ignore"):
-                value = round_to(value + self._scaled(addend, self.beta), self.spec.epilogue_dtype)
+        wide = self.spec.epilogue_dtype
+        value = self.with_addends(self.sums(self.spec.numerics) if sums is None else sums)
+        if self.activation is not None:
+            value = round_to(activate(value, self.activation, wide), wide)
         return finish(value, self.spec.numerics, self.key, self._outputs)
 
     def gradients(self, cotangent: np.ndarray) -> dict[str, np.ndarray]:

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxconv.spec import checks
 
-type ActivationName = Literal["relu", "leaky_relu", "silu", "gelu"]
+type ActivationName = Literal["relu", "leaky_relu", "silu", "gelu", "gelu_tanh"]
 type ActivationLike = ActivationName | tuple[ActivationName, float] | None
 
 
@@ -59,6 +59,25 @@ def _normal_pdf(z: jax.Array) -> jax.Array:
     return jnp.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
 
 
+# 1 + tanh(u) is twice logistic(2u), which does not cancel for negative u.
+_GATE_LINEAR, _GATE_CUBIC = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
+
+
+def _clipped(z: jax.Array) -> jax.Array:
+    """Returns z, held where the gate is already 0 or 1, so that its cube cannot overflow."""
+    return jnp.where(z > 30, 30, jnp.where(z < -30, -30, z))
+
+
+def _tanh_gate(z: jax.Array) -> jax.Array:
+    z = _clipped(z)
+    return lax.logistic(z * (_GATE_LINEAR + _GATE_CUBIC * z * z))
+
+
+def _gelu_tanh_derivative(z: jax.Array) -> jax.Array:
+    gate, z = _tanh_gate(z), _clipped(z)
+    return gate + z * gate * (1 - gate) * (_GATE_LINEAR + 3 * _GATE_CUBIC * z * z)
+
+
 ACTIVATIONS = {
     "relu": Definition(
         lambda z, slope, ops: jnp.where(ops.comparable(z) <= 0, 0, z),
@@ -78,6 +97,9 @@ ACTIVATIONS = {
     "gelu": Definition(
         lambda z, slope, ops: z * _normal_cdf(z),
         lambda dy, z, slope: dy * (_normal_cdf(z) + z * _normal_pdf(z)),
+    ),
+    "gelu_tanh": Definition(
+        lambda z, slope, ops: z * _tanh_gate(z), lambda dy, z, slope: dy * _gelu_tanh_derivative(z)
     ),
 }
 

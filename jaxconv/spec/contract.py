@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -91,6 +91,7 @@ def build_contract_spec(
     every: object = None,
     numerics: object = Numerics(),
     workspace_limit: object = None,
+    types: Sequence[contract_types.Row] = contract_types.TABLE,
 ) -> ContractSpec:
     """Returns the spec for `contract`'s arguments, without the axes that only broadcast."""
     arrays = {"a": a, "b": b, "c": c}
@@ -105,7 +106,7 @@ def build_contract_spec(
                 )
         a_dtype = b_dtype = "int32"
     given = check_numerics(numerics)
-    numerics = contract_types.resolve(a_dtype, b_dtype, c_dtype, given)
+    numerics = contract_types.resolve(a_dtype, b_dtype, c_dtype, given, types)
     terms = subscripts.parse(text, shapes)
     for name, positions in subscripts.broadcast_axes(terms, shapes).items():
         if positions:

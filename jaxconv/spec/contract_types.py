@@ -1,7 +1,9 @@
 """The combinations of types that `contract` takes, which are those of Tensile's reference."""
 
 import dataclasses
+from collections.abc import Sequence
 
+from jaxconv.spec import formats
 from jaxconv.spec.numerics import Numerics
 
 
@@ -12,6 +14,11 @@ class Row:
     operands: tuple[str, ...]
     accumulators: tuple[str, ...]
     results: tuple[str, ...]
+
+    def takes(self, *types: str | None) -> bool:
+        """Returns whether it has these types of a, b, the accumulator, c and the result."""
+        allowed = (self.operands, self.operands, self.accumulators, self.results, self.results)
+        return all(name in (None, *names) for name, names in zip(types, allowed, strict=True))
 
     def __str__(self) -> str:
         a, accumulator, d = map(" or ".join, dataclasses.astuple(self))
@@ -27,19 +34,23 @@ TABLE = (
         for pair in (("float8_e4m3fn", "float8_e5m2"), ("float8_e4m3fnuz", "float8_e5m2fnuz"))
     ),
 )
+_UP_TO_FLOAT32 = tuple(name for name in formats.FLOAT_DTYPES if name != "float64")
+# Other people's kernels, which jaxconv only checks, may mix these freely.
+WITH_MIXED_FLOATS = (*TABLE, Row(_UP_TO_FLOAT32, ("float32",), _UP_TO_FLOAT32))
 
 
-def resolve(a: str | None, b: str | None, c: str | None, numerics: Numerics) -> Numerics:
+def resolve(
+    a: str | None, b: str | None, c: str | None, numerics: Numerics, table: Sequence[Row]
+) -> Numerics:
     """Returns the numerics with defaults filled in, given the dtypes of the arrays present."""
     given = {"a": a, "b": b, "accumulator": numerics.accumulator, "c": c}
     given["out_dtype"] = numerics.out_dtype
-    for row in TABLE:
-        allowed = (row.operands, row.operands, row.accumulators, row.results, row.results)
-        if all(name in (None, *names) for name, names in zip(given.values(), allowed, strict=True)):
+    for row in table:
+        if row.takes(*given.values()):
             if a is None and b is None:
                 numerics = dataclasses.replace(numerics, out_dtype=numerics.out_dtype or c)
             return numerics.resolved(a or b or row.operands[0], b or a or row.operands[0])
     shown = ", ".join(f"{name}: {dtype}" for name, dtype in given.items() if dtype)
     raise ValueError(
-        "\n  ".join([f"contract does not take {shown}. Convert to one of these:", *map(str, TABLE)])
+        "\n  ".join([f"contract does not take {shown}. Convert to one of these:", *map(str, table)])
     )

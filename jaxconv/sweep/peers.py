@@ -39,7 +39,9 @@ def in_jax(problem: Problem) -> dict[str, Callable[[Arrays], jax.Array]]:
         return {}
     if problem.every is not None:
         return {"whole": problem.function("xla", every=None)}
-    return {} if spec.sum.rules or spec.packed_int8 else {"einsum": plain_einsum(problem)}
+    is_fused = problem.bias is not False or problem.parsed_activation
+    is_plain = not (spec.sum.rules or spec.packed_int8 or is_fused)
+    return {"einsum": plain_einsum(problem)} if is_plain else {}
 
 
 def plain_einsum(problem: ContractionProblem) -> Callable[[Arrays], jax.Array]:
@@ -51,7 +53,7 @@ def plain_einsum(problem: ContractionProblem) -> Callable[[Arrays], jax.Array]:
             arrays[name].conj() if options[f"conjugate_{name}"] else arrays[name] for name in "ab"
         )
         if a.dtype != b.dtype:  # JAX does not promote fp8.
-            a, b = a.astype("bfloat16"), b.astype("bfloat16")
+            a, b = (each.astype(formats.promote(a.dtype.name, b.dtype.name)) for each in (a, b))
         y = options["alpha"] * jnp.einsum(
             problem.subscripts,
             a,

@@ -81,7 +81,7 @@ class ResultsTest(harness.TestCase):
         w, numerics = np.ones((1, 32, 32), "float32"), Numerics(operands="bfloat16")
         self.assertTrue(np.isnan(jaxconv.conv(x, w, numerics=numerics, implementation="cpu")).all())
 
-    @parameterized.parameters("silu", "gelu")
+    @parameterized.parameters("silu", "gelu", "gelu_tanh")
     def test_smooth_activations_are_within_eight_ulps(self, activation):
         sizes = np.geomspace(1e-30, 1e30, 20_000)
         z = np.float32([*sizes, *-sizes, *np.linspace(-20, 20, 100_000), 0]).reshape(1, -1, 1)

@@ -150,7 +150,7 @@ class MessagesTest(harness.TestCase):
 
     @parameterized.parameters(
         *((name, None) for name in ("elu", "glu", "selu", "celu", "prelu", "geglu", "relu6")),
-        *((name, None) for name in ("gelu_tanh", "gelu_new", "quick_gelu", "hard_silu")),
+        *((name, None) for name in ("gelu_fast", "gelu_new", "quick_gelu", "hard_silu")),
         ("ReLU", "relu"),
         ("LeakyReLU", "leaky_relu"),
         ("leaky_rleu", "leaky_relu"),

@@ -51,7 +51,7 @@ class RoundNearestTest(harness.TestCase):
                 rounding.round_to(jnp.asarray(x), target), oracle.round_to(x, target)
             )
 
-    @parameterized.parameters("silu", "gelu")
+    @parameterized.parameters("silu", "gelu", "gelu_tanh")
     def test_activation_is_within_its_stated_bound(self, name):
         z = np.concatenate([np.linspace(-30, 30, 100_001), np.geomspace(1e-30, 1e30, 999)]).astype(
             "f"

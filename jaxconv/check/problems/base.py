@@ -49,6 +49,9 @@ class Problem[Spec: Any](abc.ABC):
     checks: Sequence[str] = ("forward",)
     seed: int = 0
     flop_share: float | None = None
+    gradients: Sequence[str] | None = None
+    rtol: float | None = None
+    atol: float | None = None
     arrays: Arrays = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -287,6 +290,9 @@ class SumProblem[Spec: Any](Problem[Spec]):
     dilation: PerAxis[int] = 1
     numerics: str | Keywords = dataclasses.field(default_factory=dict)
     workspace_limit: int | None = None
+    allow_tf32: bool | None = None
+    workspace_dtype: str | None = None
+    atomic_adds: int | None = None
 
     @property
     def key(self) -> np.ndarray:

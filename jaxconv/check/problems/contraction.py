@@ -1,19 +1,25 @@
 """A problem for `contract`."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxconv
 from jaxconv.check import exactness, user_function
 from jaxconv.check.problems.base import Arrays, Keywords, PerAxis, SumProblem, shaped, sizes
 from jaxconv.check.rows import Rows
+from jaxconv.numerics import arithmetic, epilogue, noise
 from jaxconv.oracle.contraction import Contraction
-from jaxconv.spec import checks
+from jaxconv.spec import checks, formats
+from jaxconv.spec.activation import Activation, parse_activation
 from jaxconv.spec.contract import ContractSpec, build_contract_spec, check_scalar
+from jaxconv.spec.contract_types import TABLE, WITH_MIXED_FLOATS
 
 _OPTIONS = (
     *("conjugate_a", "conjugate_b", "mirror_a", "mirror_b", "stride", "padding", "dilation"),
@@ -24,7 +30,7 @@ _OPTIONS = (
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ContractionProblem(SumProblem[ContractSpec]):
     NOUN: ClassVar = "a contraction"
-    ARRAYS: ClassVar = ("a", "b", "c")
+    ARRAYS: ClassVar = ("a", "b", "c", "bias")
     CHECKS: ClassVar = ("forward", "gradients", "repeat")
     IMPLEMENTATIONS: ClassVar = ("xla",)
 
@@ -40,11 +46,41 @@ class ContractionProblem(SumProblem[ContractSpec]):
     mirror_b: str = ""
     packed_int8: bool = False
     every: int | None = None
+    bias: bool | str = False
+    bias_index: str | None = None
+    activation: PerAxis[str | float] | None = "none"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for key in ("alpha", "beta"):
             check_scalar(key, self.options[key], self.spec().epilogue_dtype)
+        for key in ("bias", "activation"):
+            if getattr(self, key) in (False, None, "none"):
+                continue
+            if self.spec().epilogue_dtype not in formats.FLOAT_DTYPES or self.every is not None:
+                raise ValueError(
+                    f"{key}={getattr(self, key)!r} is for real floating-point sums without "
+                    "`every`; leave it out."
+                )
+            if "gradients" in self.checks:
+                raise ValueError(
+                    f"checks has 'gradients', but {key}={getattr(self, key)!r}; drop one, or state "
+                    "the GEMM as a [[case]] with kernel = 1."
+                )
+        _ = self.shapes(), self.parsed_activation  # Checks them.
+
+    @property
+    def parsed_activation(self) -> Activation | None:
+        return parse_activation(None if self.activation == "none" else self.activation)
+
+    @property
+    def _bias_shape(self) -> tuple[int, ...]:
+        """The shape in which the bias broadcasts to the output."""
+        loops = self.spec().sum
+        if not loops.y:
+            raise ValueError(f"bias={self.bias!r} needs an output with an index; use beta.")
+        index = checks.choice("bias_index", self.bias_index or loops.y[-1], loops.y)
+        return tuple(loops.sizes[label] if label == index else 1 for label in loops.y)
 
     @property
     def _spec_options(self) -> Keywords:
@@ -65,10 +101,15 @@ class ContractionProblem(SumProblem[ContractSpec]):
     def shapes(self) -> Arrays:
         spec = self.spec()
         c = {} if self.options["beta"] == 0 else {"c": shaped("c", *spec.type_of("y"))}
-        return self._operand_shapes() | c
+        if self.bias is False:
+            return self._operand_shapes() | c
+        dtype = spec.numerics.out_dtype if self.bias is True else self.bias
+        bias = shaped("bias", (math.prod(self._bias_shape),), dtype)
+        return self._operand_shapes() | c | {"bias": bias}
 
     def _build_spec(self) -> ContractSpec:
-        return build_contract_spec(self.subscripts, **self._operand_shapes(), **self._spec_options)
+        options = self._operand_shapes() | self._spec_options
+        return build_contract_spec(self.subscripts, **options, types=WITH_MIXED_FLOATS)
 
     @property
     def terms(self) -> int:
@@ -93,8 +134,12 @@ class ContractionProblem(SumProblem[ContractSpec]):
         return Rows(self.spec().out_shape or (1,), None, names)
 
     def oracle(self, chosen: np.ndarray) -> Contraction:
-        call = Contraction.build(self.subscripts, **self.arrays, **self.options)
-        return dataclasses.replace(call, chosen=chosen[:, None])
+        arrays = dict(self.arrays)
+        bias = arrays.pop("bias").reshape(self._bias_shape) if "bias" in arrays else None
+        call = Contraction.build(self.subscripts, **arrays, **self.options, types=WITH_MIXED_FLOATS)
+        return dataclasses.replace(
+            call, chosen=chosen[:, None], bias=bias, activation=self.parsed_activation
+        )
 
     @property
     def _backward_terms(self) -> int:
@@ -121,24 +166,62 @@ class ContractionProblem(SumProblem[ContractSpec]):
         )
 
     def _compiled_result(self, chosen: np.ndarray) -> np.ndarray:
+        if not self._is_one_call:
+            return super()._compiled_result(chosen)
         step = max(int(np.gcd.reduce(chosen)), 1)
         every = step * (self.every or 1)
         call = self.function("xla", every=every if every > 1 else None, workspace_limit=None)
         return np.asarray(call(self.arrays)).ravel()[chosen[:, None] // step]
 
     def essential_keywords(self) -> list[str]:
-        keys = [key for key in (*_OPTIONS, "alpha", "beta") if key != "workspace_limit"]
+        keys = [*_OPTIONS, "alpha", "beta", "bias_index", "activation"]
+        keys.remove("workspace_limit")
         return [*list(self.shapes())[2:], *(k for k in keys if not self.is_default(k))]
 
     def function(self, implementation: str, **changes: Any) -> Callable[[Arrays], Any]:
         options = self.options | changes
-        if not user_function.is_named(implementation):
+        if user_function.is_named(implementation):
+            return functools.partial(self._call_user, implementation, options)
+        if self._is_one_call:
             return lambda arrays: jaxconv.contract(self.subscripts, **arrays, **options)
-        return lambda arrays: user_function.call(
-            implementation,
-            (self.subscripts, arrays["a"], arrays["b"]),
-            options | {"c": arrays.get("c")},
+        return functools.partial(self._contract_then_finish, options)
+
+    def _call_user(self, name: str, options: Keywords, arrays: Arrays) -> Any:
+        activation = None if self.activation == "none" else self.activation
+        epilogue = {"c": arrays.get("c"), "bias": arrays.get("bias"), "activation": activation}
+        operands = self.subscripts, arrays["a"], arrays["b"]
+        return user_function.call(
+            name, operands, options | epilogue | {"bias_index": self.bias_index}
         )
+
+    @property
+    def _is_one_call(self) -> bool:
+        """Whether `contract` takes it as it is."""
+        spec = self.spec()
+        types = spec.x_dtype, spec.w_dtype, spec.numerics.accumulator, spec.numerics.out_dtype
+        is_fused = self.bias is not False or self.parsed_activation
+        return not is_fused and any(row.takes(*types, types[-1]) for row in TABLE)
+
+    def _contract_then_finish(self, options: Keywords, arrays: Arrays) -> jax.Array:
+        """Contracts to the epilogue's type, adds the bias, applies the activation, and stores."""
+        spec, numerics, wide = self.spec(), options["numerics"], self.spec().epilogue_dtype
+        ops = arithmetic.for_numerics(numerics)
+        arrays = {
+            name: ops.convert_tangent(jnp.asarray(each), wide)
+            if name not in ("a", "b") or spec.numerics.accumulator == wide
+            else each
+            for name, each in arrays.items()
+        }
+        bias = arrays.pop("bias", None)
+        bare = options | {"numerics": numerics.unrounded(wide)}
+        z = jaxconv.contract(self.subscripts, **arrays, **bare)
+        z = z if bias is None else ops.add(z, bias.reshape(self._bias_shape))
+        bits = None
+        if numerics.rounding == "stochastic":
+            bits = noise.for_array(jnp.asarray(self.key), spec.whole_shape)
+            bits = bits.ravel()[:: options["every"]] if bits is not None and z.ndim == 1 else bits
+        z = epilogue.activate(z, self.parsed_activation, ops)
+        return epilogue.straight_through_store(z, bits, spec.numerics)
 
 
 def _shape(key: str, value: object) -> tuple[int, ...]:

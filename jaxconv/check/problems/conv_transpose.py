@@ -15,7 +15,7 @@ class TransposedProblem(ConvProblem):
     NOUN: ClassVar = "a transposed convolution"
     CHECKS: ClassVar = tuple(check for check in ConvProblem.CHECKS if check != "im2col")
     OP: ClassVar = "conv_transpose"
-    UNUSED_KEYS: ClassVar = ("padding_mode", "packed", "w_order")
+    UNUSED_KEYS: ClassVar = ("padding_mode", "packed")
 
     output_padding: PerAxis[int] = 0
 
