@@ -187,7 +187,7 @@ class TestCase(chex.TestCase):
                         outputs.append(checks.run(implementation, report).y)
                 if pattern not in data.EXTREME_PATTERNS:
                     self.assertTrue(np.isfinite(outputs[0]).all())
-                for output in outputs[1:] if checks.judge.is_exact(True) else ():
+                for output in outputs[1:] if checks.judge.expectation(True).is_exact else ():
                     # Adding zero settles the sign of a zero sum, which fast mode leaves open.
                     cpu, other = (each + np.zeros((), each.dtype) for each in (outputs[0], output))
                     report.check_bitwise("accelerator against CPU", other, cpu, allow_all_zero=True)

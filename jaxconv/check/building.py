@@ -5,39 +5,69 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxconv.check import orders
 from jaxconv.check.dumps import Dump
 from jaxconv.check.errors import InputError, located
-from jaxconv.check.problems import ContractionProblem, ConvProblem, Keywords, Problem
+from jaxconv.check.problems import OPS, GradientProblem, Keywords, Problem, sizing
 from jaxconv.spec import checks, formats
-from jaxconv.spec.layout import parse_layout
 
 type Source = Dump | np.ndarray
 _DTYPE_KEYS = {"x": "dtype", "a": "dtype", "w": "weight_dtype", "b": "b_dtype", "y": "out_dtype"}
-_OPTIONAL = ("bias", "residual")
-_BROUGHT_BY = {"c": "beta", "gamma": "norm"}
+_OPTIONAL = ("bias", "residual", "history")
+_BROUGHT_BY = {"c": "beta", "gamma": "norm", "dy": "gradient"}
+# Keys that only one kind of problem has.
+_OP_WITH = {
+    "subscripts": "contract",
+    "output_padding": "conv_transpose",
+    "history": "causal_conv",
+    "history_length": "causal_conv",
+}
+
+
+def kind_of(base: Problem | None, keys: Keywords) -> type[Problem]:
+    """Returns the kind of `base`, or else the one that `op` or the other keys name."""
+    implied = (op for key, op in _OP_WITH.items() if keys.get(key) not in (None, False))
+    with located("the problem"):
+        kind = OPS[checks.choice("op", keys.get("op") or next(implied, "conv"), OPS)]
+    if base is not None and "op" in keys and kind is not type(base):
+        raise InputError(f"--op={keys['op']}, but {base.name!r} is {base.NOUN}; leave one out.")
+    return kind if base is None else type(base)
+
+
+def passes_of(base: Problem | None, keys: Keywords) -> list[str | None]:
+    """Returns the gradients that a problem is about, or just None for its forward pass."""
+    if "gradient" in keys or base is None or base.checks != ("gradients",):
+        return [keys.get("gradient")]
+    return [*(base.gradients or base.gradient_names() or base.shapes())]
 
 
 def from_keys(base: Problem | None, keys: Keywords) -> Problem:
-    """Returns the forward pass of `base` with these keys changed, or a new problem of them.
+    """Returns one pass of `base` with these keys changed, or of a new problem of them.
 
-    The fields of `Numerics` count as keys.
+    The fields of `Numerics` count as keys, and so do `op` and `gradient`.
     """
-    if base is not None and base.checks == ("gradients",):
-        raise InputError(
-            f"{base.name!r} is a backward pass, and only forward outputs are read or written here; "
-            "check gradients with `jaxconv sweep`."
-        )
-    kind = type(base) if base else ContractionProblem if "subscripts" in keys else ConvProblem
+    kind, gradient = kind_of(base, keys), _one_pass(base, keys)
     given = base.definition() if base else {"name": "problem"}
-    keys = kind.nested(keys, given)
+    keys = kind.nested({k: v for k, v in keys.items() if k not in ("op", "gradient")}, given)
     if foreign := keys.keys() - kind.config_keys():
-        raise InputError(f"--{min(foreign)} does not apply to {kind.NOUN}; leave it out.")
-    keys = given | keys | {"checks": ["forward"], "patterns": ["normal"]}
+        nearest = checks.nearest(min(foreign), kind.config_keys(), cutoff=0.8)
+        fix = f"did you mean --{nearest}?" if nearest else "leave it out."
+        raise InputError(f"--{min(foreign)} does not apply to {kind.NOUN}; {fix}")
+    keys = given | keys | {"checks": ["forward"], "patterns": ["normal"], "gradients": None}
     if missing := [f"--{key}" for key in kind.required_keys() if key not in keys]:
         raise InputError(f"the problem is not stated; pass a PROBLEM, or {', '.join(missing)}.")
     with located("the problem"):
-        return kind(**keys)
+        problem = kind(**keys)
+        return problem if gradient is None else GradientProblem.build(problem, gradient)
+
+
+def _one_pass(base: Problem | None, keys: Keywords) -> str | None:
+    gradient, *others = passes_of(base, keys)
+    if base is not None and others:
+        raise InputError(
+            f"{base.name!r} is a backward pass, with the gradients of {gradient}, "
+            f"{', '.join(map(str, others))}; pass one, as in --gradient={gradient}."
+        )
+    return gradient
 
 
 def from_arrays(
@@ -46,18 +76,22 @@ def from_arrays(
     """Returns a problem with its inputs, and the output "y" that a kernel gave for it.
 
     With no `base`, the arrays give the sizes and types that `keys` do not. A source of None says
-    that the kernel has no such array.
+    that the kernel has no such array. In a backward pass, "y" is the gradient, of "dy".
     """
+    gradient, forward = _one_pass(base, keys), dict(sources)
+    if gradient is not None:  # It has the shape and type of its array, and dy those of y.
+        forward |= {"y": forward.pop("dy", None), gradient: sources.get("y")}
+    for name in forward.keys() & _OPTIONAL:
+        source, stated = forward[name], getattr(base, name, False)
+        if source is not None or stated:
+            keys[name] = source is not None and (stated or _own_dtype(name, source) or True)
     if base is None:
-        keys = _described(keys, sources) | keys
-    for name in sources.keys() & _OPTIONAL:
-        source, stated = sources[name], getattr(base, name, False)
-        keys[name] = source is not None and (stated or _own_dtype(name, source) or True)
+        keys = _described(keys, {k: each for k, each in forward.items() if each is not None})
     problem = from_keys(base, keys)
     wanted = problem.shapes() | {"y": problem.output_type()}
     for name, source in sources.items():
-        if source is not None and name not in wanted:
-            key = _BROUGHT_BY.get(name) if name in problem.ARRAYS else None
+        if source is not None and name not in wanted | problem.as_case().shapes():
+            key = _BROUGHT_BY.get(name) if name in (*problem.as_case().ARRAYS, "dy") else None
             fix = f"pass --{key}" if key else "leave it out"
             raise InputError(f"--{name} is given, but the problem has no {name}; {fix}.")
     arrays = {}
@@ -65,10 +99,11 @@ def from_arrays(
         if (source := sources.get(name)) is None:
             other = f", or --{name}=none if the kernel adds none" if name in _OPTIONAL else ""
             raise InputError(f"the problem needs {name}; pass --{name}=FILE{other}.")
-        with located(_place(name, source)):
+        role = {"y": gradient, "dy": "y"}.get(name) or name
+        with located(_place(f"d{gradient}" if name == "y" and gradient else name, source)):
             shape = problem.to_memory(name, np.broadcast_to(0, each.shape)).shape
             array = source.read(shape, each.dtype) if isinstance(source, Dump) else source
-            array = _with_dtype(_with_shape(array, shape, name), each.dtype, name)
+            array = _with_dtype(_with_shape(array, shape, role), each.dtype, role)
             arrays[name] = problem.from_memory(name, array)
     y = arrays.pop("y")
     return problem.with_arrays(arrays), y
@@ -85,59 +120,35 @@ def _own_dtype(name: str, source: Source) -> str | None:
     return found if found in formats.DTYPES else None
 
 
-def _described(keys: Keywords, sources: Mapping[str, Source | None]) -> Keywords:
-    """Returns the keys that the arrays' own shapes and types imply."""
-    found: Keywords = {}
-    shapes = {}
-    for name, key in _DTYPE_KEYS.items():
-        if (source := sources.get(name)) is None:
-            continue
+def _described(keys: Keywords, sources: Mapping[str, Source]) -> Keywords:
+    """Returns `keys`, with those that the arrays' own shapes and types imply."""
+    if "op" not in keys and sources.keys() & {"a", "b"}:
+        keys = keys | {"op": "contract"}
+    elif "op" not in keys and "gamma" in sources and "w" not in sources:
+        keys = keys | {"op": "rms_norm"}
+    kind, shapes, found = kind_of(None, keys), {}, {}
+    dtype_keys = _DTYPE_KEYS | {"gamma": "gamma_dtype"}
+    for name, source in sources.items():
         with located(_place(name, source)):
             shape = source.stated_shape() if isinstance(source, Dump) else source.shape
         if shape is not None:
             shapes[name] = list(shape)
+        if name not in dtype_keys or name not in (*kind.ARRAYS, "y"):
+            continue
         if dtype := _own_dtype(name, source):
-            found[key] = dtype
-        elif key == "dtype" and key not in keys:
+            found[dtype_keys[name]] = dtype
+        elif dtype_keys[name] == "dtype" and "dtype" not in keys:
             raise InputError(
                 f"{_place(name, source)}: the file does not say which type it holds, as .npy "
                 "cannot for bfloat16 and fp8; pass --dtype."
             )
-    if isinstance(numerics := keys.get("numerics"), dict) and "out_dtype" in numerics:
+    if kind.nested(keys, {}).get("numerics", {}).get("out_dtype"):
         found.pop("out_dtype", None)
-    if shapes.keys() >= {"a", "b"}:
-        if "subscripts" not in keys:
-            raise InputError("a contraction needs its indices; pass --subscripts='ik,kj->ij'.")
-        return found | {"a_shape": shapes["a"], "b_shape": shapes["b"]}
-    if shapes.keys() >= {"x", "w"} and "size" not in keys:
-        with located("the dumps"):
-            return found | _conv_sizes(shapes["x"], shapes["w"], keys)
-    return found
-
-
-def _conv_sizes(x: list[int], w: list[int], keys: Keywords) -> Keywords:
-    if len(x) != len(w) or not 3 <= len(x) <= 5:
-        raise ValueError(f"x is {x} and w is {w}; each needs the same 3 to 5 axes, or :shape=.")
-    layout, spatial = parse_layout(keys.get("layout", "channels_last")), "dhw"[5 - len(x) :]
-    usual = orders.of_layout(layout, len(spatial))
-
-    def by_axis(name: str, shape: list[int]) -> dict[str, int]:
-        order = orders.parse(f"{name}_order", keys.get(f"{name}_order", usual[name]), usual[name])
-        return dict(zip(order, shape, strict=True))
-
-    of_x, of_w = by_axis("x", x), by_axis("w", w)
-    if of_x["c"] != of_w["i"] * checks.integer("groups", keys.get("groups", 1), least=1):
-        raise ValueError(
-            f"x, {x} as {''.join(of_x)}, has {of_x['c']} channels, but w, {w} as {''.join(of_w)}, "
-            f"takes {of_w['i']}; check --layout, --groups and --w_order."
-        )
-    return {
-        "batch": of_x["n"],
-        "in_channels": of_x["c"],
-        "out_channels": of_w["o"],
-        "size": [of_x[axis] for axis in spatial],
-        "kernel": [of_w[axis] for axis in spatial],
-    }
+    if kind is not OPS["rms_norm"] and (dtype := found.pop("gamma_dtype", None)):
+        norm = keys.get("norm", False)
+        keys = keys | {"norm": norm and {"dtype": dtype} | (norm if isinstance(norm, dict) else {})}
+    with located("the arrays"):
+        return sizing.with_sizes(kind, shapes, found | keys)
 
 
 def _with_shape(array: np.ndarray, shape: tuple[int, ...], name: str) -> np.ndarray:

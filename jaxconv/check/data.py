@@ -14,7 +14,9 @@ from jaxconv.spec import checks, formats
 # A fast sum may flush or overflow on these, so only the portable modes have a right answer.
 EXTREME_PATTERNS = ("subnormal", "random_bits", "special")
 PATTERNS = ("dyadic", "normal", "heavy_tailed", "ones", "cancelling", "tied", *EXTREME_PATTERNS)
+EXACT_SUMS = "exact_sums"  # It makes a problem's arrays together: see `exact_data`.
 _CHUNK = 2**16
+_MOST_DYADIC_TERMS = 3 * 2**20  # Their sizes then add up to 93% of what float32 can count.
 
 
 def stream(*seed: int) -> np.random.PCG64:
@@ -54,11 +56,17 @@ def make(
     return values
 
 
+def kept(raw: np.ndarray, share: float) -> np.ndarray:
+    """Returns True for about this share of some raw words, or for all if it is 1 or more."""
+    return (raw >> 11) * 2.0**-53 < share
+
+
 def _from_bits(pattern: str, raw: np.ndarray, dtype: str, terms: int | None) -> np.ndarray:
     if pattern == "ones":
         return np.ones(len(raw), dtype)
     if pattern == "dyadic":
         steps = (raw % 9).astype(np.int8) - 4
+        steps *= kept(raw, _MOST_DYADIC_TERMS / (terms or 1))
         return (steps if dtype in formats.INTEGER_DTYPES else steps / 4).astype(dtype)
     codes = raw.astype(f"uint{8 * formats.itemsize(dtype)}")
     if dtype in formats.INTEGER_DTYPES:

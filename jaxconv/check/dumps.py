@@ -15,7 +15,15 @@ from jaxconv.check.containers import require_size
 from jaxconv.spec import checks, formats
 
 # Other names that an array may have in an archive or a folder.
-_ALIASES = {"x": ("input",), "w": ("weight", "weights"), "y": ("output", "out", "d")}
+_ALIASES = {
+    "x": ("input",),
+    "w": ("weight", "weights"),
+    "y": ("output", "out", "d"),
+    "dy": ("grad_output",),
+    "dx": ("grad_input",),
+    "dw": ("grad_weight",),
+    "dbias": ("grad_bias", "db"),
+}
 _SUFFIXES = (".npy", ".npz", ".safetensors", ".bin", ".raw")
 _RAW_OPTIONS = ["strides", "offset", "endian"]
 

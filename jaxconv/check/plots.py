@@ -39,7 +39,7 @@ def draw_errors(verdict: Verdict, path: pathlib.Path) -> None:
     rows, errors = verdict.problem.rows, verdict.errors()
     with np.errstate(all="ignore"):
         ratios = np.where(
-            verdict.wrong | (errors > 0), np.nan_to_num(errors / verdict.bound, nan=1e9), 0
+            verdict.wrong | (errors > 0), np.nan_to_num(errors / verdict.allowed, nan=1e9), 0
         )
     names, shape = rows.axis_names, rows.shape
     pairs = _axis_pairs(names)

@@ -5,13 +5,17 @@ import importlib
 import inspect
 import os
 import pathlib
+import re
 import runpy
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+
+from jaxconv.check import tensors
+from jaxconv.spec import checks
 
 
 def is_named(implementation: object) -> bool:
@@ -41,36 +45,109 @@ def check_loads(name: str) -> None:
     load(name)
 
 
+def _parameters(name: str) -> Mapping[str, inspect.Parameter] | None:
+    try:
+        return inspect.signature(load(name)).parameters
+    except ValueError:  # A compiled function may have no signature.
+        return None
+
+
 def not_taken(name: str, keywords: Iterable[str]) -> list[str]:
     """Returns those of the keywords that the function does not take."""
-    try:
-        parameters = inspect.signature(load(name)).parameters
-    except ValueError:  # A compiled function may have no signature.
-        return []
-    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+    parameters = _parameters(name)
+    if parameters is None or any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         return []
     return [keyword for keyword in keywords if keyword not in parameters]
 
 
+def is_backward(name: str) -> bool:
+    """Returns whether it is a backward kernel, which is one with a parameter `dy`."""
+    return "dy" in (_parameters(name) or ())
+
+
+def is_streaming(name: str) -> bool:
+    return "history" in (_parameters(name) or ())
+
+
+def takes_torch(name: str) -> bool:
+    """Returns whether any of its parameters is annotated as PyTorch's `Tensor`."""
+    annotations = (str(each.annotation) for each in (_parameters(name) or {}).values())
+    return any(re.search(r"(^|torch\.)Tensor\b", each) for each in annotations)
+
+
+def _copied(name: str, value: object) -> object:
+    """Returns a row-major copy of an array, of the kind that the function takes."""
+    if not isinstance(value, np.ndarray | jax.Array) or isinstance(value, jax.core.Tracer):
+        return value
+    array = np.array(value, order="C")
+    return tensors.to_torch(array) if takes_torch(name) else array
+
+
 def call(
-    name: str, positional: Iterable[object], keywords: Mapping[str, object]
-) -> jax.Array | np.ndarray:
-    """Calls it with the keywords that it takes, and row-major copies of the arrays."""
-
-    def copied(value: object) -> object:
-        is_concrete = isinstance(value, np.ndarray | jax.Array) and not isinstance(
-            value, jax.core.Tracer
-        )
-        return np.array(value, order="C") if is_concrete else value
-
+    name: str,
+    positional: Iterable[object],
+    keywords: Mapping[str, object],
+    as_they_are: Mapping[str, object] | None = None,
+) -> Any:
+    """Calls it with the keywords that it takes, and copies of the arrays."""
     refused = not_taken(name, keywords)
-    taken = {key: copied(value) for key, value in keywords.items() if key not in refused}
+    taken = {key: _copied(name, value) for key, value in keywords.items() if key not in refused}
+    arguments = [_copied(name, value) for value in positional]
     try:
-        result = load(name)(*map(copied, positional), **taken)
+        return load(name)(*arguments, **taken | dict(as_they_are or {}))
     except SystemExit as error:
         raise RuntimeError(f"{name} called exit({error.code!r})") from None
+
+
+def as_array(name: str, result: object) -> jax.Array | np.ndarray:
+    """Returns what the function returned, as a JAX array or a NumPy copy."""
     if isinstance(result, jax.Array):
         return result
     if not hasattr(result, "shape"):
-        raise TypeError(f"{name} returned {result!r:.60}; return a NumPy or JAX array.")
-    return np.array(result)  # It may use its buffer again.
+        raise TypeError(f"{name} returned {result!r:.60}; return a NumPy, JAX or PyTorch array.")
+    return np.array(tensors.to_numpy(result))  # It may use its buffer again.
+
+
+def backward(
+    name: str,
+    operands: Mapping[str, Any],
+    keywords: Mapping[str, object],
+    dy: np.ndarray,
+    stated: Sequence[str] | None,
+) -> dict[str, Any]:
+    """Calls a backward kernel, and returns its gradients by the names of their arrays.
+
+    A single array is the gradient of the one operand that it does not take, or of the bias if it
+    takes neither, or else the one that is `stated`.
+    """
+    shapes = {f"{key}_shape": each.shape for key, each in operands.items()}
+    result = call(name, (), {**operands, **keywords, **shapes, "dy": dy})
+    if isinstance(result, Mapping):
+        names = {f"d{key}": key for key in (*operands, "bias", "residual", "gamma")}
+        checks.known_keys(result, names)
+        return {
+            names[key]: as_array(name, each) for key, each in result.items() if each is not None
+        }
+    lacking = not_taken(name, operands)
+    found = ["bias"] if lacking == ["x", "w"] else lacking or stated or ()
+    if len(found) != 1 or isinstance(result, tuple | list):
+        raise TypeError(
+            f"{name} does not say which gradient it returned; return a dict, such as "
+            "{'dx': dx, 'dw': dw}."
+        )
+    return {found[0]: as_array(name, result)}
+
+
+def autograd(
+    name: str, operands: Mapping[str, Any], keywords: Mapping[str, Any], dy: np.ndarray, of: str
+) -> np.ndarray:
+    """Returns one gradient of a PyTorch function."""
+    arguments = {**operands, **keywords}
+    arguments[of] = leaf = tensors.to_torch(np.array(arguments[of], order="C")).requires_grad_()
+    y = call(name, [arguments.pop(key) for key in operands], arguments)
+    if not getattr(y, "requires_grad", False):
+        raise NotImplementedError(f"autograd cannot follow it; drop the check of {of}'s gradient")
+    # For complex arrays, PyTorch's gradients and cotangents are the conjugates of JAX's.
+    conjugate = np.conj if np.iscomplexobj(dy) else np.asarray
+    y.backward(tensors.to_torch(np.array(conjugate(dy), order="C")).to(y.device))
+    return conjugate(tensors.to_numpy(leaf.grad))

@@ -1,65 +1,127 @@
 """`Verdict`: what the judge found in an output, and its wording."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
 from jaxconv.check import elements
 from jaxconv.check.diagnosis import location
 from jaxconv.check.diagnosis.hypothesis import Cause
+from jaxconv.check.expectation import ELEMENT_DEVIATIONS, Comparison, Expectation, TestName
 from jaxconv.check.problems import Problem
 from jaxconv.check.report import CheckError
 from jaxconv.oracle.rounding import widen
 
+_FAILURES = {
+    "bits": "differ from the defined bits",
+    "equality": "differ from the exact result, though no sum of this data needs rounding",
+    "tolerance": "are outside the stated tolerance",
+    "bound": "are outside the error bound",
+    "element": "are outside the probabilistic bound, so rounding does not explain them",
+}
+_SMALL_ERROR = 0.05  # As a share of the RMS result. Another algorithm could explain this much.
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Verdict:
-    """The comparison of one output with the oracle. The arrays hold the `chosen` rows."""
+    """Whether an output is right, and if not, why. `str` gives the report, and `bool` gives `ok`.
 
-    problem: Problem
-    chosen: np.ndarray
+    The arrays hold the rows that were checked.
+    """
+
+    stated: Expectation
     actual: np.ndarray
-    expected: np.ndarray
-    bound: np.ndarray
-    wrong: np.ndarray
+    comparison: Comparison
     causes: list[Cause]
 
     @property
-    def is_right(self) -> bool:
-        return not (self.wrong.any() or self.causes)
-
-    @property
-    def is_vacuous(self) -> bool:
-        """Whether the inputs are such that a kernel which did nothing could be right."""
-        expected = widen(self.expected)
-        return not (np.isfinite(expected) & (expected != 0)).any()
-
-    @property
     def ok(self) -> bool:
-        """Whether it is right, on inputs that could have shown an error."""
-        return self.is_right and not self.is_vacuous
+        """Whether it passed every test, and those could have shown an error."""
+        return self.failed_test is None and self.is_conclusive
 
+    @property
+    def cause(self) -> str | None:
+        """The name of the fault that explains the output, such as "dropped tail"."""
+        return self.causes[0].kind if self.causes else None
+
+    @property
+    def failed_test(self) -> TestName | None:
+        return self.comparison.failed_test or ("fault" if self.causes else None)
+
+    @functools.cached_property
+    def is_conclusive(self) -> bool:
+        """Whether it failed, or else a kernel that computed nothing would have."""
+        if self.failed_test:
+            return True
+        stated, expected = self.stated, widen(self.expected)
+        if not (np.isfinite(expected) & (expected != 0)).any():
+            return False
+        blank = np.zeros_like(self.expected)
+        if self.problem.sums_products:
+            blank = stated.result_from(np.zeros_like(expected))
+        return stated.compare(blank).failed_test is not None
+
+    @property
+    def problem(self) -> Problem:
+        return self.stated.problem
+
+    @property
+    def chosen(self) -> np.ndarray:
+        return self.stated.chosen
+
+    @property
+    def expected(self) -> np.ndarray:
+        return self.stated.expected
+
+    @property
+    def wrong(self) -> np.ndarray:
+        return self.comparison.wrong
+
+    @functools.cached_property
+    @np.errstate(all="ignore")
+    def allowed(self) -> np.ndarray:
+        """How far each element may be from the expected one, under the tests that were reached."""
+        stated = self.stated
+        if stated.is_exact or self.comparison.failed_test == "bound" or stated.has_tolerance:
+            return stated.bound
+        ends = stated.element_range(self.comparison.truncation)
+        low, high = (np.abs(each - widen(self.expected)) for each in ends)
+        return np.fmin(stated.bound, np.maximum(low, high))
+
+    @np.errstate(all="ignore")
     def errors(self) -> np.ndarray:
         """Returns each element's absolute error. NaN counts as inf, unless it is expected."""
-        return _errors(self.actual, self.expected)
+        zero = np.zeros(())
+        differs, error = elements.by_tolerance(
+            self.actual, self.expected, zero, zero, nonfinite=True
+        )
+        return np.where(differs, np.where(np.isnan(error), np.inf, error), 0)
 
     def findings(self) -> list[str]:
-        """Returns sentences that give the causes, or else say where the errors lie."""
-        if self.causes:
-            return [f"Cause: {cause}." for cause in self.causes]
-        if not self.wrong.any():
-            return []
+        """Returns sentences that give the causes, and say where the errors lie."""
+        lines = [f"Cause: {cause}." for cause in self.causes]
+        if not self.wrong.any() or (self.causes and not self.causes[0].is_local):
+            return lines
         where = "; ".join(location.describe(self.problem, self.chosen, self.actual, self.wrong))
-        return ["None of the usual faults explains it.", f"The errors lie {where}."]
+        if self.causes and where == location.NOWHERE:
+            return lines
+        return [*(lines or ["None of the usual faults explains it."]), f"The errors lie {where}."]
 
     def as_error(self, name: str) -> CheckError:
         """Returns a failure as a report holds it."""
         errors = self.errors()
         wrong = self.wrong if self.wrong.any() else errors > 0
         place = int(np.where(wrong, errors, -1).argmax())
-        note = "" if self.wrong.any() else "all within the bound, but a fault fits better"
         largest, at = float(errors.flat[place]), self._coordinates(place)
+        note = f"it fails the {self.failed_test} test"
         return CheckError(name, int(wrong.sum()), wrong.size, largest, False, at, note=note)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        return f"<Verdict {self._headline()}{f' Cause: {self.cause}.' if self.cause else ''}>"
 
     def __str__(self) -> str:
         return "\n".join([self._headline(), *self.findings(), *self._worst(), *self._cautions()])
@@ -70,27 +132,39 @@ class Verdict:
     def _headline(self) -> str:
         total, count = self.problem.output_type().size, self.wrong.size
         checked = f"{count:,} elements" + (f" sampled from {total:,}" if count < total else "")
-        if self.problem.spec().is_bitwise:
-            failure, success = "differ from the defined bits", "have the defined bits"
-        elif not self.bound.any():
-            failure = "differ from the exact result, though no sum of this data needs rounding"
-            success = "equal the exact result, as they must on this data"
-        else:
-            failure, success = "are outside the error bound", "are within the error bound"
-        if wrong := self.wrong.sum():
-            return f"FAIL: {wrong:,} of {checked} ({wrong / count:.2%}) {failure}."
-        if self.is_vacuous:
-            return "FAIL: the right result is all zeros, inf or NaN, so check the dumps."
-        if self.causes:
-            return f"FAIL: all {checked} {success}, but a fault fits them far better."
-        if not self.bound.any():
-            return f"PASS: all {checked} {success}."
-        errors = self.errors()
-        used = np.divide(errors, self.bound, out=np.zeros_like(errors), where=errors > 0).max()
-        equal = (_errors(self.actual, self.problem.exact_result(self.chosen)) == 0).mean()
+        wrong, test = self.wrong.sum(), self.failed_test
+        if test == "whole":
+            return (
+                f"FAIL: the whole output's error is more than rounding gives. {wrong:,} of "
+                f"{checked} are off by two standard deviations, against at most "
+                f"{self.comparison.most_wrong:,.1f} in a right one."
+            )
+        if test == "fault":
+            return f"FAIL: all {checked} are within the bounds, but a fault fits them far better."
+        if test:
+            return f"FAIL: {wrong:,} of {checked} ({wrong / count:.2%}) {_FAILURES[test]}."
+        if not self.is_conclusive:
+            return f"INCONCLUSIVE: no test could have seen an error, because {self._why_blind()}."
+        if self.stated.has_tolerance:
+            return f"PASS: all {checked} are within the stated tolerance."
+        if self.problem.is_bitwise:
+            return f"PASS: all {checked} have the defined bits."
+        if self.stated.is_exact:
+            return f"PASS: of {checked}, 100.0% equal the exact result, as they must on this data."
         return (
-            f"PASS: all {checked} {success}. The worst uses {used:.1%} of it, and {equal:.1%} "
-            "equal the exact result."
+            f"PASS: all {checked} are within the probabilistic bound, and "
+            f"{(self.errors() == 0).mean():.1%} equal the exact result."
+        )
+
+    def _why_blind(self) -> str:
+        expected = widen(self.expected)
+        if not (np.isfinite(expected) & (expected != 0)).any():
+            return "the right result is all zeros, inf or NaN. Check the dumps"
+        if self.stated.has_tolerance:
+            return "a kernel that computes nothing is within the tolerance too. Lower it"
+        return (
+            "a kernel that computes nothing would pass too: the sums are lost in their rounding "
+            "errors or in the epilogue. Use the data of `jaxconv generate`"
         )
 
     def _worst(self) -> list[str]:
@@ -100,23 +174,33 @@ class Verdict:
             got, wanted = (widen(each.flat[place]) for each in (self.actual, self.expected))
             lines.append(
                 f"  at {self._coordinates(place)}: got {got:.{digits}g}, expected "
-                f"{wanted:.{digits}g} +- {self.bound.flat[place]:.2g}"
+                f"{wanted:.{digits}g} +- {self.allowed.flat[place]:.2g}"
             )
         return lines
 
+    @np.errstate(all="ignore")
     def _cautions(self) -> list[str]:
-        sizes, lines = np.abs(widen(self.expected)), []
-        if not self.is_vacuous and (count := (~np.isfinite(sizes)).sum()):
+        stated, sizes, lines = self.stated, np.abs(widen(self.expected)), []
+        if self.is_conclusive and (count := (~np.isfinite(sizes)).sum()):
             lines.append(f"Note: {count:,} elements of the right result are inf or NaN.")
-        if self.ok and (share := (self.bound > sizes)[sizes > 0].mean()) > 0.5:
+        if stated.has_tolerance or self.problem.is_bitwise or not self.problem.sums_products:
+            return lines
+        if self.ok and not stated.is_exact:
+            allowed = ELEMENT_DEVIATIONS * np.median(stated.deviation(self.comparison.truncation))
+            if (terms := allowed / self._typical_term()) > 1:
+                lines.append(
+                    f"Note: an error the size of {terms:,.0f} of a sum's terms could go unseen in "
+                    "one element. On the data of `jaxconv generate`, any change is seen."
+                )
+        is_small = self.errors().max() < _SMALL_ERROR * np.sqrt(np.nanmean(sizes**2))
+        if is_small and not self.causes and self.wrong.mean() > 0.01:
             lines.append(
-                f"Note: for {share:.0%} of the elements the bound exceeds the value, so it tells "
-                "little. Small dyadic data has exact sums: see `jaxconv generate --pattern`."
+                "Note: the errors are small. If the kernel uses Winograd's method, an FFT or a "
+                "narrow workspace, declare it with accumulate, fft or workspace_dtype."
             )
         return lines
 
-
-@np.errstate(all="ignore")
-def _errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    differs, error = elements.by_tolerance(actual, expected, *np.zeros(2), nonfinite=True)
-    return np.where(differs, np.where(np.isnan(error), np.inf, error), 0)
+    def _typical_term(self) -> float:
+        terms = self.stated.oracles[0].terms()
+        products = np.abs(terms.products(np.linspace(0, terms.places.size - 1, 8).astype(int)))
+        return np.sqrt(np.mean(products[products > 0] ** 2)) if products.any() else np.inf

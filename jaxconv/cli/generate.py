@@ -1,11 +1,10 @@
 """Writes a problem's inputs, exact output and error bound, for your own tests.
 
 PROBLEM, and the flags that state or change it, are as for `jaxconv verify`. If it has several
-cases, each gets a numbered folder. manifest.json describes the files.
+cases or gradients, each gets a numbered folder. manifest.json describes the files.
 """
 
 import argparse
-import dataclasses
 import pathlib
 
 from jaxconv.check import building, data
@@ -20,15 +19,21 @@ def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add("--out", metavar="FOLDER", required=True, help="where to write; it must be new or empty")
     add("--format", choices=generate.SUFFIXES, default="raw", help="of the arrays (default: raw)")
-    add("--pattern", choices=data.PATTERNS, default="normal", help="the data (default: normal)")
+    patterns, usual = (data.EXACT_SUMS, *data.PATTERNS), "exact_sums for plain sums, else normal"
+    add("--pattern", choices=patterns, help=f"the data (default: {usual})")
     problem_flags.add_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     bases: list[Problem | None] = [*problem_flags.chosen_cases(options.problem, options.case)]
-    problems = [building.from_keys(b, problem_flags.given_keys(options)) for b in bases or [None]]
+    keys = problem_flags.given_keys(options)
+    problems = [
+        building.from_keys(base, keys | {"gradient": gradient})
+        for base in bases or [None]
+        for gradient in building.passes_of(base, keys)
+    ]
     with located(f"--pattern={options.pattern}"):
-        problems = [dataclasses.replace(each, patterns=[options.pattern]) for each in problems]
+        problems = [each.with_pattern(options.pattern) for each in problems]
     for problem in problems:
         problem.require_memory(generate.WORKING_BYTES)
     with located(f"--out={options.out}"):

@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Callable
 
 from jaxconv.check.errors import InputError
-from jaxconv.check.problems import KINDS, Keywords, Problem
+from jaxconv.check.problems import KINDS, OPS, Keywords, Problem
 from jaxconv.cli.parser import Parser
 from jaxconv.spec import checks
 from jaxconv.spec.numerics import Numerics
@@ -15,7 +15,7 @@ from jaxconv.sweep import config
 
 _NO_FLAG = (
     *("name", "implementations", "patterns", "checks", "flop_share", "samples", "interpret"),
-    *("packed", "workspace_limit", "chunks", "arrays"),
+    *("packed", "workspace_limit", "chunks", "gradients", "arrays"),
 )
 
 
@@ -23,6 +23,8 @@ def add_arguments(parser: Parser) -> None:
     """Adds PROBLEM, `--case`, and a flag for each key whose name the command has not taken."""
     parser.add_argument("problem", nargs="?", metavar="PROBLEM")
     parser.add_argument("--case", metavar="NAME", help="which case of PROBLEM, by name or number")
+    parser.add_argument("--op", choices=OPS, help="the function (default: what the flags imply)")
+    parser.add_argument("--gradient", metavar="NAME", help="the backward pass for x, w, bias, ...")
     keys = []
     for field in (
         field for kind in (*KINDS.values(), Numerics) for field in dataclasses.fields(kind)
@@ -30,7 +32,7 @@ def add_arguments(parser: Parser) -> None:
         if field.name in _NO_FLAG or field.name in parser.flags:
             continue
         keys.append(field.name)
-        if field.type is bool:
+        if field.type in (bool, bool | None):
             parser.add_switch(f"--{field.name}", help=argparse.SUPPRESS)
         else:
             read: Callable[[str], object] = str if field.type in (str, str | None) else _value
@@ -48,7 +50,18 @@ def _value(text: str) -> object:
 
 
 def given_keys(options: argparse.Namespace) -> Keywords:
-    return {key: value for key in options.keys if (value := getattr(options, key)) is not None}
+    names = ("op", "gradient", *options.keys)
+    return {key: value for key in names if (value := getattr(options, key)) is not None}
+
+
+def one_case(source: str | None, choice: str | None) -> Problem | None:
+    """Returns the only case of PROBLEM, or the one that `--case` names."""
+    if len(cases := chosen_cases(source, choice)) > 1:
+        raise InputError(
+            f"{source} has {len(cases)} cases; pass --case with a number, or a name such as "
+            f"{cases[0].name!r}."
+        )
+    return next(iter(cases), None)
 
 
 def chosen_cases(source: str | None, choice: str | None) -> list[Problem]:

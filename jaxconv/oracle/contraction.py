@@ -13,12 +13,15 @@ from numpy.typing import ArrayLike
 from jaxconv.oracle.activations import activate
 from jaxconv.oracle.rounding import Key, finish, round_to, store, widen
 from jaxconv.oracle.sums import empty_sums, multiply
+from jaxconv.oracle.terms import Block, Elementwise, Terms
 from jaxconv.spec.activation import Activation
 from jaxconv.spec.contract import ContractSpec, build_contract_spec, check_needed, check_scalar
 from jaxconv.spec.numerics import Numerics, plain_mode
 from jaxconv.spec.summation import Window
 
 type Indices = Mapping[str, np.ndarray | int]
+_BLOCK_ELEMENTS = 2**22
+_MOST_UNWANTED = 64  # A matmul of this many outputs costs about as much as one output alone.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +82,7 @@ class Contraction:
     def _axes(self, name: str) -> tuple[str, ...]:
         return self.spec.sum.x if name == "a" else self.spec.sum.w
 
-    def _operand(self, name: str, of: np.ufunc) -> np.ndarray:
+    def _operand(self, name: str, of: Elementwise) -> np.ndarray:
         """Returns an operand rounded and flattened, with a zero at the end for the padding."""
         values, position = self.arrays[name].ravel(), "ab".index(name)
         if self.spec.packed_int8:
@@ -114,62 +117,81 @@ class Contraction:
         for values in itertools.product(*map(range, sizes.values())):
             yield dict(zip(sizes, values, strict=True)) | dict(together)
 
-    def sums(self, numerics: Numerics, of: np.ufunc = np.positive) -> np.ndarray:
-        """Returns the rounded sums, with `of` applied to both operands."""
-        sums, outputs = empty_sums(self.out_shape, numerics), self._outputs
+    @functools.cached_property
+    def rounded_sums(self) -> np.ndarray:
+        """The sums as `accumulate` and `round_sum` define them."""
+        numerics, outputs = self.spec.numerics, self._outputs
+        sums = empty_sums(self.out_shape, numerics)
         if self.alpha == 0 or outputs.size == 0:
             return sums.result()
-        coordinates = np.unravel_index(outputs, self.spec.whole_shape or (1,))
-        a, b = self._operand("a", of), self._operand("b", of)
-        if plain_mode(numerics) == "fast" and self._is_mostly_one_einsum:
-            sums.add(sums.index, self._einsum(a[:-1], b[:-1]).ravel()[outputs], np.ones((), int))
+        if plain_mode(numerics) == "fast":
+            sums.add(sums.index, self.terms().total(), np.ones((), int))
             return sums.result()
-        targets = sums.index[..., None] if self.spec.packed_int8 else sums.index
+        coordinates = np.unravel_index(outputs, self.spec.whole_shape or (1,))
+        a, b = self._operand("a", np.positive), self._operand("b", np.positive)
         for indices in self._loop(dict(zip(self.spec.sum.y, coordinates, strict=False))):
             sums.add(
-                targets,
+                sums.index,
                 a[self._flat(self._axes("a"), indices)],
                 b[self._flat(self._axes("b"), indices)],
             )
         return sums.result()
 
-    @property
-    def _is_mostly_one_einsum(self) -> bool:
-        """Whether a matmul of the whole is quicker than a loop for the wanted outputs."""
-        loops = self.spec.sum
-        # einsum would add up an index that one operand has alone first, which can lose a NaN.
-        is_plain = not loops.rules and {*loops.summed} <= {*loops.x} & {*loops.w}
-        is_dense = 64 * self._outputs.size >= math.prod(self.spec.whole_shape)
-        return is_plain and is_dense and not self.spec.packed_int8
+    def _as_matrices(self) -> tuple[tuple[int, int, int], np.ndarray, Indices]:
+        """Returns the shape and places of `Terms`, and each output label's value in that shape.
 
-    def _einsum(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        loops, numbers = self.spec.sum, list(self.spec.sum.sizes)
-        x, w, y = ([*map(numbers.index, axes)] for axes in (loops.x, loops.w, loops.y))
-        a, b = a.reshape(loops.shape(loops.x)), b.reshape(loops.shape(loops.w))
-        with np.errstate(all="ignore"):
-            return np.asarray(np.einsum(a, x, b, w, y, optimize=True))
+        Only a depends on a row, only b on a column, and both on a group.
+        """
+        loops, outputs = self.spec.sum, self._outputs.ravel()
+        where = np.unravel_index(outputs, self.spec.whole_shape or (1,))
+        coordinates = dict(zip(loops.y, where, strict=False))
+        of_a, of_b = ({*loops.looped(self._axes(name))} & {*loops.y} for name in "ab")
+        sizes, numbers, indices = [], [], dict[str, np.ndarray]()
+        for axis, labels in enumerate((of_a - of_b, of_a & of_b, of_b - of_a)):
+            flat = np.broadcast_to(self._flat(sorted(labels), coordinates), outputs.shape)
+            _, first, number = np.unique(flat, return_index=True, return_inverse=True)
+            shape = [-1 if each == axis else 1 for each in range(3)]
+            indices |= {label: coordinates[label][first].reshape(shape) for label in labels}
+            sizes.append(len(first))
+            numbers.append(number)
+        if math.prod(sizes) > _MOST_UNWANTED * outputs.size:  # Each output is then its own group.
+            alone = {label: each[None, :, None] for label, each in coordinates.items()}
+            return (1, outputs.size, 1), np.arange(outputs.size), alone
+        return (sizes[0], sizes[1], sizes[2]), np.ravel_multi_index(numbers, sizes), indices
 
-    def products(self) -> np.ndarray:
-        """Returns every term of every wanted sum, as (output, 1, term, 1), like a convolution's."""
-        loops = self.spec.sum
-        outputs = np.unravel_index(self._outputs.reshape(-1, 1), self.spec.whole_shape or (1,))
-        terms = np.unravel_index(np.arange(loops.terms), loops.shape(loops.summed) or (1,))
-        indices = dict(zip(loops.y, outputs, strict=False))
-        indices |= zip(loops.summed, terms, strict=False)
-        a, b = (self._operand(n, np.positive)[self._flat(self._axes(n), indices)] for n in "ab")
-        with np.errstate(all="ignore"):
-            return np.broadcast_to(a * b, (self._outputs.size, loops.terms))[:, None, :, None]
+    def terms(self) -> Terms:
+        loops, (shape, places, outputs) = self.spec.sum, self._as_matrices()
+        count, (rows, groups, columns) = 0 if self.alpha == 0 else loops.terms, shape
+        operands = {name: self._operand(name, np.positive) for name in "ab" if count}
 
-    def addend(self) -> np.ndarray | None:
-        """Returns the wanted elements of c, unless beta drops them."""
-        return None if self.beta == 0 else widen(self.arrays["c"].ravel()[self._outputs])
+        def factors(name: str, terms: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+            where = np.unravel_index(terms, loops.shape(loops.summed) or (1,))
+            indices = {label: np.expand_dims(each, -1) for label, each in outputs.items()}
+            indices |= zip(loops.summed, where, strict=False)
+            flat = np.broadcast_to(self._flat(self._axes(name), indices), (*shape, len(terms)))
+            return operands[name][flat].reshape(*shape, -1)  # A packed word is four terms.
 
-    def bias_values(self) -> np.ndarray | None:
-        """Returns the bias of each wanted element."""
-        if self.bias is None:
-            return None
-        where = np.unravel_index(self._outputs, self.spec.whole_shape)
-        return widen(np.broadcast_to(self.bias, self.spec.whole_shape)[where])
+        def blocks() -> Iterator[Block]:
+            step = max(_BLOCK_ELEMENTS // (groups * (rows + columns)), 1)
+            for first in range(0, count, step):
+                terms = np.arange(first, min(first + step, count))
+                left = factors("a", terms, (rows, groups, 1))[:, :, 0]
+                right = factors("b", terms, (1, groups, columns))[0].swapaxes(1, 2)
+                yield Block(np.s_[:], left, right)
+
+        dtype = widen(np.zeros((), self.spec.numerics.accumulator)).dtype
+        formats = self.spec.operand_formats
+        return Terms(blocks, shape, places.reshape(self.out_shape), dtype, formats, count)
+
+    def addends(self) -> list[np.ndarray]:
+        """Returns the wanted elements of beta * c unless beta is zero, and then of any bias."""
+        found = []
+        if self.beta != 0:
+            found.append(self._scaled(widen(self.arrays["c"].ravel()[self._outputs]), self.beta))
+        if self.bias is not None:
+            where = np.unravel_index(self._outputs, self.spec.whole_shape)
+            found.append(widen(np.broadcast_to(self.bias, self.spec.whole_shape)[where]))
+        return found
 
     def _scaled(self, values: np.ndarray, scalar: np.ndarray) -> np.ndarray:
         if scalar == 0:
@@ -179,15 +201,15 @@ class Contraction:
     @np.errstate(all="ignore")
     def with_addends(self, sums: np.ndarray) -> np.ndarray:
         """Returns alpha * sums + beta * c + bias."""
-        value, wide = self._scaled(sums, self.alpha), self.spec.epilogue_dtype
-        if (addend := self.addend()) is not None:
-            value = round_to(value + self._scaled(addend, self.beta), wide)
-        return value if (bias := self.bias_values()) is None else round_to(value + bias, wide)
+        value = self._scaled(sums, self.alpha)
+        for addend in self.addends():
+            value = round_to(value + addend, self.spec.epilogue_dtype)
+        return value
 
     def result(self, sums: np.ndarray | None = None) -> np.ndarray:
         """Returns the stored result, from these rounded sums or else from its own."""
         wide = self.spec.epilogue_dtype
-        value = self.with_addends(self.sums(self.spec.numerics) if sums is None else sums)
+        value = self.with_addends(self.rounded_sums if sums is None else sums)
         if self.activation is not None:
             value = round_to(activate(value, self.activation, wide), wide)
         return finish(value, self.spec.numerics, self.key, self._outputs)
@@ -199,7 +221,7 @@ class Contraction:
         }
 
     def adjoint(
-        self, cotangent: np.ndarray, numerics: Numerics, of: np.ufunc = np.positive
+        self, cotangent: np.ndarray, numerics: Numerics, of: Elementwise = np.positive
     ) -> dict[str, np.ndarray]:
         """Returns the gradients before they are stored, with `of` applied to every factor."""
         whole = np.zeros(math.prod(self.spec.whole_shape), cotangent.dtype)
@@ -214,7 +236,7 @@ class Contraction:
         return gradients
 
     def _operand_gradient(
-        self, name: str, cotangent: np.ndarray, numerics: Numerics, of: np.ufunc
+        self, name: str, cotangent: np.ndarray, numerics: Numerics, of: Elementwise
     ) -> np.ndarray:
         loops, other = self.spec.sum, "b" if name == "a" else "a"
         sums, factor = empty_sums((self.arrays[name].size + 1,), numerics), self._operand(other, of)

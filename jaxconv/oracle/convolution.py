@@ -15,6 +15,7 @@ from jaxconv.oracle.activations import activate, activation_slope, formula
 from jaxconv.oracle.norm import Normalization
 from jaxconv.oracle.rounding import Key, finish, round_to, store, widen
 from jaxconv.oracle.sums import empty_sums, multiply
+from jaxconv.oracle.terms import Block, Elementwise, Terms
 from jaxconv.spec import conv_arguments
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Axis
@@ -128,30 +129,39 @@ class Convolution:
     def _weights(self, tap: tuple[int, ...]) -> np.ndarray:
         return round_to(self.w[tap], self.spec.numerics.operands[1])
 
-    def _zeros(self, shape: tuple[int, ...], of: np.ufunc) -> np.ndarray:
+    def _zeros(self, shape: tuple[int, ...], of: Elementwise) -> np.ndarray:
         return of(np.zeros(shape, complex if np.iscomplexobj(self.x) else float))
 
-    def sums(self, of: np.ufunc = np.positive) -> np.ndarray:
-        """Returns the sums in float64, with `of` applied to both operands."""
-        total = self._by_group(self._zeros((len(self.positions), self.w.shape[-1]), of))
-        with np.errstate(all="ignore"):
-            for tap, rows, _, window in self.windows():
-                left, right = (
-                    self._by_group(of(each)).swapaxes(0, 1) for each in (window, self._weights(tap))
-                )
-                total[rows] += (left @ right).swapaxes(0, 1)
-        return total.reshape(len(self.positions), self.w.shape[-1])
+    def tap_weights(self, tap: tuple[int, ...]) -> np.ndarray:
+        """Returns one tap's rounded weights, as (group, input channel, output channel)."""
+        return self._by_group(self._weights(tap)).swapaxes(0, 1)
 
-    @np.errstate(all="ignore")
-    def products(self) -> np.ndarray:
-        """Returns every term of every sum, as (P, Cout, input channel, tap)."""
-        *kernel, inputs, outputs = self.w.shape
-        terms = np.zeros((len(self.positions), outputs, inputs, math.prod(kernel)))
-        for number, (tap, rows, _, window) in enumerate(self.windows()):
-            weights = self._by_group(self._weights(tap)).transpose(1, 2, 0)
-            products = self._by_group(window)[:, :, None] * weights
-            terms[rows, :, :, number] = products.reshape(len(window), outputs, inputs)
-        return terms
+    def terms(self) -> Terms:
+        def blocks() -> Iterator[Block]:
+            for tap, rows, _, window in self.windows():
+                yield Block(rows, self._by_group(window), self.tap_weights(tap))
+
+        rows, columns, geometry = len(self.positions), self.w.shape[-1], self.spec.geometry
+        return Terms(
+            blocks,
+            (rows, geometry.groups, columns // geometry.groups),
+            np.arange(rows * columns).reshape(rows, columns),
+            np.dtype(complex if np.iscomplexobj(self.x) else float),
+            self.spec.operand_formats,
+            geometry.terms,
+            geometry.taps,
+        )
+
+    def channels_last_index(self, name: str, elements: np.ndarray) -> np.ndarray:
+        """Returns flat indices in `self.x` or `self.w`, from those in the caller's layout."""
+        if name == "x":
+            shape = self._in_layout(self.x).shape
+            where, axes = np.unravel_index(elements, shape), self.spec.layout.data_axes(len(shape))
+            return np.ravel_multi_index([where[axis] for axis in axes], self.x.shape)
+        return self._weights_in_layout(np.arange(self.w.size).reshape(self.w.shape)).flat[elements]
+
+    def _weights_in_layout(self, w: np.ndarray) -> np.ndarray:
+        return self._weights_first(w) if self.spec.weight_layout.value == "channels_first" else w
 
     def _by_group(self, array: np.ndarray) -> np.ndarray:
         return array.reshape(
@@ -165,7 +175,7 @@ class Convolution:
         """Returns the sums as `accumulate` and `round_sum` define them."""
         numerics = self.spec.numerics
         if not numerics.is_portable:
-            total = self.sums()
+            total = self.terms().total()
             total = total.astype(np.int64) if numerics.accumulator == "int32" else total
             return round_to(round_to(total, numerics.accumulator), numerics.round_sum)
         sums = empty_sums((len(self.positions), self.w.shape[-1]), numerics)
@@ -245,7 +255,7 @@ class Convolution:
             )
         return dx.result(), dw.result()
 
-    def adjoint(self, rows: np.ndarray, of: np.ufunc = np.positive) -> dict[str, np.ndarray]:
+    def adjoint(self, rows: np.ndarray, of: Elementwise = np.positive) -> dict[str, np.ndarray]:
         """Returns unrounded gradients in the caller's layouts, from the cotangent of the sums."""
         dx, dw = self._zeros(self.x.shape, of), self._zeros(self.w.shape, of)
         for tap, used, where, window in self.windows():
@@ -261,9 +271,7 @@ class Convolution:
     def _named_gradients(
         self, dx: np.ndarray, dw: np.ndarray, bias: np.ndarray, rows: np.ndarray
     ) -> dict[str, np.ndarray]:
-        if self.spec.weight_layout.value == "channels_first":
-            dw = self._weights_first(dw)
-        gradients = {"x": self._in_layout(dx), "w": dw}
+        gradients = {"x": self._in_layout(dx), "w": self._weights_in_layout(dw)}
         if self.bias is not None:
             gradients["bias"] = bias
         if self.residual is not None:

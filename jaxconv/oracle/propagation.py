@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxconv.oracle.activations import activate, activation_slope, formula
 from jaxconv.oracle.norm import Normalization, root_mean_square
-from jaxconv.oracle.rounding import format_limits
+from jaxconv.oracle.rounding import format_limits, least_normal
 from jaxconv.spec.activation import Activation
 
 # The error of an activation, in ULPs of its input.
@@ -20,22 +20,18 @@ def ulp(name: str) -> float:
     return 2.0 ** -format_limits(name)[0]
 
 
-def _least_normal(name: str) -> float:
-    return 2.0 ** format_limits(name)[1]
-
-
 def sum_error(magnitude: np.ndarray, terms: int, accumulator: str) -> np.ndarray:
     if accumulator.startswith("complex"):  # Each of its two parts has twice the terms.
         return 2 * sum_error(magnitude, 2 * terms, np.finfo(accumulator).dtype.name)
     # CPUs flush each subnormal product and partial sum to zero.
-    flushed = 2 * terms * _least_normal(accumulator)
+    flushed = 2 * terms * least_normal(accumulator)
     return magnitude * math.expm1((terms + 1) * math.log1p(ulp(accumulator))) + flushed
 
 
 def after_rounding(error: np.ndarray, value: np.ndarray, name: str | None) -> np.ndarray:
     if name is None:
         return error
-    return error + ulp(name) * np.maximum(np.abs(value) + error, _least_normal(name))
+    return error + ulp(name) * np.maximum(np.abs(value) + error, least_normal(name))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +50,7 @@ class Bounded:
         return Bounded(value, np.zeros(np.shape(value)), self.dtype)
 
     def _rounded(self, value: np.ndarray, error: np.ndarray) -> "Bounded":
-        error = after_rounding(error, value, self.dtype) + _least_normal(self.dtype)
+        error = after_rounding(error, value, self.dtype) + least_normal(self.dtype)
         return Bounded(value, error, self.dtype)
 
     def __mul__(self, other: "Bounded") -> "Bounded":
@@ -77,7 +73,7 @@ def _divisor_error(z: Bounded, norm: Normalization) -> np.ndarray:
     divisor, inherited = norm.divisor(z.value), root_mean_square(z.error)
     ulps = norm.spec.channels / 2 + _DIVISOR_ULPS
     own = math.expm1(ulps * math.log1p(ulp(z.dtype))) * (divisor + inherited)
-    return inherited + own + 2 * _least_normal(z.dtype) / divisor
+    return inherited + own + 2 * least_normal(z.dtype) / divisor
 
 
 def _scale_and_unit(z: Bounded, norm: Normalization) -> tuple[Bounded, Bounded]:
@@ -118,7 +114,7 @@ def _slope(z: Bounded, activation: Activation | None) -> Bounded:
 def norm_and_activation_gradients(
     cotangent: np.ndarray, z: Bounded, norm: Normalization | None, activation: Activation | None
 ) -> tuple[Bounded, Bounded | None]:
-    """Returns the gradients of z, and of gamma if there is one."""
+    """Returns the gradient of z and, with a norm, each row's share of the gradient of gamma."""
     slope = _slope(_normalized(z, norm), activation)
     if norm is None:
         return Bounded(cotangent * slope.value, np.abs(cotangent) * slope.error, z.dtype), None
@@ -129,4 +125,4 @@ def norm_and_activation_gradients(
     doubt = norm.spec.clamp & (distance <= _divisor_error(z, norm))
     share = Bounded(norm.is_unclamped(z.value), doubt + 4 * ulp(z.dtype), z.dtype)
     along = (scaled * unit).sum(1) * share * z.exactly(np.array(1 / norm.spec.channels))
-    return scaled * scale - unit * along * scale, (inner * unit).sum(0)
+    return scaled * scale - unit * along * scale, inner * unit

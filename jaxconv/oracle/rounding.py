@@ -19,6 +19,10 @@ def format_limits(name: str) -> tuple[int, int, float]:
     return info.nmant, info.minexp, float(info.max)
 
 
+def least_normal(name: str) -> float:
+    return 2.0 ** format_limits(name)[1]
+
+
 def widen(values: ArrayLike) -> np.ndarray:
     """Returns the values as float64, int64 or complex128."""
     values = np.asarray(values)

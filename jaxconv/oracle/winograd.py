@@ -41,11 +41,11 @@ def transforms(points: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray, np.nd
 
 
 @functools.cache
-def _gains() -> np.ndarray:
+def _gains(power: int) -> np.ndarray:
     """Returns the most that tap j of w is multiplied by, as (i, j, tap of the wider kernel)."""
     gains = np.zeros((_TILE, _TAPS, _TAPS + 2 * _REACH))
     for points in POINT_SETS:
-        terms = np.einsum("ip,pj,pk->ijk", *map(np.abs, transforms(points)))
+        terms = np.einsum("ip,pj,pk->ijk", *(np.abs(m) ** power for m in transforms(points)))
         for output, gain in enumerate(gains):
             i = output % len(terms)
             covered = gain[:, _REACH - i :][:, : terms.shape[-1]]
@@ -53,9 +53,9 @@ def _gains() -> np.ndarray:
     return gains
 
 
-def _gains_anywhere() -> np.ndarray:
+def _gains_anywhere(power: int) -> np.ndarray:
     """Returns the largest gains of any i, and for taps that run in either direction."""
-    return np.maximum(_gains(), _gains()[:, ::-1, ::-1]).max(axis=0)
+    return np.maximum(_gains(power), _gains(power)[:, ::-1, ::-1]).max(axis=0)
 
 
 def axis_counts(spec: ConvSpec) -> range:
@@ -67,6 +67,11 @@ def axis_counts(spec: ConvSpec) -> range:
         spec.geometry.axes[::-1][:2],
     )
     return range(1, len(list(suitable)) + 1)
+
+
+def roundings(terms: int, count: int, *, sums_taps: bool) -> int:
+    """Returns how often a term is rounded: in the sum at its point, and in the transforms."""
+    return (terms // _TAPS**count if sums_taps else terms) + ROUNDINGS_PER_AXIS * count
 
 
 def _along_last_taps(matrix: np.ndarray, w: np.ndarray, count: int) -> np.ndarray:
@@ -90,29 +95,31 @@ def _absolute_weights(call: Convolution) -> np.ndarray:
     return np.abs(round_to(call.w, call.spec.numerics.operands[1]))
 
 
-def magnitudes(call: Convolution, count: int) -> np.ndarray:
-    """Returns each output's sum of absolute terms, if the last `count` axes are transformed."""
-    w, groups = _absolute_weights(call), call.spec.geometry.groups
-    gains = _gains()[:, ::-1, ::-1] if call.spec.is_transposed else _gains()
+def magnitudes(call: Convolution, count: int, power: int = 1) -> np.ndarray:
+    """Returns each output's sum of abs(term)**power, if the last `count` axes are transformed."""
+    w, groups = _absolute_weights(call) ** power, call.spec.geometry.groups
+    gains = _gains(power)[:, ::-1, ::-1] if call.spec.is_transposed else _gains(power)
     by_axis = [gains[outputs % _TILE] for outputs in call.positions.T[-count:]]
     if call.is_stream and count == call.spec.geometry.rank:
-        by_axis[0] = np.broadcast_to(_gains_anywhere(), by_axis[0].shape)
+        by_axis[0] = np.broadcast_to(_gains_anywhere(power), by_axis[0].shape)
     shape = (*w.shape[: -2 - count], *[gains.shape[-1]] * count, 1, 1)
     inputs = np.zeros((*w.shape[:-2], len(call.positions), call.x.shape[-1]))
     for wide_tap, rows, _, window in _widened(call, count, np.empty(shape)).windows():
         for tap in itertools.product(range(_TAPS), repeat=count):
             picks = zip(by_axis, tap, wide_tap[-count:], strict=True)
             gain = np.prod([each[rows, j, k] for each, j, k in picks], axis=0)
-            inputs[wide_tap[:-count] + tap][rows] += gain[:, None] * np.abs(window)
+            inputs[wide_tap[:-count] + tap][rows] += gain[:, None] * np.abs(window) ** power
     pairs = zip(np.split(inputs, groups, axis=-1), np.split(w, groups, axis=-1), strict=True)
     return np.hstack([(x @ weights).sum(axis=tuple(range(w.ndim - 2))) for x, weights in pairs])
 
 
-def gradient_magnitudes(call: Convolution, rows: np.ndarray, count: int) -> dict[str, np.ndarray]:
+def gradient_magnitudes(
+    call: Convolution, rows: np.ndarray, count: int, power: int = 1
+) -> dict[str, np.ndarray]:
     """As `magnitudes`, for the gradients of x and w, from rows of the cotangent's magnitude."""
-    gains = _gains_anywhere()
-    w = _along_last_taps(gains.T, _absolute_weights(call), count)
-    wide = _widened(call, count, w).adjoint(rows, np.abs)
+    gains = _gains_anywhere(power)
+    w = _along_last_taps(gains.T, _absolute_weights(call) ** power, count) ** (1 / power)
+    wide = _widened(call, count, w).adjoint(rows**power, lambda each: np.abs(each) ** power)
     if call.spec.weight_layout.value == "channels_last":
         return {"x": wide["x"], "w": _along_last_taps(gains, wide["w"], count)}
     dw = _along_last_taps(gains, np.moveaxis(wide["w"], (0, 1), (-2, -1)), count)

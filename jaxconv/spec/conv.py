@@ -76,8 +76,13 @@ class ConvSpec:
         return isinstance(self.geometry, TransposedGeometry)
 
     @property
+    def copies_padding(self) -> bool:
+        """Whether any padding is copied from x, and so is not zeros."""
+        return any(axis.mode != "zeros" for axis in self.geometry.axes)
+
+    @property
     def is_circular_transposed(self) -> bool:
-        return self.is_transposed and any(axis.mode != "zeros" for axis in self.geometry.axes)
+        return self.is_transposed and self.copies_padding
 
     @property
     def operand_formats(self) -> tuple[str, str]:

@@ -10,7 +10,14 @@ import numpy as np
 import jaxconv
 from jaxconv.check import user_function
 from jaxconv.check.judge import Judge
-from jaxconv.check.problems import Arrays, ConvProblem, Keywords, NormProblem, Problem
+from jaxconv.check.problems import (
+    Arrays,
+    ConvProblem,
+    GradientProblem,
+    Keywords,
+    NormProblem,
+    Problem,
+)
 from jaxconv.check.report import ValidationReport
 from jaxconv.check.verdict import Verdict
 from jaxconv.oracle import rounding, winograd
@@ -35,6 +42,7 @@ class Checks:
         self.problem, self.pattern, self.transform = problem, pattern, transform
         self.arrays = problem.make_arrays(pattern)
         self.judge = Judge(problem.with_arrays(self.arrays))
+        self.gradient_judge = functools.cache(self._judge_of_gradient)
 
     def run(
         self, implementation: str, report: ValidationReport, skipped: Collection[str] = ()
@@ -47,10 +55,26 @@ class Checks:
         return run
 
     @functools.cached_property
-    def gradients(self) -> tuple[np.ndarray, Arrays, Arrays | None]:
-        """A cotangent, the oracle's gradients, and their bounds unless they must be equal."""
-        cotangent = self.judge.problem.make_cotangent(self.pattern, self.judge.chosen)
-        return cotangent, *self.judge.expected_gradients(cotangent)
+    def cotangent(self) -> np.ndarray:
+        return self.judge.problem.make_cotangent(self.pattern, self.judge.chosen)
+
+    @functools.cached_property
+    def gradients(self) -> tuple[Arrays, Arrays | None]:
+        """The oracle's gradients, and their bounds unless they must be equal."""
+        return self.judge.expected_gradients(self.cotangent)
+
+    def check_gradient(
+        self, implementation: str, of: str, report: ValidationReport
+    ) -> Verdict | None:
+        """Adds the verdict on one gradient from a user's function, on data made for its sums."""
+        judge = self.gradient_judge(of)
+        output = judge.problem.function(implementation)(judge.problem.arrays)
+        return judge.check_output(report, f"{self.pattern} gradients of {of}", output, False)
+
+    def _judge_of_gradient(self, of: str) -> Judge:
+        problem = GradientProblem.build(self.problem, of)
+        problem = problem.with_arrays(self.arrays | problem.make_arrays(self.pattern))
+        return Judge(problem, problem.sampled_rows(getattr(self.problem, "samples", None)))
 
     @functools.cached_property
     def input_digest(self) -> str:
@@ -62,8 +86,11 @@ class Checks:
 
     def expected_digests(self) -> dict[str, str]:
         """Returns what a run's digests should be, from the oracle alone."""
-        found = {"inputs": self.input_digest, "output": self.output_digest(self.judge.expected)}
-        gradients = self.gradients[1] if "gradients" in self.problem.checks else {}
+        found = {
+            "inputs": self.input_digest,
+            "output": self.output_digest(self.judge.expectation(True).expected),
+        }
+        gradients = self.gradients[0] if "gradients" in self.problem.checks else {}
         return found | {f"gradient of {key}": digests.of(each) for key, each in gradients.items()}
 
     @functools.cached_property
@@ -85,7 +112,7 @@ class Run:
 
     Attributes:
       digests: Of the inputs, and of each result that was compared.
-      verdict: On the output, once `check_forward` has judged it.
+      verdicts: On each output that the checks have judged.
     """
 
     def __init__(self, checks: Checks, implementation: str, report: ValidationReport) -> None:
@@ -96,8 +123,8 @@ class Run:
             not user_function.is_named(implementation),
         )
         self.y, self.digests = self._call(self._arrays), {"inputs": checks.input_digest}
-        self.verdict: Verdict | None = None
-        if self.y.shape == self._spec.out_shape:
+        self.verdicts: list[Verdict | None] = []
+        if self.y.shape == self._problem.output_type().shape:
             self.digests["output"] = checks.output_digest(self._rows(self.y))
 
     def _call(self, arrays: Arrays, **changes: object) -> np.ndarray:
@@ -114,15 +141,27 @@ class Run:
         return self._judge.problem.changed(norm=False, activation="none", checks=["forward"])
 
     def check_forward(self, name: str) -> None:
-        self.verdict = self._judge.check_output(self._report, name, self.y, self._is_builtin)
+        self.verdicts.append(self._judge.check_output(self._report, name, self.y, self._is_builtin))
 
     def check_gradients(self, name: str) -> None:
-        cotangent, expected, bounds = self._checks.gradients
+        implementation, problem = self._implementation, self._problem
+        is_in_jax = self._is_builtin or not user_function.takes_torch(implementation)
+        if not self._is_builtin and problem.gradient_names():
+            for of in problem.gradients or problem.gradient_names():
+                self.verdicts.append(self._checks.check_gradient(implementation, of, self._report))
+        if is_in_jax:
+            self._check_one_vjp(name, is_judged=self._is_builtin or not problem.gradient_names())
+
+    def _check_one_vjp(self, name: str, is_judged: bool) -> None:
+        """Takes the digests of all the gradients, and compares them unless that has been done."""
+        cotangent = self._checks.cotangent
         gradients = self._problem.gradient_function(self._implementation)(self._arrays, cotangent)
         for key, actual in gradients.items():
             self.digests[f"gradient of {key}"] = digests.of(actual := np.asarray(actual))
-            bound = bounds[key] if bounds else None
-            self._judge.compare(self._report, f"{name} of {key}", actual, expected[key], bound)
+            if is_judged:
+                expected, bounds = self._checks.gradients
+                bound = bounds[key] if bounds else None
+                self._judge.compare(self._report, f"{name} of {key}", actual, expected[key], bound)
 
     def check_repeat(self, name: str) -> None:
         for _ in range(2):

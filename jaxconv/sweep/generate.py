@@ -6,7 +6,8 @@ import pathlib
 import numpy as np
 
 from jaxconv.check import containers
-from jaxconv.check.judge import Judge, Progress
+from jaxconv.check.expectation import Progress
+from jaxconv.check.judge import Judge
 from jaxconv.check.problems import Problem
 from jaxconv.sweep import config
 
@@ -20,11 +21,12 @@ def write(folder: pathlib.Path, problem: Problem, file_format: str, progress: Pr
     """Writes the arrays for the problem's first pattern, its config and a manifest."""
     problem = problem.with_arrays(problem.make_arrays(problem.patterns[0]))
     judge = Judge(problem, np.arange(problem.rows.count), progress)
-    bound = judge.bound().astype(np.float64 if problem.needs_x64 else np.float32)
-    bound = np.where(bound < judge.bound(), np.nextafter(bound, np.inf), bound)
+    unrounded = judge.bound()
+    bound = unrounded.astype(np.float64 if problem.needs_x64 else np.float32)
+    bound = np.where(bound < unrounded, np.nextafter(bound, np.inf), bound)
     outputs = {
         name: problem.rows.assemble(rows).reshape(problem.output_type().shape)
-        for name, rows in (("expected", judge.exact_result), ("bound", bound))
+        for name, rows in (("expected", judge.exact_result()), ("bound", bound))
     }
     folder.mkdir(parents=True, exist_ok=True)
     entries = {}
@@ -37,7 +39,7 @@ def write(folder: pathlib.Path, problem: Problem, file_format: str, progress: Pr
             "shape": array.shape,
             "order": problem.orders.get(role),
         }
-    (folder / PROBLEM_FILE).write_text(config.as_toml(problem), "utf-8")
-    keys = config.stated_keys(problem)
+    (folder / PROBLEM_FILE).write_text(config.as_toml(problem.as_case()), "utf-8")
+    keys = config.stated_keys(problem.as_case())
     manifest = {"format": FORMAT, "version": FORMAT_VERSION, "problem": keys, "arrays": entries}
     (folder / "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n", "utf-8")

@@ -11,11 +11,13 @@ import platform
 from collections.abc import Iterator, Sequence
 
 import jax
+import numpy as np
 
 import jaxconv
 from jaxconv.check import user_function
-from jaxconv.check.problems import ConvProblem, NormProblem, Problem
+from jaxconv.check.problems import ConvProblem, GradientProblem, NormProblem, Problem
 from jaxconv.check.report import ValidationReport
+from jaxconv.check.verdict import Verdict
 from jaxconv.sweep import benchmark
 from jaxconv.sweep.checks import Checks
 from jaxconv.sweep.results import Environment, Outcome
@@ -102,10 +104,13 @@ def prepare(problem: Problem, name: str) -> None:
     with contextlib.suppress(Exception), jax.enable_x64(problem.needs_x64):
         if user_function.is_named(name):
             user_function.load(name)
+        is_builtin = not user_function.is_named(name)
+        is_forward = is_builtin or not user_function.is_backward(name)
         for checks in map(_shared(problem).checks, problem.patterns):
-            if "forward" in problem.checks:
-                _ = checks.judge.expected, checks.judge.bound(is_builtin=True)
-            if "gradients" in problem.checks:
+            if "forward" in problem.checks and is_forward:
+                stated = checks.judge.expectation(is_builtin)
+                _ = stated.expected, stated.bound
+            if "gradients" in problem.checks and is_builtin:
                 _ = checks.gradients
 
 
@@ -115,20 +120,56 @@ def check(problem: Problem, name: str) -> Outcome:
     with _recording_errors([outcome]), jax.enable_x64(shared.problem.needs_x64):
         try:
             is_users = user_function.is_named(name)
+            if is_users and user_function.is_backward(name):
+                return _check_backward(shared, name)
             skipped = _skipped(shared, name) if is_users else {}
             outcome.interpreted = not is_users and _must_interpret(problem, name)
         except NotImplementedError as error:
             return Outcome("unsupported", str(error) or "it raised NotImplementedError")
         outcome.message = "; ".join(f"no {k} check: {why}" for k, why in skipped.items()) or None
+        verdicts: list[Verdict | None] = []
         for pattern in problem.patterns:
             report = ValidationReport()
             with interpret_pallas() if outcome.interpreted else contextlib.nullcontext():
                 run = shared.checks(pattern).run(name, report, skipped)
             outcome.add(report)
             outcome.digests[pattern] = run.digests
-            if run.verdict and not outcome.diagnosis:
-                outcome.diagnosis = " ".join(run.verdict.findings()) or None
+            verdicts += run.verdicts
+        _add_findings(outcome, verdicts, is_users)
     return outcome
+
+
+def _check_backward(shared: _Shared, name: str) -> Outcome:
+    """Checks the gradients that a backward kernel returns, whatever the problem's checks are."""
+    problem, outcome, verdicts = shared.problem, Outcome("pass"), []
+    if not (names := problem.gradient_names()):
+        raise NotImplementedError("it takes dy, but this case has no backward pass to check")
+    arrays = problem.make_arrays("ones")
+    dy = problem.to_memory("y", np.ones(problem.output_type().shape, problem.output_type().dtype))
+    given = user_function.backward(name, *problem.user_arguments(arrays), dy, problem.gradients)
+    if not (wanted := [each for each in problem.gradients or names if each in given]):
+        raise NotImplementedError(
+            f"it gives no gradient of {' or '.join(problem.gradients or names)}"
+        )
+    for of in wanted:
+        keywords = GradientProblem.build(problem, of).essential_keywords()
+        if missing := user_function.not_taken(name, keywords):
+            raise NotImplementedError(f"it takes no {' or '.join(missing)}")
+    for pattern in problem.patterns:
+        report = ValidationReport()
+        verdicts += [shared.checks(pattern).check_gradient(name, of, report) for of in wanted]
+        outcome.add(report)
+    _add_findings(outcome, verdicts, is_users=True)
+    return outcome
+
+
+def _add_findings(outcome: Outcome, verdicts: list[Verdict | None], is_users: bool) -> None:
+    """Adds the best diagnosis, or says that a user's function passed on data that shows nothing."""
+    judged = [each for each in verdicts if each is not None]
+    if failed := sorted((each for each in judged if each.failed_test), key=lambda v: not v.causes):
+        outcome.diagnosis = " ".join(failed[0].findings())
+    elif is_users and judged and not any(each.is_conclusive for each in judged):
+        outcome.status, outcome.message = "error", str(judged[0])
 
 
 def _must_interpret(problem: Problem, name: str) -> bool:
@@ -152,8 +193,10 @@ def _skipped(shared: _Shared, name: str) -> dict[str, str]:
     if missing := user_function.not_taken(name, problem.essential_keywords()):
         raise NotImplementedError(f"it takes no {' or '.join(missing)}")
     reasons = dict.fromkeys(("im2col", "prenorm", "whole"), "that check is of jaxconv's own")
-    if not shared.is_in_jax(name):
-        reasons["gradients"] = "it is not a JAX function"
+    if user_function.takes_torch(name) and not problem.gradient_names():
+        reasons["gradients"] = "these gradients are GEMMs, so check them as cases of their own"
+    elif not (user_function.takes_torch(name) or shared.is_in_jax(name)):
+        reasons["gradients"] = "it is not a JAX function, nor one on torch.Tensor"
     keyword = "out_dtype" if isinstance(problem, NormProblem) else "numerics"
     if user_function.not_taken(name, [keyword]):
         reasons["fused"] = f"it takes no {keyword}"

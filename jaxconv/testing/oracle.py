@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from jaxconv.oracle import activations
 from jaxconv.oracle.contraction import Contraction
+from jaxconv.oracle.im2col import Patches
 from jaxconv.oracle.norm import RmsNorm
 from jaxconv.oracle.rounding import format_limits, round_to, store, widen
 from jaxconv.oracle.transposed import convolution_of
@@ -125,9 +126,8 @@ def im2col(
     first = options.get("layout") == "channels_first"
     shape = (1, x.shape[1], *kernel_shape) if first else (*kernel_shape, x.shape[-1], 1)
     call = convolution_of(x, np.zeros(shape, x.dtype), None, None, "conv", **options)
-    columns = np.stack([window for *_, window in call.windows()], axis=2 if first else 1)
-    columns = columns.reshape(*call.spec.geometry.y_shape[:-1], call.spec.geometry.terms)
-    return store(columns, np.dtype(x.dtype if out_dtype is None else out_dtype).name)
+    rows = Patches(call, np.dtype(x.dtype if out_dtype is None else out_dtype).name).result()
+    return rows.reshape(*call.spec.geometry.y_shape[:-1], call.spec.geometry.terms)
 
 
 def activate(z: ArrayLike, activation: ActivationLike, dtype: DTypeLike) -> np.ndarray:

@@ -10,9 +10,12 @@ from jaxconv.check.diagnosis.hypothesis import Cause, Hypothesis
 from jaxconv.check.diagnosis.rounding_faults import finish, narrower_than, products_of
 from jaxconv.check.problems import Problem
 from jaxconv.oracle import rounding
+from jaxconv.oracle.propagation import ulp
 from jaxconv.spec import formats
 
 _LEAST_EVIDENCE = 16
+_MOST_ROUNDINGS = 2**16
+_FAR_LARGER = 64  # n roundings give a mean error of about a tenth of sqrt(n) ULPs.
 
 
 def _kind(dtype: str) -> str:
@@ -32,13 +35,14 @@ def _running_sum(
     return total.astype(float)
 
 
-def hypotheses(problem: Problem) -> Iterator[Hypothesis]:
-    channels, taps = products_of(problem, np.zeros(1, int)).shape[2:]
+def hypotheses(problem: Problem, misfit: float) -> Iterator[Hypothesis]:
+    """Yields those whose error could be about this mean relative one."""
+    taps, channels = products_of(problem, np.zeros(1, int)).shape[2:]
 
     @functools.lru_cache(maxsize=1)
     def in_order(chosen: tuple[int, ...], run: int) -> np.ndarray:
         """Returns the terms by block of `run` channels, then by tap, then by channel."""
-        products = products_of(problem, np.array(chosen)).transpose(3, 2, 0, 1)
+        products = products_of(problem, np.array(chosen)).transpose(2, 3, 0, 1)
         runs = (products[:, first : first + run] for first in range(0, channels, run))
         return np.concatenate([each.reshape(-1, *products.shape[2:]) for each in runs])
 
@@ -52,13 +56,16 @@ def hypotheses(problem: Problem) -> Iterator[Hypothesis]:
 
     runs = (1, channels, 32, 64) if taps > 1 else (1,)  # With one tap, all give the same order.
     for run in dict.fromkeys(min(each, channels) for each in runs):
-        blocks = dict.fromkeys((1, 4, 8, 16, 32, 64, taps if run == 1 else run))
+        blocks = dict.fromkeys((1, 4, 8, 16, 32, 64, 128, taps if run == 1 else run))
         for block, dtype, fused, bias_first in itertools.product(
             (block for block in blocks if block < channels * taps),
             narrower_than(problem.spec().numerics.accumulator),
             (False, True),
-            (False, True) if "bias" in problem.arrays else (False,),
+            (False, True) if problem.layer is problem and "bias" in problem.arrays else (False,),
         ):
+            roundings = channels * taps / block
+            if roundings > _MOST_ROUNDINGS or ulp(dtype) * roundings**0.5 > _FAR_LARGER * misfit:
+                continue
             steps = "each term" if block == 1 else f"every {block} terms"
             yield Hypothesis(
                 Cause(_kind(dtype), f"the running sum is rounded to {dtype} after {steps}"),
@@ -85,7 +92,7 @@ def in_any_order(problem: Problem, actual: np.ndarray, chosen: np.ndarray) -> Ca
     terms = products_of(problem, chosen).reshape(*actual.shape, -1).transpose(2, 0, 1)
     true = rounding.round_to(terms.sum(axis=0), numerics.round_sum)
     for dtype in reversed(formats.HALF_DTYPES):  # bfloat16 values would pass for float16 ones.
-        if formats.fits(numerics.round_result or numerics.out_dtype, dtype):
+        if ulp(numerics.round_result or numerics.out_dtype) >= ulp(dtype):
             continue
         evidence = (~is_narrow(true, finished(true), dtype)).sum()
         if evidence >= _LEAST_EVIDENCE and is_narrow(sums, actual, dtype).all():

@@ -7,16 +7,14 @@ import numpy as np
 
 from jaxconv.check import orders
 from jaxconv.check.diagnosis.hypothesis import Cause, Hypothesis
-from jaxconv.check.problems import ConvProblem, Problem
+from jaxconv.check.problems import Problem
 
 _SWAPPED = str.maketrans("nc", "cn")
 
 
 def hypotheses(problem: Problem, y: np.ndarray) -> Iterator[Hypothesis]:
     """Yields those that reorder fewer arrays first."""
-    if isinstance(problem, ConvProblem) and "x" in problem.arrays:
-        return _of_conv(problem, y)
-    return _of_matrices(problem, y)
+    return _of_conv(problem, y) if "y" in problem.orders else _of_matrices(problem, y)
 
 
 def _common_orders(order: str) -> list[str]:
@@ -26,7 +24,7 @@ def _common_orders(order: str) -> list[str]:
     return list(dict.fromkeys([*blocks, order[::-1], order.replace(spatial, spatial[::-1])]))
 
 
-def _of_conv(problem: ConvProblem, y: np.ndarray) -> Iterator[Hypothesis]:
+def _of_conv(problem: Problem, y: np.ndarray) -> Iterator[Hypothesis]:
     logical, stated = problem.layout_orders, problem.orders
     swapped = stated["y"].translate(_SWAPPED)
     for written, read in ((stated["y"], swapped), (swapped, stated["y"])):
@@ -37,14 +35,14 @@ def _of_conv(problem: ConvProblem, y: np.ndarray) -> Iterator[Hypothesis]:
             problem,
             output=orders.misread(y, logical["y"], written, read),
         )
-    arrays = {"x": problem.arrays["x"], "w": problem.arrays["w"], "y": y}
+    arrays = {name: problem.arrays[name] for name in problem.operand_names} | {"y": y}
     options = {name: [stated[name], *_common_orders(stated[name])] for name in arrays}
     combinations = [
         {name: order for name, order in zip(arrays, each, strict=True) if order != stated[name]}
         for each in dict.fromkeys(itertools.product(*options.values()))
     ]
-    # A kernel that has both x and y wrong has them in one order.
-    likely = [each for each in combinations if len({each.get(n) for n in "xy"} - {None}) < 2]
+    # A kernel that has two of x, y and their gradients wrong has them in one order.
+    likely = [each for each in combinations if len({o for o in each.values() if "n" in o}) < 2]
     memory = {
         name: np.ascontiguousarray(orders.moved(array, logical[name], stated[name]))
         for name, array in arrays.items()
@@ -66,7 +64,7 @@ def _of_conv(problem: ConvProblem, y: np.ndarray) -> Iterator[Hypothesis]:
 
 
 def _of_matrices(problem: Problem, y: np.ndarray) -> Iterator[Hypothesis]:
-    arrays = {name: problem.arrays[name] for name in problem.ARRAYS[:2]} | {"y": y}
+    arrays = {name: problem.arrays[name] for name in problem.operand_names} | {"y": y}
     names = [name for name, array in arrays.items() if array.ndim > 1]
     for count in range(1, len(names) + 1):
         for chosen in itertools.combinations(names, count):

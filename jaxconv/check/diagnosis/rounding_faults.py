@@ -7,10 +7,7 @@ import numpy as np
 from jaxconv.check.diagnosis.hypothesis import Cause, Hypothesis
 from jaxconv.check.problems import Problem
 from jaxconv.oracle import rounding
-from jaxconv.oracle.contraction import Contraction
-from jaxconv.oracle.convolution import Convolution
 from jaxconv.spec import formats
-from jaxconv.spec.numerics import RoundingName
 
 
 def hypotheses(problem: Problem) -> Iterator[Hypothesis]:
@@ -20,19 +17,16 @@ def hypotheses(problem: Problem) -> Iterator[Hypothesis]:
 
 
 def products_of(problem: Problem, chosen: np.ndarray) -> np.ndarray:
-    """Returns the terms of each sum in these rows, as (row, column, channel, tap)."""
-    return _summing_oracle(problem, chosen).products()
+    """Returns the terms of each sum in these rows, as (row, column, tap, channel)."""
+    terms = problem.oracles([chosen])[0].terms()
+    products = terms.products()
+    taps = 1 if products.shape[1] % terms.taps else terms.taps
+    return products.reshape(*terms.places.shape, taps, -1)
 
 
 def finish(problem: Problem, sums: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     """Returns these rows of the output, given their rounded sums."""
-    return _summing_oracle(problem, chosen).result(sums)
-
-
-def _summing_oracle(problem: Problem, chosen: np.ndarray) -> Convolution | Contraction:
-    oracle = problem.oracle(chosen)
-    assert isinstance(oracle, Convolution | Contraction)
-    return oracle
+    return problem.oracles([chosen])[0].result(sums)
 
 
 def narrower_than(name: str) -> list[str]:
@@ -42,6 +36,7 @@ def narrower_than(name: str) -> list[str]:
 def _of_the_sum(problem: Problem) -> Iterator[Hypothesis]:
     numerics = problem.spec().numerics
     addend = next((name for name in ("bias", "residual", "c") if name in problem.arrays), None)
+    addend = addend if addend in problem.ARRAYS else None  # A gradient only reads them.
     if numerics.round_sum and addend:
         cause = Cause(
             f"{addend} added before a rounding",
@@ -78,7 +73,7 @@ def _truncations(problem: Problem) -> Iterator[Hypothesis]:
     if numerics.round_sum:
 
         def simulate(chosen: np.ndarray) -> np.ndarray:
-            sums = products_of(problem, chosen).sum(axis=(2, 3))
+            sums = problem.oracles([chosen])[0].terms().total()
             return finish(
                 problem, rounding.round_to(sums, numerics.round_sum, "toward_zero"), chosen
             )
@@ -88,18 +83,8 @@ def _truncations(problem: Problem) -> Iterator[Hypothesis]:
 
 
 def _of_operands(problem: Problem) -> Iterator[Hypothesis]:
-    operands = {name: problem.arrays[name] for name in problem.ARRAYS[:2]}
-
-    def rounded(name: str, mode: RoundingName, nudge: float = 1.0) -> Problem:
-        with np.errstate(all="ignore"):
-            arrays = {
-                key: rounding.round_to(rounding.widen(each) * nudge, name, mode).astype(each.dtype)
-                for key, each in operands.items()
-            }
-        return problem.with_arrays(arrays)
-
     # tf32 and float16 differ only in range, so a type that the problem already has goes first.
-    in_use = [each.dtype.name for each in operands.values()]
+    in_use = [problem.arrays[name].dtype.name for name in problem.operand_names]
     for name in sorted(
         ("tf32", *formats.HALF_DTYPES, "float32"), key=lambda n: n not in in_use or n == "float32"
     ):
@@ -107,16 +92,17 @@ def _of_operands(problem: Problem) -> Iterator[Hypothesis]:
             continue
         kind = "TF32 operands" if name == "tf32" else f"{name} operands"
         shown = "tf32, or else to float16" if name == "tf32" else name
-        cause = Cause(kind, f"they are rounded to {shown}. If that is meant, set operands={name}")
-        yield Hypothesis(cause, problem.changed(operands=name))
-        if name == "tf32":  # NVIDIA's conversion rounds ties away from zero.
-            yield Hypothesis(cause, rounded(name, "nearest", 1 + 2.0**-40))
-        cause = Cause(
-            kind if name == "tf32" else "truncation",
-            f"the operands are rounded to {name} toward zero",
-        )
-        yield Hypothesis(cause, rounded(name, "toward_zero"))
-    if any(problem.spec().numerics.operands):
+        key = "allow_tf32" if name == "tf32" else f"operands={name}"
+        cause = Cause(kind, f"they are rounded to {shown}. If that is meant, set {key}")
+        if name == "tf32":
+            *to_nearest, truncated = problem.with_tf32_operands()
+            yield from (Hypothesis(cause, each) for each in to_nearest)
+            detail = f"the operands are rounded to tf32 toward zero. If that is meant, set {key}"
+            yield Hypothesis(Cause(kind, detail), truncated)
+        else:
+            yield Hypothesis(cause, problem.with_rounded_operands(name, "nearest"))
+            cause = Cause("truncation", f"the operands are rounded to {name} toward zero")
+            yield Hypothesis(cause, problem.with_rounded_operands(name, "toward_zero"))
+    if any(problem.spec().numerics.operands) and "float64" not in in_use:
         cause = Cause("rounding missing", "the operands are not rounded")
-        if "float64" not in in_use:
-            yield Hypothesis(cause, problem.changed(operands=None))
+        yield Hypothesis(cause, problem.changed(operands=None))

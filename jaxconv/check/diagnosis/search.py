@@ -1,11 +1,7 @@
-"""Finds the fault that explains an output, if one does.
+"""Finds the fault that explains an output, if one does. docs/verdicts.md has the rules."""
 
-A fault is claimed only if every element is within the error bound of what that fault would give,
-and the output is far nearer to that than to the right result. The second test finds faults of
-rounding that the bound allows, and keeps noise from being blamed on a fault that changes little.
-"""
-
-import itertools
+import functools
+import heapq
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,14 +9,19 @@ import numpy as np
 from jaxconv.check import elements
 from jaxconv.check.diagnosis import (
     accumulators,
+    epilogue_faults,
     formula_faults,
     layout_faults,
+    moved_tiles,
     rounding_faults,
-    tails,
+    split_sums,
+    term_faults,
+    unwritten,
 )
 from jaxconv.check.diagnosis.hypothesis import Cause, Hypothesis
-from jaxconv.check.problems import Problem, SumProblem
-from jaxconv.oracle import bounds, rounding
+from jaxconv.check.diagnosis.implied_sums import ImpliedSums
+from jaxconv.check.expectation import Comparison, Expectation, is_outside
+from jaxconv.oracle.rounding import widen
 from jaxconv.spec import formats
 
 _NEARER = 8
@@ -29,120 +30,162 @@ _MOST_FROM_ROUNDING = 0.2  # As a mean relative error.
 _ROUNDING_EVIDENCE, _OTHER_EVIDENCE = 8, 3
 # Every hypothesis is tried on a few products, and the best on all, or on many if it is simulated.
 _SCREENED_PRODUCTS, _SIMULATED_PRODUCTS = 2**20, 2**25
+# How much of a truncating adder's error is allowed beside a fault: none, an H100's, a V100's, all.
+_TRUNCATIONS = (0, 1 / 16, 1 / 4, 1)
 
 
-def diagnose(
-    problem: Problem,
-    output: np.ndarray,
-    chosen: np.ndarray,
-    expected: np.ndarray,
-    wrong: np.ndarray,
-) -> list[Cause]:
-    """Returns no cause, one, or one and a fault of rounding. `expected` holds the chosen rows."""
-    if wrong.any() and (cause := tails.unwritten(problem, output, chosen, wrong)):
+@np.errstate(all="ignore")
+def diagnose(stated: Expectation, output: np.ndarray, found: Comparison) -> list[Cause]:
+    """Returns no cause, one, or one and a fault of rounding."""
+    problem = stated.problem
+    if found.failed_test and (cause := unwritten.find(problem, output, stated.chosen, found.wrong)):
         return [cause]
-    if not isinstance(problem, SumProblem):
-        return []
-    accumulator = formats.widened(problem.spec().numerics.accumulator)
-    problem = problem.changed(
-        accumulate="fast", accumulator=accumulator, patterns=["normal"], checks=["forward"]
-    )
-    search = _Search(problem, output, chosen, expected, wrong)
-    # A long sum's bound may be too loose to reject anything.
-    if wrong.any() or search.as_stated > _MOST_FROM_ROUNDING / 16:
-        others = formula_faults.hypotheses(problem), layout_faults.hypotheses(problem, output)
-        near = search.nearest(itertools.chain(*others))
-        if cause := search.first_fit(near, _OTHER_EVIDENCE):
-            return [cause]
-        for each in near[:1]:
-            predicted, none_wrong = each.predicted(chosen), np.zeros_like(wrong)
-            rest = _Search(each.problem, search.output_under(each), chosen, predicted, none_wrong)
-            if _NEARER * rest.as_stated <= search.as_stated and (cause := rest.rounding_fault()):
-                return [each.cause, cause]
-    return [cause] if (cause := search.rounding_fault()) else []
+    if problem.sums_products and (stated.numerics.is_portable or problem.is_bitwise):
+        accumulator = formats.widened(stated.numerics.accumulator)
+        fast = problem.changed(
+            accumulate="fast", accumulator=accumulator, patterns=["normal"], checks=["forward"]
+        )
+        stated = Expectation(fast, stated.chosen, is_builtin=False)
+    elif stated.has_tolerance:
+        stated = Expectation(problem, stated.chosen, is_builtin=False, uses_tolerance=False)
+    return _Search(stated, output, found).causes()
 
 
 class _Search:
-    """Scores hypotheses against one output. `as_stated` is the right result's mean misfit."""
+    """Tries faults against one output. `as_stated` is the right result's mean misfit."""
 
-    def __init__(
-        self,
-        problem: Problem,
-        output: np.ndarray,
-        chosen: np.ndarray,
-        expected: np.ndarray,
-        wrong: np.ndarray,
-    ) -> None:
-        self.problem, self.output, self.chosen, self.wrong = problem, output, chosen, wrong
-        sizes = np.abs(rounding.widen(expected))
+    def __init__(self, stated: Expectation, output: np.ndarray, found: Comparison) -> None:
+        self.stated, self.problem, self.chosen = stated, stated.problem, stated.chosen
+        self.output, self.found = output, found
+        self.actual = self.problem.rows.gather(output, self.chosen)
+        sizes = np.abs(widen(stated.expected))
         sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
         self.typical = float(np.median(sizes)) if sizes.size else 1.0
-        self.stated_misfit = self.misfit(problem.rows.gather(output, chosen), expected)
+        self.stated_misfit = self.misfit(self.actual, stated.expected)
+        self.wrong = found.wrong & (self.stated_misfit > 0)
+        if not found.failed_test and found.truncation:
+            self.wrong = is_outside(widen(self.actual), stated.element_range(0))
+            self.wrong |= (self.stated_misfit > 0) & (not self.wrong.any())
+            # A fault must also do better than the shrinking that a truncating adder would cause.
+            shrunk = stated.result_from(stated.sums * self._best_scale())
+            self.stated_misfit = min(
+                self.stated_misfit, self.misfit(self.actual, shrunk), key=np.mean
+            )
         self.as_stated = self.stated_misfit.mean()
 
-    def output_under(self, hypothesis: Hypothesis) -> np.ndarray:
+    def _best_scale(self) -> float:
+        expected = widen(self.stated.expected)
+        slope = expected - widen(self.stated.result_from(self.stated.sums / 2))
+        errors = widen(self.actual) - expected
+        return 1 + np.nansum(errors * slope.conj()).real / np.nansum(np.abs(slope) ** 2) / 2
+
+    def causes(self) -> list[Cause]:
+        near: list[Hypothesis] = []
+        if self.found.failed_test:
+            near = self.nearest(formula_faults.hypotheses(self.problem, self.output))
+            if cause := self.first_fit(near, _OTHER_EVIDENCE):
+                return [cause]
+        if cause := self._indexing_fault():
+            return [cause]
+        if self.found.failed_test and self.as_stated > _MOST_FROM_ROUNDING / 16:
+            layouts = self.nearest(layout_faults.hypotheses(self.problem, self.output))
+            if cause := self.first_fit(layouts, _OTHER_EVIDENCE):
+                return [cause]
+            near = [*near[:1], *layouts[:1]]
+        limits = self.stated.element_range(self.found.truncation)
+        if self.found.failed_test and (
+            cause := moved_tiles.find(self.stated, self.actual, self.wrong, limits)
+        ):
+            return [cause]
+        for each in near[:2] if self.problem.sums_products else ():
+            other = Expectation(each.problem, self.chosen, is_builtin=False)
+            output = self._output_under(each)
+            rest = _Search(other, output, other.compare(self._actual(each, self.chosen)))
+            if _NEARER * rest.as_stated <= self.as_stated and (cause := rest.rounding_fault()):
+                return [each.cause, cause]
+        return [cause] if (cause := self.rounding_fault()) else []
+
+    @functools.cached_property
+    def _implied(self) -> ImpliedSums | None:
+        if not self.problem.sums_products:
+            return None
+        return ImpliedSums.build(self.stated, self.actual, self.wrong)
+
+    def _indexing_fault(self) -> Cause | None:
+        if (sample := self._implied) is None:
+            return None
+        for truncation in _TRUNCATIONS if self.stated.deviation(1).any() else (0,):
+            low, high = sample.with_rounding(truncation)
+            if not ((low > 0) | (high < 0)).any():
+                break
+            for find in (epilogue_faults.of_bias, epilogue_faults.of_scale, term_faults.find):
+                if cause := find(sample, low, high):
+                    return cause
+        return None
+
+    def rounding_fault(self) -> Cause | None:
+        problem, accumulator = self.problem, self.stated.numerics.accumulator
+        if not (problem.sums_products and accumulator in formats.FORMATS):
+            return None
+        if not 0 < self.as_stated < _MOST_FROM_ROUNDING:
+            return None
+        near = self.nearest(rounding_faults.hypotheses(problem))
+        if cause := self.first_fit(near, _ROUNDING_EVIDENCE):
+            return cause
+        if (sample := self._implied) and (
+            cause := split_sums.find(sample, *sample.with_rounding(0))
+        ):
+            return cause
+        near = self.nearest(accumulators.hypotheses(problem, self.as_stated))
+        if cause := self.first_fit(near, _ROUNDING_EVIDENCE):
+            return cause
+        places = self._sample(_SIMULATED_PRODUCTS // 4)
+        return accumulators.in_any_order(problem, self.actual[places], self.chosen[places])
+
+    def _output_under(self, hypothesis: Hypothesis) -> np.ndarray:
         return self.output if hypothesis.output is None else hypothesis.output
 
     def _actual(self, hypothesis: Hypothesis, chosen: np.ndarray) -> np.ndarray:
-        return self.problem.rows.gather(self.output_under(hypothesis), chosen)
+        return self.problem.rows.gather(self._output_under(hypothesis), chosen)
 
-    @np.errstate(all="ignore")
     def misfit(self, actual: np.ndarray, predicted: np.ndarray) -> np.ndarray:
         """Returns a relative error from 0 to 1 for each element."""
         differs, error = elements.by_tolerance(actual, predicted, *np.zeros(2), nonfinite=True)
-        share = error / (np.abs(rounding.widen(actual)) + self.typical)
+        share = error / (np.abs(widen(actual)) + self.typical)
         return np.where(differs, np.where(share < 1, share, 1), 0)
 
     def _sample(self, products: int, most: int | None = None) -> np.ndarray:
         """Returns places in `chosen`, half of them of wrong rows if there are that many."""
         columns, source = self.problem.rows.columns, np.random.default_rng(0)
         count = products // (columns * max(self.problem.terms, 1))
-        count = max(min(count, -(-(most or products) // columns)), 2)
+        count = max(min(count, -(-(most or products) // columns)), 2, 32 // columns)
         wrong = source.permutation(np.flatnonzero(self.wrong.any(axis=1)))[: count // 2]
         return np.union1d(wrong, source.permutation(len(self.chosen))[: count - len(wrong)])
-
-    def rounding_fault(self) -> Cause | None:
-        problem, accumulator = self.problem, self.problem.spec().numerics.accumulator
-        if accumulator not in formats.FORMATS:
-            return None
-        ordinary_noise = 16 * 2.0 ** -formats.FORMATS[accumulator].fraction_bits
-        if not ordinary_noise < self.as_stated < _MOST_FROM_ROUNDING:
-            return None
-        for faults in (rounding_faults, accumulators):
-            near = self.nearest(faults.hypotheses(problem))
-            if cause := self.first_fit(near, _ROUNDING_EVIDENCE):
-                return cause
-        chosen = self.chosen[self._sample(_SIMULATED_PRODUCTS)]
-        return accumulators.in_any_order(problem, problem.rows.gather(self.output, chosen), chosen)
 
     def nearest(self, hypotheses: Iterator[Hypothesis]) -> list[Hypothesis]:
         """Returns the best few of those that are nearer than the right result, on a sample."""
         places = self._sample(_SCREENED_PRODUCTS, 1024)
         chosen, as_stated = self.chosen[places], self.stated_misfit[places].mean()
-        scored = [
-            (self.misfit(self._actual(each, chosen), each.predicted(chosen)).mean(), each)
-            for each in (hypotheses if as_stated else ())
-        ]
-        scored.sort(key=lambda pair: pair[0])
-        return [each for misfit, each in scored[:8] if 2 * misfit <= as_stated]
+
+        def score(each: Hypothesis) -> tuple[float, Hypothesis]:
+            predicted = each.predicted(chosen)
+            actual = each.where_known(self._actual(each, chosen), predicted)
+            return self.misfit(actual, predicted).mean(), each
+
+        best = heapq.nsmallest(8, map(score, hypotheses if as_stated else ()), lambda p: p[0])
+        return [each for misfit, each in best if 2 * misfit <= as_stated]
 
     def first_fit(self, hypotheses: list[Hypothesis], evidence: int) -> Cause | None:
         return next((each.cause for each in hypotheses if self._fits(each, evidence)), None)
 
-    @np.errstate(all="ignore")
     def _fits(self, hypothesis: Hypothesis, evidence: int) -> bool:
         places = self._sample(_SIMULATED_PRODUCTS) if hypothesis.simulate else slice(None)
-        chosen, other, as_stated = (
-            self.chosen[places],
-            hypothesis.problem,
-            self.stated_misfit[places],
-        )
-        actual, predicted = self._actual(hypothesis, chosen), hypothesis.predicted(chosen)
-        bound = np.concatenate([bounds.forward(other.oracle(p)) for p in other.in_parts(chosen)])
-        outside, _ = elements.by_tolerance(actual, predicted, np.zeros(()), bound, nonfinite=True)
+        chosen, as_stated = self.chosen[places], self.stated_misfit[places]
+        other = Expectation(hypothesis.problem, chosen, is_builtin=False, uses_tolerance=False)
+        predicted = hypothesis.simulate(chosen) if hypothesis.simulate else other.expected
+        actual = hypothesis.where_known(self._actual(hypothesis, chosen), predicted)
         misfit = self.misfit(actual, predicted)
-        return bool(
-            not outside.any()
-            and _NEARER * misfit.mean() <= as_stated.mean()
-            and (_NEARER * misfit < as_stated).sum() >= evidence
-        )
+        is_explained = (_NEARER * misfit < as_stated) & (actual == actual)
+        if _NEARER * misfit.mean() > as_stated.mean() or is_explained.sum() < evidence:
+            return False
+        return bool(hypothesis.simulate) or other.compare(actual).failed_test is None

@@ -5,14 +5,19 @@ from jaxconv.check.problems.causal_conv import CausalProblem
 from jaxconv.check.problems.contraction import ContractionProblem
 from jaxconv.check.problems.conv import ConvProblem
 from jaxconv.check.problems.conv_transpose import TransposedProblem
+from jaxconv.check.problems.gradient import GradientProblem
+from jaxconv.check.problems.im2col import Im2colProblem
 from jaxconv.check.problems.rms_norm import NormProblem
 
 __all__ = [
     "KINDS",
+    "OPS",
     "Arrays",
     "CausalProblem",
     "ContractionProblem",
     "ConvProblem",
+    "GradientProblem",
+    "Im2colProblem",
     "Keywords",
     "NormProblem",
     "Problem",
@@ -27,4 +32,7 @@ KINDS: dict[str, type[Problem]] = {
     "causal_conv": CausalProblem,
     "rms_norm": NormProblem,
     "contraction": ContractionProblem,
+    "im2col": Im2colProblem,
 }
+# By the name of jaxconv's function.
+OPS = {{"case": "conv", "contraction": "contract"}.get(name, name): k for name, k in KINDS.items()}

@@ -14,11 +14,13 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 
-from jaxconv.check import data, user_function
+from jaxconv.check import data, exact_data, orders, user_function
 from jaxconv.check.rows import Rows
-from jaxconv.oracle.bounds import Oracle
+from jaxconv.oracle import rounding
+from jaxconv.oracle.epilogues import Oracle
+from jaxconv.oracle.likely import Method
 from jaxconv.spec import checks, formats
-from jaxconv.spec.numerics import PRESETS, Numerics
+from jaxconv.spec.numerics import PRESETS, Numerics, RoundingName, mode_of
 
 type Arrays = dict[str, Any]  # NumPy or JAX arrays, tracers or shapes, by argument name.
 type Keywords = dict[str, Any]
@@ -26,6 +28,9 @@ type PerAxis[T] = T | Sequence[T]
 NUMERICS_KEYS = tuple(field.name for field in dataclasses.fields(Numerics))
 # Up to this many products, the oracle's Python integers are quicker than compiling.
 _FEW_PRODUCTS = 2**18
+# Beyond these a check takes minutes, so by default it is of a sample.
+_MOST_PRODUCTS, _MOST_ELEMENTS = 2**33, 2**24
+_PART_ELEMENTS = 2**19
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,6 +46,8 @@ class Problem[Spec: Any](abc.ABC):
     CHECKS: ClassVar[tuple[str, ...]]
     IMPLEMENTATIONS: ClassVar[tuple[str, ...]]
     UNUSED_KEYS: ClassVar[tuple[str, ...]] = ()  # Inherited fields that a config may not set.
+    NOT_FROM_DEFAULTS: ClassVar[tuple[str, ...]] = ()  # Keys that `[defaults]` does not set for it.
+    IS_COMPILED: ClassVar = False  # Whether `exact_result` may use jaxconv's own exact sums.
 
     name: str
     dtype: str = "float32"
@@ -57,7 +64,7 @@ class Problem[Spec: Any](abc.ABC):
     def __post_init__(self) -> None:
         for key, options in (
             ("implementations", self.IMPLEMENTATIONS),
-            ("patterns", data.PATTERNS),
+            ("patterns", (*data.PATTERNS, data.EXACT_SUMS)),
             ("checks", self.CHECKS),
         ):
             values = getattr(self, key)
@@ -71,13 +78,24 @@ class Problem[Spec: Any](abc.ABC):
         share = self.flop_share
         if share is not None and not (type(share) in (int, float) and 0 < share < 1e300):
             raise ValueError(f"flop_share={share!r:.60}; pass a positive number.")
+        for key in ("rtol", "atol"):
+            value = getattr(self, key)
+            if value is not None and not (checks.is_finite(value) and value >= 0):
+                raise ValueError(f"{key}={value!r:.60}; pass a finite number of at least 0.")
+        if self.gradients is not None:
+            if not isinstance(self.gradients, list | tuple) or not self.gradients:
+                raise TypeError(f"gradients={self.gradients!r}; pass a list, such as ['x', 'w'].")
+            for name in self.gradients:
+                checks.choice("gradients", name, list(self.shapes()))
         numerics = self.spec().numerics
         if numerics.accumulator == "int32":
             if unsuited := {"gradients", "im2col"} & {*self.checks}:
                 raise ValueError(
                     f"checks has {min(unsuited)!r}, which is not for integers; drop it."
                 )
-        elif not numerics.is_portable and (extreme := {*data.EXTREME_PATTERNS} & {*self.patterns}):
+        elif not (numerics.is_portable or self.is_bitwise) and (
+            extreme := {*data.EXTREME_PATTERNS} & {*self.patterns}
+        ):
             raise ValueError(
                 f"patterns has {min(extreme)!r}, on which a fast sum has no one right answer; set "
                 "numerics.accumulate to 'exact' or 'sequential'."
@@ -115,10 +133,6 @@ class Problem[Spec: Any](abc.ABC):
         """Returns the oracle for these rows of the output."""
 
     @abc.abstractmethod
-    def make_cotangent(self, pattern: str, chosen: np.ndarray) -> np.ndarray:
-        """Returns seeded data like the output, which is zero outside these rows."""
-
-    @abc.abstractmethod
     def essential_keywords(self) -> list[str]:
         """Returns what a user's function must take, or it would compute something else."""
 
@@ -128,11 +142,60 @@ class Problem[Spec: Any](abc.ABC):
         """Returns an axis of each operand along which their elements are paired and summed."""
         return None, None
 
-    def has_exact_sums(self, *, with_epilogue: bool) -> bool:
-        """Returns whether, on these arrays, every order of summation gives the same output.
+    def make_cotangent(self, pattern: str, chosen: np.ndarray) -> np.ndarray:
+        """Returns seeded data like the output, which is zero outside these rows."""
+        return self.cotangent_data(pattern, self.spec().out_shape, self.rows.count)
+
+    @property
+    def layer(self) -> Any:
+        """The `ConvProblem` that this is, or is a gradient of, or else None."""
+        return None
+
+    @property
+    def sums_products(self) -> bool:
+        """Whether its oracle has `terms`."""
+        return False
+
+    @property
+    def adds_directly(self) -> bool:
+        """Whether its sums are real, and their products are just added, in any order."""
+        return False
+
+    @property
+    def operand_names(self) -> tuple[str, ...]:
+        """The two arrays whose elements are multiplied, if there are such."""
+        return tuple(self.shapes())[:2] if self.sums_products else ()
+
+    @property
+    def operand_formats(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def method(self) -> Method:
+        """What the kernel's author has declared about its sums."""
+        return Method()
+
+    @property
+    def allows_tf32(self) -> bool:
+        return False
+
+    @property
+    def has_bitwise_epilogue(self) -> bool:
+        """Whether the same sums always give the same output."""
+        return True
+
+    @property
+    def is_bitwise(self) -> bool:
+        """Whether the output has the same bits on every backend, for any data."""
+        return self.spec().is_bitwise and self.has_bitwise_epilogue
+
+    def has_exact_sums(
+        self, *, with_epilogue: bool, magnitude: Callable[[], float] | None = None
+    ) -> bool:
+        """Returns whether, on these arrays, every order of summation gives the same sums.
 
         With the epilogue, that must hold even if a kernel folds it into the sum, as by starting
-        from the bias.
+        from the bias. `magnitude` is as for `exactness.is_exact`.
         """
         return False
 
@@ -146,19 +209,24 @@ class Problem[Spec: Any](abc.ABC):
 
     def in_parts(self, chosen: np.ndarray) -> list[np.ndarray]:
         """Splits rows into parts that the oracle can compute in bounded memory."""
-        return [chosen]
+        return self._split(chosen, 1)
+
+    def oracles(self, parts: list[np.ndarray]) -> list[Any]:
+        return [self.oracle(part) for part in parts]
+
+    @property
+    def layout_orders(self) -> dict[str, str]:
+        """The axis order of each array that has one, as jaxconv takes or returns it."""
+        return {}
 
     @property
     def orders(self) -> dict[str, str]:
-        """The axis order of each array that has one, in files and for a user's function."""
+        """The axis order of those arrays in files, and for a user's function."""
         return {}
 
-    def to_memory[T](self, name: str, array: T) -> T:
-        """Returns an array with its axes in the order of `orders`."""
-        return array
-
-    def from_memory[T](self, name: str, array: T) -> T:
-        return array
+    def as_case(self) -> "Problem":
+        """Returns the case of a config that states this problem."""
+        return self
 
     def prepared(self, arrays: Arrays) -> Arrays:
         """Returns the inputs as a model would hold them, with any weights packed."""
@@ -184,6 +252,37 @@ class Problem[Spec: Any](abc.ABC):
     def needs_x64(self) -> bool:
         dtypes = {each.dtype.name for each in (*self.shapes().values(), self.output_type())}
         return bool({*dtypes, self.spec().epilogue_dtype} & {"float64", "complex128"})
+
+    def _split(self, chosen: np.ndarray, least_parts: float) -> list[np.ndarray]:
+        parts = math.ceil(max(least_parts, len(chosen) * self.rows.columns / _PART_ELEMENTS))
+        return np.array_split(chosen, max(min(parts, len(chosen)), 1))
+
+    def to_memory(self, name: str, array: Any) -> Any:
+        """Returns an array with its axes in the order of `orders`."""
+        if name not in self.orders:
+            return array
+        return orders.moved(array, self.layout_orders[name], self.orders[name])
+
+    def from_memory(self, name: str, array: Any) -> Any:
+        if name not in self.orders or array.ndim != len(self.orders[name]):
+            return array  # The judge reports a wrong number of axes.
+        return orders.moved(array, self.orders[name], self.layout_orders[name])
+
+    def user_arguments(self, arrays: Arrays) -> tuple[Keywords, Keywords]:
+        """Returns the positional arguments of a user's function, by name, and its keywords."""
+        raise NotImplementedError(f"{self.NOUN} has no backward kernel")
+
+    def gradient_names(self) -> list[str]:
+        """Returns the arrays whose gradients a `GradientProblem` can be about."""
+        return []
+
+    def sampled_rows(self, samples: int | None = None) -> np.ndarray:
+        """Returns about this many rows. By default it is all of them, if that is quick."""
+        rows = self.rows
+        if samples is None:
+            most = min(_MOST_PRODUCTS // max(self.terms, 1), _MOST_ELEMENTS) // rows.columns
+            samples = rows.count if rows.count <= most else most // 4
+        return np.arange(rows.count) if samples >= rows.count else rows.sample(samples)
 
     def checked_rows(self) -> np.ndarray:
         """Returns the rows that a sweep compares with the oracle."""
@@ -211,25 +310,61 @@ class Problem[Spec: Any](abc.ABC):
                     f"{memory / 2**30:.0f} GiB; give it a smaller batch or size."
                 )
 
+    def with_pattern(self, pattern: str | None) -> Self:
+        """Returns a copy with just this pattern, or by default the one that shows most faults."""
+        is_plain = self.adds_directly and (self.rtol, self.atol) == (None, None)
+        pattern = pattern or (data.EXACT_SUMS if is_plain else "normal")
+        return dataclasses.replace(self, patterns=[pattern])
+
     def make_arrays(self, pattern: str) -> dict[str, np.ndarray]:
         """Returns seeded inputs. The second operand is scaled as weights are."""
         self.require_memory()
+        shapes, operands = self.shapes(), self.operand_formats
+        if pattern == data.EXACT_SUMS:
+            if operands and {*operands} <= formats.FORMATS.keys():
+                return self._exact_arrays(shapes, operands)
+            pattern = "dyadic" if operands else "normal"  # Integers and complex numbers, or no sum.
         source, (first, second) = data.stream(self.seed), self.summed_axes()
         roles: list[Keywords] = [
             {"summed_axis": first},
             {"summed_axis": second, "terms": max(self.terms, 1)},
+            *[{}] * len(shapes),
         ]
-        shapes = self.shapes()
-        roles += [{}] * (len(shapes) - 2)
         return {
             name: data.make(pattern, shape.shape, shape.dtype.name, source, **role)
-            for (name, shape), role in zip(shapes.items(), roles, strict=True)
+            for (name, shape), role in zip(shapes.items(), roles, strict=False)
         }
 
-    def _cotangent_data(self, pattern: str, shape: tuple[int, ...], terms: int) -> np.ndarray:
+    def _exact_arrays(self, shapes: Arrays, operands: tuple[str, ...]) -> dict[str, np.ndarray]:
+        stored = (each.dtype.name for each in shapes.values())
+        are_rounded = tuple(name != dtype for name, dtype in zip(operands, stored, strict=False))
+        if self.allows_tf32:  # Then a kernel gives the same sums, whether or not it rounds.
+            operands = tuple("tf32" if name == "float32" else name for name in operands)
+        wide, source = formats.widened(self.spec().numerics.accumulator), data.stream(self.seed)
+        axes = self.summed_axes()
+        return exact_data.make(shapes, self.terms, axes, operands, are_rounded, wide, source)
+
+    def cotangent_data(self, pattern: str, shape: tuple[int, ...], terms: int) -> np.ndarray:
         """Returns data scaled as weights are, so that the backward sums fit in float16."""
         dtype = self.spec().numerics.out_dtype
+        pattern = "dyadic" if pattern == data.EXACT_SUMS else pattern
         return data.make(pattern, shape, dtype, data.stream(self.seed, 1), terms=terms)
+
+    @np.errstate(all="ignore")
+    def with_rounded_operands(self, name: str, mode: RoundingName, nudge: float = 1.0) -> Self:
+        """Returns a copy whose operands have been scaled by `nudge`, and rounded to a format."""
+        operands = {key: self.arrays[key] for key in self.operand_names}
+        return self.with_arrays(
+            {
+                key: rounding.round_to(rounding.widen(each) * nudge, name, mode).astype(each.dtype)
+                for key, each in operands.items()
+            }
+        )
+
+    def with_tf32_operands(self) -> list[Self]:
+        """Returns copies rounded to nearest, as NVIDIA does with ties away, and toward zero."""
+        ways: list[tuple[RoundingName, float]] = [("nearest", 1), ("nearest", 1 + 2.0**-40)]
+        return [self.with_rounded_operands("tf32", *way) for way in (*ways, ("toward_zero", 1))]
 
     def with_arrays(self, arrays: Mapping[str, Any]) -> Self:
         """Returns a copy with these inputs added or replaced."""
@@ -285,6 +420,8 @@ class Problem[Spec: Any](abc.ABC):
 class SumProblem[Spec: Any](Problem[Spec]):
     """A problem that sums products: a convolution or a contraction."""
 
+    IS_COMPILED: ClassVar = True
+
     stride: PerAxis[int] = 1
     padding: PerAxis[str | PerAxis[int]] = "valid"
     dilation: PerAxis[int] = 1
@@ -293,6 +430,48 @@ class SumProblem[Spec: Any](Problem[Spec]):
     allow_tf32: bool | None = None
     workspace_dtype: str | None = None
     atomic_adds: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.optional_integer("atomic_adds", self.atomic_adds, least=0)
+        if self.allow_tf32 is not None:
+            checks.boolean("allow_tf32", self.allow_tf32)
+        if self.workspace_dtype is not None:
+            checks.choice("workspace_dtype", self.workspace_dtype, formats.FORMATS)
+        elif self.atomic_adds:
+            raise ValueError(
+                f"atomic_adds={self.atomic_adds} counts additions in the workspace's type; set "
+                "workspace_dtype too. Additions in the accumulator's type need no declaration."
+            )
+        if (self.method != Method() or self.allow_tf32) and self.spec().numerics.has_one_sum:
+            key = next(k for k in ("workspace_dtype", "allow_tf32", "fft") if getattr(self, k))
+            raise ValueError(
+                f"{key}={getattr(self, key)!r}, but these sums have one right value; leave it out, "
+                "or use floats with accumulate='fast'."
+            )
+
+    @property
+    def sums_products(self) -> bool:
+        return True
+
+    @property
+    def operand_formats(self) -> tuple[str, ...]:
+        return self.spec().operand_formats if self.sums_products else ()
+
+    @property
+    def method(self) -> Method:
+        return Method(self.workspace_dtype, self.atomic_adds or 0)
+
+    @property
+    def allows_tf32(self) -> bool:
+        return bool(self.allow_tf32) and "float32" in self.operand_formats
+
+    @property
+    def adds_directly(self) -> bool:
+        numerics = self.spec().numerics
+        is_plain = not (numerics.is_portable or mode_of(numerics).allows_winograd)
+        is_real = self.sums_products and numerics.accumulator in formats.FORMATS
+        return is_plain and is_real and self.method == Method()
 
     @property
     def key(self) -> np.ndarray:

@@ -3,16 +3,19 @@
 import dataclasses
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 import jaxconv
-from jaxconv.check.problems.base import Arrays, Keywords, PerAxis
+from jaxconv.check import user_function
+from jaxconv.check.problems.base import Arrays, Keywords, PerAxis, shaped
 from jaxconv.check.problems.conv import ConvProblem
-from jaxconv.spec import checks
+from jaxconv.spec import checks, conv_arguments
 from jaxconv.xla import storage
 
 
@@ -22,13 +25,18 @@ class CausalProblem(ConvProblem):
 
     CHECKS: ClassVar = (*(check for check in ConvProblem.CHECKS if check != "im2col"), "whole")
     OP: ClassVar = "causal_conv"
+    NOUN: ClassVar = "a causal convolution"
+    ARRAYS: ClassVar = (*ConvProblem.ARRAYS, "history")
 
     chunks: list[int] | None = None
     history_length: int | None = None
+    history: bool | str = False
     padding: PerAxis[str | PerAxis[int]] = "same"
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.history is not False and (unsuited := {"gradients", "batch"} & {*self.checks}):
+            raise ValueError(f"checks has {min(unsuited)!r}, but there is a history; drop one.")
         if self.chunks is None:
             return
         spec, time = self.spec(), self.spec().geometry.axes[0]
@@ -56,27 +64,67 @@ class CausalProblem(ConvProblem):
     def options(self) -> Keywords:
         return super().options | {"history_length": self.history_length}
 
+    def shapes(self) -> Arrays:
+        shapes = super().shapes()
+        if self.history is False:
+            return shapes
+        if self.history is not True and self.history != self.dtype:
+            raise ValueError(f"history={self.history!r}; pass true, for one of x's type.")
+        spec = conv_arguments.build_causal_conv_spec(**self.arguments(shapes))
+        return shapes | {"history": shaped("dtype", spec.history_shape, self.dtype)}
+
+    @functools.cached_property
+    def layout_orders(self) -> dict[str, str]:
+        usual = super().layout_orders
+        return usual | {"history": usual["x"]}
+
+    def gradient_names(self) -> list[str]:
+        return super().gradient_names() if self.history is False else []
+
+    def _chunks_of(
+        self, arrays: Arrays, chunks: list[int], cut: Callable[..., Any]
+    ) -> list[Arrays]:
+        """Returns each chunk's x and residual. `cut` takes an array, a start and a stop."""
+        steps = {"x": 1, "residual": self.spec().geometry.axes[0].stride}
+        return [
+            {n: cut(arrays[n], start // s, stop // s) for n, s in steps.items() if n in arrays}
+            for start, stop in itertools.pairwise(itertools.accumulate(chunks, initial=0))
+        ]
+
     def _call(self, arguments: Keywords) -> Any:
         chunks = arguments.pop("chunks", self.chunks)
         if chunks is None:
             return jaxconv.causal_conv(**arguments)[0]
-        spec, history, parts = self.spec(), None, []
-        axis, stride = spec.time_axis, spec.geometry.axes[0].stride
+        axis, history, parts = self.spec().time_axis, arguments.pop("history", None), []
 
-        def cut(name: str, start: int, stop: int) -> jax.Array:
-            step = stride if name == "residual" else 1
+        def cut(array: jax.Array, start: int, stop: int) -> jax.Array:
             copy = functools.partial(
-                lax.slice_in_dim, start_index=start // step, limit_index=stop // step, axis=axis
+                lax.slice_in_dim, start_index=start, limit_index=stop, axis=axis
             )
-            return storage.rearranged(copy, jnp.asarray(arguments[name]))
+            return storage.rearranged(copy, jnp.asarray(array))
 
         def join(*arrays: jax.Array) -> jax.Array:
             return storage.rearranged(lambda *each: jnp.concatenate(each, axis), *arrays)
 
-        for ends in itertools.pairwise(itertools.accumulate(chunks, initial=0)):
-            chunk: Arrays = {
-                name: cut(name, *ends) for name in ("x", "residual") if name in arguments
-            }
+        for chunk in self._chunks_of(arguments, chunks, cut):
             part, history = jaxconv.causal_conv(**arguments | chunk, history=history)
             parts.append(part)
         return jax.tree.map(join, *parts)
+
+    def _call_user(self, name: str, changes: Keywords, arrays: Arrays) -> Any:
+        """Feeds chunks to a function that takes `history`, and the whole stream to any other."""
+        if not user_function.is_streaming(name):
+            return super()._call_user(name, changes, arrays)
+        axis, parts, state = self.spec().time_axis, [], dict[str, object]()
+        lengths = self.chunks or [self.spec().geometry.axes[0].size]
+        for chunk in self._chunks_of(
+            arrays, lengths, lambda a, *ends: a.take(np.arange(*ends), axis)
+        ):
+            operands, keywords = self.user_arguments(arrays | chunk)
+            keywords = {"history": None} | keywords | changes
+            result = user_function.call(name, operands.values(), keywords, as_they_are=state)
+            if not (isinstance(result, tuple | list) and len(result) == 2):
+                raise TypeError(f"{name} takes a history, so it must return (y, history).")
+            parts.append(self.from_memory("y", np.asarray(user_function.as_array(name, result[0]))))
+            state = {"history": result[1]}
+        return np.concatenate(parts, axis)

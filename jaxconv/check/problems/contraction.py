@@ -33,6 +33,8 @@ class ContractionProblem(SumProblem[ContractSpec]):
     ARRAYS: ClassVar = ("a", "b", "c", "bias")
     CHECKS: ClassVar = ("forward", "gradients", "repeat")
     IMPLEMENTATIONS: ClassVar = ("xla",)
+    UNUSED_KEYS: ClassVar = ("gradients",)
+    NOT_FROM_DEFAULTS: ClassVar = ("bias", "activation")
 
     subscripts: str
     a_shape: Sequence[int]
@@ -74,13 +76,16 @@ class ContractionProblem(SumProblem[ContractSpec]):
         return parse_activation(None if self.activation == "none" else self.activation)
 
     @property
-    def _bias_shape(self) -> tuple[int, ...]:
-        """The shape in which the bias broadcasts to the output."""
-        loops = self.spec().sum
-        if not loops.y:
+    def bias_axis(self) -> int:
+        """The axis of the output that the bias runs along."""
+        if not (labels := self.spec().sum.y):
             raise ValueError(f"bias={self.bias!r} needs an output with an index; use beta.")
-        index = checks.choice("bias_index", self.bias_index or loops.y[-1], loops.y)
-        return tuple(loops.sizes[label] if label == index else 1 for label in loops.y)
+        return labels.index(checks.choice("bias_index", self.bias_index or labels[-1], labels))
+
+    @property
+    def _bias_shape(self) -> tuple[int, ...]:
+        sizes = enumerate(self.spec().whole_shape)
+        return tuple(size if axis == self.bias_axis else 1 for axis, size in sizes)
 
     @property
     def _spec_options(self) -> Keywords:
@@ -146,16 +151,33 @@ class ContractionProblem(SumProblem[ContractSpec]):
         return max(self.spec().sum.producing(name).terms for name in "xw")
 
     def make_cotangent(self, pattern: str, chosen: np.ndarray) -> np.ndarray:
-        return self._cotangent_data(pattern, self.spec().out_shape, self._backward_terms)
+        return self.cotangent_data(pattern, self.spec().out_shape, self._backward_terms)
 
-    def has_exact_sums(self, *, with_epilogue: bool) -> bool:
+    @property
+    def sums_products(self) -> bool:
+        return self.terms > 0 and self.options["alpha"] != 0
+
+    @property
+    def has_bitwise_epilogue(self) -> bool:
+        return (activation := self.parsed_activation) is None or activation.definition.is_bitwise
+
+    def has_exact_sums(
+        self, *, with_epilogue: bool, magnitude: Callable[[], float] | None = None
+    ) -> bool:
         arrays, options, accumulator = self.arrays, self.options, self.spec().numerics.accumulator
+        if accumulator == "int32":
+            return False
         terms: list[exactness.Terms] = [(self.terms, [arrays["a"], arrays["b"]])]
         if with_epilogue or accumulator.startswith("complex"):  # A complex product may use an FMA.
             terms[0][1].append(options["alpha"])
             if "c" in arrays:
                 terms.append((1, [arrays["c"], options["beta"]]))
-        return exactness.is_exact(accumulator, *terms)
+            if "bias" in arrays:
+                terms.append((1, [arrays["bias"]]))
+        operands = self.spec().operand_formats
+        return exactness.is_exact(
+            accumulator, *terms, operand_formats=operands, magnitude=magnitude
+        )
 
     def has_exact_gradients(self, cotangent: np.ndarray) -> bool:
         alpha, beta = self.options["alpha"], self.options["beta"]
@@ -190,9 +212,8 @@ class ContractionProblem(SumProblem[ContractSpec]):
         activation = None if self.activation == "none" else self.activation
         epilogue = {"c": arrays.get("c"), "bias": arrays.get("bias"), "activation": activation}
         operands = self.subscripts, arrays["a"], arrays["b"]
-        return user_function.call(
-            name, operands, options | epilogue | {"bias_index": self.bias_index}
-        )
+        keywords = options | epilogue | {"bias_index": self.bias_index}
+        return user_function.as_array(name, user_function.call(name, operands, keywords))
 
     @property
     def _is_one_call(self) -> bool:

@@ -16,6 +16,7 @@ from jaxconv.check.rows import Rows
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.oracle import activations, rounding, winograd
 from jaxconv.oracle.convolution import Convolution
+from jaxconv.oracle.likely import Method
 from jaxconv.oracle.transposed import convolution_of
 from jaxconv.spec import checks, conv_arguments, formats
 from jaxconv.spec.conv import ConvSpec
@@ -24,13 +25,14 @@ from jaxconv.spec.layout import LayoutName, parse_layout
 
 _CHECKS = ("forward", "gradients", "fused", "repeat", "batch", "im2col", "prenorm")
 _GEOMETRY_OPTIONS = ("stride", "padding", "padding_mode", "dilation", "layout")
+_ORDERED_LIKE = {"residual": "y", "history": "x"}
 _PATCH_ELEMENTS = 2**24
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ConvProblem(SumProblem[ConvSpec]):
     NOUN: ClassVar = "a convolution"
-    ARRAYS: ClassVar = ("x", "w", "bias", "residual", "gamma")
+    ARRAYS: ClassVar[tuple[str, ...]] = ("x", "w", "bias", "residual", "gamma")
     CHECKS: ClassVar[tuple[str, ...]] = _CHECKS
     IMPLEMENTATIONS: ClassVar = tuple(IMPLEMENTATIONS)
     OP: ClassVar[OpName] = "conv"
@@ -55,6 +57,7 @@ class ConvProblem(SumProblem[ConvSpec]):
     x_order: str | None = None
     w_order: str | None = None
     y_order: str | None = None
+    fft: bool | None = None
 
     def __post_init__(self) -> None:
         for key in ("batch", "in_channels", "out_channels", "groups"):
@@ -63,6 +66,8 @@ class ConvProblem(SumProblem[ConvSpec]):
             checks.integer("samples", self.samples, least=0)
         for key in ("packed", "interpret"):
             checks.boolean(key, getattr(self, key))
+        if self.fft is not None:
+            checks.boolean("fft", self.fft)
         if self.in_channels % self.groups:
             raise ValueError(
                 f"groups={self.groups} does not divide in_channels={self.in_channels}; pass a "
@@ -149,26 +154,15 @@ class ConvProblem(SumProblem[ConvSpec]):
 
     @functools.cached_property
     def layout_orders(self) -> dict[str, str]:
-        """The axis order of each array as the function takes or returns it."""
         return orders.of_layout(parse_layout(self.layout), self.spec().geometry.rank)
 
     @functools.cached_property
     def orders(self) -> dict[str, str]:
         found = {}
         for name, usual in self.layout_orders.items():
-            given = getattr(self, key := f"{'y' if name == 'residual' else name}_order")
+            given = getattr(self, key := f"{_ORDERED_LIKE.get(name, name)}_order")
             found[name] = usual if given is None else orders.parse(key, given, usual)
         return found
-
-    def to_memory(self, name: str, array: Any) -> Any:
-        if name not in self.orders:
-            return array
-        return orders.moved(array, self.layout_orders[name], self.orders[name])
-
-    def from_memory(self, name: str, array: Any) -> Any:
-        if name not in self.orders or array.ndim != len(self.orders[name]):
-            return array  # The judge reports a wrong number of axes.
-        return orders.moved(array, self.orders[name], self.layout_orders[name])
 
     @property
     def rows(self) -> Rows:
@@ -189,21 +183,41 @@ class ConvProblem(SumProblem[ConvSpec]):
         return convolution_of(**arguments, positions=positions, op=self.OP, key=self.key)
 
     def in_parts(self, chosen: np.ndarray) -> list[np.ndarray]:
-        parts = math.ceil(len(chosen) * self.terms * self.groups / _PATCH_ELEMENTS)
-        return np.array_split(chosen, min(parts, len(chosen)))
+        return self._split(chosen, len(chosen) * self.terms * self.groups / _PATCH_ELEMENTS)
 
     def make_cotangent(self, pattern: str, chosen: np.ndarray) -> np.ndarray:
-        rows = self._cotangent_data(pattern, (len(chosen), self.out_channels), len(chosen))
+        rows = self.cotangent_data(pattern, (len(chosen), self.out_channels), len(chosen))
         return self.oracle(chosen).scatter(rows)
 
-    def has_exact_sums(self, *, with_epilogue: bool) -> bool:
-        spec, arrays = self.spec(), self.arrays
-        if winograd.axis_counts(spec) or not spec.with_numerics(accumulate="exact").is_bitwise:
+    @property
+    def layer(self) -> "ConvProblem":
+        return self
+
+    @property
+    def method(self) -> Method:
+        return dataclasses.replace(super().method, fft=bool(self.fft))
+
+    @property
+    def has_bitwise_epilogue(self) -> bool:
+        return self.spec().with_numerics(accumulate="exact").is_bitwise
+
+    def gradient_names(self) -> list[str]:
+        return [] if self.spec().numerics.accumulator == "int32" else list(self.shapes())
+
+    def has_exact_sums(
+        self, *, with_epilogue: bool, magnitude: Callable[[], float] | None = None
+    ) -> bool:
+        spec, arrays, x = self.spec(), self.arrays, self.arrays["x"]
+        if winograd.axis_counts(spec) or spec.numerics.accumulator == "int32":
             return False
-        terms: list[exactness.Terms] = [(self.terms, [arrays["x"], arrays["w"]])]
+        x = np.append(x, arrays["history"]) if "history" in arrays else x
+        terms: list[exactness.Terms] = [(self.terms, [x, arrays["w"]])]
         if with_epilogue:
             terms += [(1, [arrays[name]]) for name in ("bias", "residual") if name in arrays]
-        return exactness.is_exact(spec.numerics.accumulator, *terms)
+        accumulator, operands = spec.numerics.accumulator, spec.operand_formats
+        return exactness.is_exact(
+            accumulator, *terms, operand_formats=operands, magnitude=magnitude
+        )
 
     def has_exact_gradients(self, cotangent: np.ndarray) -> bool:
         spec, geometry = self.spec(), self.spec().geometry
@@ -214,7 +228,8 @@ class ConvProblem(SumProblem[ConvSpec]):
             (len(cotangent), [*scaled, self.arrays["x"]]),
             (len(cotangent), [*scaled]),
         ]
-        return self.has_exact_sums(with_epilogue=False) and all(
+        is_exact = self.has_bitwise_epilogue and self.has_exact_sums(with_epilogue=False)
+        return is_exact and all(
             exactness.is_exact(spec.numerics.accumulator, each) for each in sums
         )
 
@@ -258,11 +273,14 @@ class ConvProblem(SumProblem[ConvSpec]):
         }
         return [*list(self.shapes())[2:], *filter(needs.get, needs)]
 
-    def _call_user(self, name: str, changes: Keywords, arrays: Arrays) -> Any:
+    def user_arguments(self, arrays: Arrays) -> tuple[Keywords, Keywords]:
         keywords = {"bias": None} | {key: self.to_memory(key, each) for key, each in arrays.items()}
-        operands = keywords.pop("x"), keywords.pop("w")
-        y = user_function.call(name, operands, keywords | self._user_keywords() | changes)
-        return self.from_memory("y", y)
+        return {name: keywords.pop(name) for name in "xw"}, keywords | self._user_keywords()
+
+    def _call_user(self, name: str, changes: Keywords, arrays: Arrays) -> Any:
+        operands, keywords = self.user_arguments(arrays)
+        y = user_function.call(name, operands.values(), keywords | changes)
+        return self.from_memory("y", user_function.as_array(name, y))
 
     def function(self, implementation: str, **changes: Any) -> Callable[[Arrays], Any]:
         if user_function.is_named(implementation):

@@ -16,6 +16,7 @@ class TransposedProblem(ConvProblem):
     CHECKS: ClassVar = tuple(check for check in ConvProblem.CHECKS if check != "im2col")
     OP: ClassVar = "conv_transpose"
     UNUSED_KEYS: ClassVar = ("padding_mode", "packed")
+    NOT_FROM_DEFAULTS: ClassVar = ("w_order",)
 
     output_padding: PerAxis[int] = 0
 

@@ -79,8 +79,8 @@ class NormProblem(Problem[RmsNormSpec]):
     def oracle(self, chosen: np.ndarray) -> RmsNorm:
         return RmsNorm.build(**self.arrays, rows=chosen, **self.options)
 
-    def make_cotangent(self, pattern: str, chosen: np.ndarray) -> np.ndarray:
-        return self._cotangent_data(pattern, self.spec().out_shape, self.spec().rows)
+    def gradient_names(self) -> list[str]:
+        return list(self.ARRAYS)
 
     def make_arrays(self, pattern: str) -> dict[str, np.ndarray]:
         """Returns inputs with a pixel of zeros, and a zero and a negative gamma, if they fit."""
@@ -95,12 +95,20 @@ class NormProblem(Problem[RmsNormSpec]):
     def essential_keywords(self) -> list[str]:
         return [key for key in _OPTIONS if not self.is_default(key)]
 
+    def user_arguments(self, arrays: Arrays) -> tuple[Keywords, Keywords]:
+        operands = {name: arrays[name] for name in self.ARRAYS}
+        return operands, self.options | {"out_dtype": self.spec().out_dtype}
+
     def function(self, implementation: str, **changes: Any) -> Callable[[Arrays], Any]:
-        options: Keywords = self.options | {"out_dtype": self.spec().out_dtype} | changes
-        if user_function.is_named(implementation):
-            return lambda a: user_function.call(implementation, (a["x"], a["gamma"]), options)
-        options["implementation"] = implementation
-        return lambda arrays: jaxconv.rms_norm(**arrays, **options)
+        def call(arrays: Arrays) -> Any:
+            operands, options = self.user_arguments(arrays)
+            if not user_function.is_named(implementation):
+                options["implementation"] = implementation
+                return jaxconv.rms_norm(**operands, **options | changes)
+            y = user_function.call(implementation, operands.values(), options | changes)
+            return user_function.as_array(implementation, y)
+
+        return call
 
     def why_unsupported(self, implementation: str) -> str | None:
         here = target.default_target()

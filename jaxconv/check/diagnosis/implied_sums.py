@@ -1,0 +1,153 @@
+"""`ImpliedSums`: how far the sums of some wrong elements must be from the true ones."""
+
+import dataclasses
+import functools
+import math
+from typing import Self
+
+import numpy as np
+
+from jaxconv.check.expectation import ELEMENT_DEVIATIONS, Expectation
+from jaxconv.oracle import epilogues
+from jaxconv.oracle.activations import activate
+from jaxconv.oracle.contraction import Contraction
+from jaxconv.oracle.propagation import ACTIVATION_ULPS, ulp
+from jaxconv.oracle.rounding import format_limits, widen
+from jaxconv.oracle.terms import Terms
+from jaxconv.spec.activation import Activation
+
+# A fit is believed if, with all that was tried, chance gives one like it under once in 2**24 times.
+_EVIDENCE_BITS = 24
+_MOST_PRODUCTS, _FEWEST_ELEMENTS, _MOST_ELEMENTS = 2**24, 16, 256
+
+
+@dataclasses.dataclass(frozen=True)
+class ImpliedSums:
+    """A sample of wrong elements. Each one's sum is too large by `low` to `high`.
+
+    Attributes:
+      places: Flat indices in the checked rows.
+      addends: What the epilogue adds, as a change of the sum.
+      alpha: What the epilogue multiplies the sum by.
+    """
+
+    stated: Expectation
+    places: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    addends: np.ndarray
+    alpha: float
+
+    @classmethod
+    def build(cls, stated: Expectation, actual: np.ndarray, wrong: np.ndarray) -> Self | None:
+        """Undoes the epilogue, where that is possible."""
+        oracle, numerics, y = stated.oracles[0], stated.numerics, widen(actual)
+        if np.iscomplexobj(y) or getattr(oracle, "norm", None):
+            return None
+        is_contraction = isinstance(oracle, Contraction)
+        activation = getattr(oracle if is_contraction else oracle.spec, "activation", None)
+        # Every activation rises wherever it is positive.
+        is_usable = wrong & np.isfinite(y) & np.isfinite(stated.sums) & ((y > 0) | (not activation))
+        if not (places := _sample(is_usable, y, stated.problem.terms)).size:
+            return None
+
+        def total_added(each: epilogues.Oracle) -> list[np.ndarray]:
+            return [sum(epilogues.addends(each), np.zeros(epilogues.shape_of(each)))]
+
+        y, addends = y.flat[places], stated.by_parts(total_added)[0].flat[places]
+        alpha, wide = float(oracle.alpha) if is_contraction else 1.0, oracle.spec.epilogue_dtype
+        reach = _half_step(y, numerics.round_result or numerics.out_dtype)
+        reach *= 1 if numerics.rounding == "nearest" else 2
+        reach += 2 * ACTIVATION_ULPS * _half_step(abs(y) + abs(addends), wide) * (wide != "int32")
+        ends = [(_before(activation, y + s * reach, wide) - addends) / alpha for s in (-1, 1)]
+        low, high = np.sort(ends, axis=0)
+        if numerics.round_sum:
+            low, high = (
+                end + side * _half_step(end, numerics.round_sum)
+                for end, side in ((low, -1), (high, 1))
+            )
+        sums = stated.sums.flat[places]
+        return cls(stated, places, low - sums, high - sums, addends / alpha, alpha)
+
+    @functools.cached_property
+    def _terms(self) -> tuple[Terms, np.ndarray]:
+        rows, columns = np.divmod(self.places, self.stated.problem.rows.columns)
+        used, rows = np.unique(rows, return_inverse=True)
+        terms = self.stated.problem.oracles([self.stated.chosen[used]])[0].terms()
+        return terms, terms.products(rows * self.stated.problem.rows.columns + columns)
+
+    @property
+    def products(self) -> np.ndarray:
+        """Each element's terms, as (element, term)."""
+        return self._terms[1]
+
+    @property
+    def taps(self) -> int:
+        taps = self._terms[0].taps
+        return 1 if self.products.shape[1] % taps else taps
+
+    @functools.cached_property
+    def running_sums(self) -> dict[str, np.ndarray]:
+        """The sums of each element's first 0, 1, ... terms, taken by "tap" or by "channel"."""
+        by_tap = self.products.reshape(len(self.places), self.taps, -1)
+        orders = {"tap": by_tap, "channel": by_tap.swapaxes(1, 2)}
+        return {
+            name: np.cumulative_sum(terms.reshape(len(terms), -1), axis=1, include_initial=True)
+            for name, terms in list(orders.items())[: 1 + (1 not in by_tap.shape[1:])]
+        }
+
+    def with_rounding(self, truncation: float) -> tuple[np.ndarray, np.ndarray]:
+        """Returns `low` and `high`, widened by the error of an otherwise right sum."""
+        slack = ELEMENT_DEVIATIONS * self.stated.deviation(truncation).flat[self.places]
+        return self.low - slack, self.high + slack
+
+
+def evidence(
+    changes: np.ndarray, low: np.ndarray, high: np.ndarray, spread: np.ndarray | float
+) -> np.ndarray:
+    """Returns, for each element, how unlikely it is that a change fits it by chance, in bits.
+
+    The chance is that of a value from a normal distribution with this spread, or that of another
+    element's change if that is less. An element that needs no change gives no evidence.
+    """
+    others = ((changes >= low[:, None]) & (changes <= high[:, None])).sum(axis=1) / len(changes)
+    chance = np.fmin((high - low) / (math.sqrt(2 * math.pi) * spread), np.minimum(others, 1))
+    counts = (changes >= low) & (changes <= high) & ((low > 0) | (high < 0))
+    return np.where(counts, -np.log2(chance), 0)
+
+
+def is_believable(bits: float, tried: int) -> bool:
+    return bits >= _EVIDENCE_BITS + math.log2(tried)
+
+
+def spread_of(values: np.ndarray) -> float:
+    """Returns a standard deviation that a few large values do not raise."""
+    values = values[np.isfinite(values)]
+    return float(np.diff(np.percentile(values, [16, 84]))[0] / 2) if values.size else 0.0
+
+
+def _sample(is_usable: np.ndarray, y: np.ndarray, terms: int) -> np.ndarray:
+    """Returns the smallest of these elements, which are rounded least, and as many others."""
+    count = min(max(_MOST_PRODUCTS // terms, _FEWEST_ELEMENTS), _MOST_ELEMENTS)
+    places = np.random.default_rng(0).permutation(np.flatnonzero(is_usable))
+    smallest = places[np.argsort(np.abs(y.flat[places]), kind="stable")[: count // 2]]
+    return np.concatenate([smallest, places[~np.isin(places, smallest)][: count - len(smallest)]])
+
+
+def _half_step(values: np.ndarray, name: str) -> np.ndarray:
+    if name == "int32":
+        return np.full(values.shape, 0.5)
+    exponents = np.where(values == 0, -np.inf, np.frexp(values)[1] - 1)
+    return ulp(name) / 2 * 2.0 ** np.maximum(exponents, format_limits(name)[1])
+
+
+def _before(activation: Activation | None, y: np.ndarray, dtype: str) -> np.ndarray:
+    """Returns the positive input that gives y, by bisection."""
+    if activation is None or dtype == "int32":
+        return y
+    low, high = y, 2 * y + 1  # No activation of z is above z, or below z / 2.
+    for _ in range(60):
+        middle = (low + high) / 2
+        is_above = activate(middle, activation, dtype) > y
+        low, high = np.where(is_above, low, middle), np.where(is_above, middle, high)
+    return low

@@ -1,0 +1,79 @@
+"""Carries the error of the sums through all that follows them, for each kind of oracle."""
+
+import numpy as np
+
+from jaxconv.oracle import propagation
+from jaxconv.oracle.contraction import Contraction
+from jaxconv.oracle.convolution import Convolution
+from jaxconv.oracle.gradient import Gradient
+from jaxconv.oracle.norm import RmsNorm
+from jaxconv.oracle.propagation import Bounded, after_rounding, sum_error
+from jaxconv.oracle.rounding import round_to
+
+type Summing = Convolution | Contraction | Gradient
+type Oracle = Summing | RmsNorm
+
+
+def shape_of(call: Oracle) -> tuple[int, ...]:
+    """Returns the shape of `call.result()`."""
+    if isinstance(call, Convolution):
+        return len(call.positions), call.w.shape[-1]
+    if isinstance(call, Contraction):
+        return call.out_shape
+    return (call.elements if isinstance(call, Gradient) else call.x).shape
+
+
+def addends(call: Oracle) -> list[np.ndarray]:
+    """Returns what is added to the sums, or in a contraction to alpha times the sums."""
+    return call.addends() if isinstance(call, Convolution | Contraction) else []
+
+
+def with_addends(call: Oracle, sums: Bounded) -> Bounded:
+    value, error, wide = sums.value, sums.error, sums.dtype
+    if isinstance(call, Convolution | Contraction) and call.spec.numerics.is_portable:
+        return Bounded(call.with_addends(value), error, wide)
+    if isinstance(call, Contraction):  # Its products may round too, and be added in any order.
+        parts, error = [call.alpha * value, *call.addends()], abs(call.alpha) * error
+        error = error + sum_error(sum(map(np.abs, parts), error), max(len(parts), 2), wide)
+        return Bounded(sum(parts[1:], parts[0]), error, wide)
+    for addend in addends(call):
+        value = value + addend
+        error = after_rounding(error, value, wide)
+    return Bounded(value, error + (call.inherited_error if isinstance(call, Gradient) else 0), wide)
+
+
+def before_store(call: Oracle, sums: Bounded) -> Bounded:
+    """Returns the result before its last rounding, from the rounded sums or a norm's input."""
+    z = with_addends(call, sums)
+    if isinstance(call, Gradient):
+        return z
+    if isinstance(call, Contraction):
+        return propagation.norm_and_activation(z, None, call.activation)
+    return propagation.norm_and_activation(z, call.norm, call.spec.activation)
+
+
+@np.errstate(all="ignore")
+def stored_range(
+    call: Oracle, sums: np.ndarray, error: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the least and the greatest stored result, if the sums are within `error` of these.
+
+    Rounding keeps order, so both ends are rounded as the result is, and no ULP is added.
+    """
+    numerics, both_parts = call.spec.numerics, 1 + 1j if np.iscomplexobj(sums) else 1
+    if numerics.round_sum:
+        low, high = (round_to(sums + side * error, numerics.round_sum) for side in (-1, 1))
+        sums, error = (low + high) / 2, (high - low) / 2
+    y = before_store(call, Bounded(sums, error, call.spec.epilogue_dtype))
+    target, rounding, error = (
+        numerics.round_result or numerics.out_dtype,
+        numerics.rounding,
+        y.error,
+    )
+    if rounding == "stochastic":  # It gives one of the two neighbours.
+        rounding, error = "nearest", after_rounding(error, y.value, target)
+    low, high = (
+        round_to(y.value + side * both_parts * error, target, rounding, numerics.saturate)
+        for side in (-1, 1)
+    )
+    return low, high

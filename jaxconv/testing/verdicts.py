@@ -1,0 +1,87 @@
+"""`jaxconv verify`, for arrays in Python."""
+
+import re
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxconv.check import building, tensors
+from jaxconv.check.errors import InputError
+from jaxconv.check.judge import Judge
+from jaxconv.check.problems import OPS
+from jaxconv.check.verdict import Verdict
+from jaxconv.spec import checks, formats
+from jaxconv.spec.norm import Norm
+
+_OTHER_ARRAYS = ("residual", "gamma", "history", "c", "dy")
+_OPERANDS = {OPS["contract"]: ("a", "b"), OPS["rms_norm"]: ("x", "gamma")}
+
+
+def verify(x: Any, w: Any, y: Any, bias: Any = None, **options: Any) -> Verdict:
+    """Returns whether y is a right result, and if it is not, why.
+
+    The arrays may be NumPy's, JAX's or PyTorch's. The verdict has `ok`, `cause`, `failed_test` and
+    `is_conclusive`, and `str` gives its report.
+
+    Args:
+      x, w: The operands: a and b for a contraction, and x and gamma for a norm. One that the pass
+        does not read may be None.
+      y: The kernel's output. In a backward pass, that is the gradient.
+      options: Those of the function, and any flag of `jaxconv verify`. Among them:
+        op: "conv", "conv_transpose", "causal_conv", "rms_norm", "im2col" or "contract". By default
+          it is "conv", or a matrix product if x and w have two axes.
+        gradient: The array whose gradient y is, such as "x", "w" or "bias". It needs `dy`.
+        samples: How many positions to check. By default all, if that is quick.
+
+    Raises:
+      ValueError, TypeError: The arrays and options do not make a problem.
+    """
+    if isinstance(norm := options.get("norm"), Norm):
+        options |= {"gamma": norm.gamma, "norm": {"eps": norm.eps, "clamp": norm.clamp}}
+    options = {name: value for name, value in options.items() if value is not None}
+    if (key := options.pop("key", None)) is not None:
+        high, low = map(int, jax.random.key_data(key))
+        options["seed"] = high << 32 | low
+    for name in (each for each in options if each.endswith("dtype")):
+        value = str(options[name]).removeprefix("torch.")
+        options[name] = value if value in formats.FORMATS else np.dtype(options[name]).name
+    samples = checks.optional_integer("samples", options.pop("samples", None), least=1)
+    if options.get("op", "contract") == "contract" and np.ndim(x) == np.ndim(w) == 2:
+        options.setdefault("subscripts", "ik,kj->ij")
+    try:
+        names = _OPERANDS.get(building.kind_of(None, _flagged(options)), ("x", "w"))
+        given = dict(zip((*names, "y", "bias"), (x, w, y, bias), strict=True))
+        given = {name: options.pop(name, None) for name in _OTHER_ARRAYS} | given
+        arrays = {name: _as_numpy(name, each) for name, each in given.items() if each is not None}
+        problem, output = building.from_arrays(arrays, **options)
+    except InputError as error:
+        raise ValueError(_as_keywords(str(error))) from None
+    return Judge(problem, problem.sampled_rows(samples)).verdict(output)
+
+
+def assert_verified(x: Any, w: Any, y: Any, bias: Any = None, **options: Any) -> None:
+    """Raises AssertionError, with the report, unless `verify` finds that y is right."""
+    __tracebackhide__ = True  # pytest then shows the caller's line.
+    if not (verdict := verify(x, w, y, bias, **options)).ok:
+        raise AssertionError(str(verdict))
+
+
+def _flagged(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: name in _OTHER_ARRAYS or value for name, value in options.items()}
+
+
+def _as_numpy(name: str, value: object) -> np.ndarray:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} is being traced; call verify outside jit, grad and vmap.")
+    array = tensors.to_numpy(value)
+    formats.dtype_name(f"{name}'s dtype", array.dtype, formats.DTYPES)
+    return array
+
+
+def _as_keywords(message: str) -> str:
+    """Rewords a message about flags and files for a caller who passed keywords and arrays."""
+    message = re.sub(
+        r"=FILE|, or :shape=|a PROBLEM, or |, or add :dtype= if these are its bits", "", message
+    )
+    return re.sub(r"--(\w+)=?", r"\1=", message).replace("dump the array", "pass the array")
