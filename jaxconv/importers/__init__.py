@@ -1,1 +1,1 @@
-"""Reads problems that were written for other tools: MIOpenDriver and oneDNN's benchdnn."""
+"""Reads other tools' problems: MIOpenDriver's and benchdnn's commands, and oneDNN's logs."""

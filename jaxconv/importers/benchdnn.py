@@ -1,172 +1,109 @@
-"""Reads oneDNN's benchdnn command lines and shape files, as its convolution driver does."""
+"""Reads benchdnn's command lines and batch files, in which an option lasts until `--reset`."""
 
 import itertools
+import math
 import pathlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from jaxconv.check.problems import Keywords
-from jaxconv.importers import descriptor, text_files
-from jaxconv.importers.imported import Imported, Unsupported, attempt
+from jaxconv.importers import commands, descriptor, onednn, shell, text_files
+from jaxconv.importers.imported import Imported, Refused, attempt
 
-_DTYPES = {
-    "f64": "float64",
-    "f32": "float32",
-    "f16": "float16",
-    "bf16": "bfloat16",
-    "f8_e4m3": "float8_e4m3fn",
-    "f8_e5m2": "float8_e5m2",
-    "s8": "int8",
-    "s32": "int32",
-}
-_DEFAULTS = {
-    "dir": "FWD_B",
-    "dt": "f32",
-    "bia-dt": "undef",
-    "mb": "0",
-    "stag": "any",
-    "wtag": "any",
-    "dtag": "any",
-    "attr-post-ops": "",
-}
 # These say how benchdnn runs, and not what it computes.
-_RUN_OPTIONS = {
-    *("alg", "allow-enum-tags-only", "attr-scratchpad", "canonical", "check-ref-impl"),
-    *("cold-cache", "cpu-isa-hints", "engine", "fast-ref", "fix-times-per-prb", "impl"),
-    *("max-ms-per-prb", "mode", "mode-modifier", "perf-template", "skip-impl", "verbose"),
+RUN_OPTIONS = {
+    *("alg", "allow-enum-tags-only", "attr-deterministic", "attr-same-pd-check"),
+    *("attr-scratchpad", "canonical", "check-ref-impl", "cold-cache", "cpu-isa-hints", "ctx-exe"),
+    *("ctx-init", "engine", "execution-mode", "fast-ref", "fast-ref-gpu", "fix-times-per-prb"),
+    *("global-impl", "global-skip-impl", "impl", "max-ms-per-prb", "mem-check", "memory-kind"),
+    *("mode", "mode-modifier", "num-streams", "perf-template", "repeats-per-prb"),
+    *("runtime_dims_masks", "skip-impl", "start", "stream-kind", "summary", "verbose"),
 }
-_HARMLESS = {"attr-fpmath": "strict", "attr-acc-mode": "strict", "strides": "::"}
-_ACTIVATIONS = {"": "none", "relu": "relu", "gelu_erf": "gelu", "swish:1": "silu"}
-_MOST_WORDS, _MOST_DEPTH = 10**6, 16
+_OLD_NAMES = {"bia_dt": "bia-dt"}
+_MOST_WORDS, _MOST_DEPTH, _MOST_COMBINATIONS = 10**6, 16, 10_000
 
 
-def recognises(text: str) -> bool:
-    return bool(re.search(r"(?:^|[\s_\d])[io]c\d|--batch=", text))
+class Run:
+    """One run of benchdnn: its driver, and the options that it has read so far."""
 
+    def __init__(self, folder: pathlib.Path) -> None:
+        self._folders = [folder]  # Where batch files are looked for, the latest first.
+        self._driver: str | None = None
+        self._words = 0
+        self._reset()
 
-def _words(text: str, label: str) -> list[tuple[str, str]]:
-    """Returns each word after its place. A backslash continues a word that ends in a separator."""
-    found: list[tuple[str, str]] = []
-    joins = False
-    for number, line in enumerate(text.splitlines(), start=1):
-        for word in itertools.takewhile(lambda word: not word.startswith("#"), line.split()):
-            bare = word.removesuffix("\\")
-            if joins and found and found[-1][1].endswith((",", "+", "_")) and bare[:1] != "-":
-                found[-1] = found[-1][0], found[-1][1] + bare
-            elif bare:
-                found.append((f"{label}line {number}", bare))
-            joins = bare != word
-    return found
+    def _reset(self) -> None:
+        self._options = {name: [value] for name, value in onednn.DEFAULTS.items()}
+        self._match: re.Pattern[str] | None = None
 
-
-def _with_batches(
-    text: str, folder: pathlib.Path, label: str, depth: int = 0
-) -> Iterator[tuple[str, str]]:
-    for where, word in _words(text, label):
-        yield where, word
-        if word.startswith("--batch="):
-            path = folder / word.removeprefix("--batch=")
-            if depth == _MOST_DEPTH or not path.is_file():
-                fault = "includes itself" if path.is_file() else "is not a file"
-                raise ValueError(f"{where}: {path} {fault}; check {word}.")
-            inner = text_files.read(path)
-            yield from _with_batches(inner, path.parent, f"{path.name}, ", depth + 1)
-
-
-def read(text: str, folder: pathlib.Path) -> Iterator[Imported]:
-    """Yields the problems. Options last until `--reset`, and a list gives one for each value."""
-    options, driver = dict(_DEFAULTS), "--conv"
-    for count, (where, word) in enumerate(_with_batches(text, folder, "")):
-        name, equals, value = word.removeprefix("--").partition("=")
-        if count > _MOST_WORDS:
+    def read(
+        self, where: str, words: Sequence[str], depth: int = 0
+    ) -> Iterator[Imported | Refused]:
+        """Yields the problems in these words: one for each combination of the options' lists."""
+        self._words += len(words)
+        if self._words > _MOST_WORDS:
             raise ValueError(f"there are over {_MOST_WORDS:,} words; use fewer --batch files.")
-        if word == "--reset":
-            options = dict(_DEFAULTS)
-        elif re.fullmatch(r"-v\d+|(\S*[/\\])?benchdnn(\.exe)?", word):
-            continue
-        elif word.startswith("--") and not equals:
-            driver = word
-        elif word.startswith("--"):
-            if name not in (*_RUN_OPTIONS, "batch"):
-                options[name] = value or _DEFAULTS.get(name, "")
-        else:
-            for values in itertools.product(*(options[name].split(",") for name in _DEFAULTS)):
-                chosen = options | dict(zip(_DEFAULTS, values, strict=True))
-                yield attempt(where, _fields, word, driver, chosen)
+        for word in words:
+            name, equals, value = word.removeprefix("--").partition("=")
+            if re.fullmatch(r"-v\d+|(\S*[/\\])?benchdnn(\.exe)?", word):
+                continue
+            if not word.startswith("--"):
+                yield from self._problems(where, word)
+            elif word == "--reset":
+                self._reset()
+            elif not equals:
+                self._driver = name
+            elif name == "batch":
+                yield from self._batch(where, value, depth)
+            elif name == "match":
+                self._match = _basic_regex(where, value)
+            elif name not in RUN_OPTIONS:
+                name = _OLD_NAMES.get(name, name)
+                values = (each or onednn.DEFAULTS.get(name, "") for each in value.split(","))
+                self._options[name] = list(dict.fromkeys(values))
+
+    def _batch(self, where: str, name: str, depth: int) -> Iterator[Imported | Refused]:
+        paths = [folder / name for folder in self._folders]
+        path = next((each for each in paths if each.is_file()), paths[0])
+        if depth == _MOST_DEPTH or not path.is_file():
+            fault = "includes itself" if path.is_file() else "is not a file"
+            raise ValueError(f"{where}: {path} {fault}; check --batch={name}.")
+        self._folders.insert(0, path.parent)
+        for number, line in shell.lines(text_files.read(path)):
+            yield from self.read(
+                f"{path.name}, line {number}", commands.batch_words(line), depth + 1
+            )
+        self._folders.pop(0)
+
+    def _problems(self, where: str, text: str) -> Iterator[Imported | Refused]:
+        if math.prod(map(len, self._options.values())) > _MOST_COMBINATIONS:
+            raise ValueError(
+                f"{where}: the options' lists make over {_MOST_COMBINATIONS:,} problems; shorten "
+                "them."
+            )
+        # Files of shapes leave the driver to the command line.
+        driver = self._driver or ("matmul" if descriptor.is_matmul(text) else "conv")
+        for values in itertools.product(*self._options.values()):
+            options = dict(zip(self._options, values, strict=True))
+            yield from attempt(where, self._problem, driver, text, options)
+
+    def _problem(self, driver: str, text: str, options: onednn.Options) -> Imported | None:
+        if self._match:
+            stated = [f"--{each}" for each in onednn.changed(options | {"mb": "0"})]
+            if not self._match.search(
+                " ".join([*stated, str(onednn.sizes(driver, text, options))])
+            ):
+                return None
+        return onednn.problem(driver, text, options)
 
 
-def _fields(word: str, driver: str, options: dict[str, str]) -> Keywords:
-    if driver != "--conv":
-        raise Unsupported(f"the driver {driver}")
-    fields, has_groups = descriptor.parse(word)
-    for name, value in options.items():
-        if name not in _DEFAULTS and value not in ("", _HARMLESS.get(name)):
-            raise Unsupported(f"--{name}={value}")
-    if not re.fullmatch(r"\d{1,10}", options["mb"], re.ASCII):
-        raise ValueError(f"--mb={options['mb']} is not a batch size; pass an integer.")
-    fields["batch"] = int(options["mb"]) or fields["batch"]
-    changed = [f"{name}={options[name]}" for name in _DEFAULTS if options[name] != _DEFAULTS[name]]
-    fields["name"] = " ".join([fields["name"], *changed])
-    return (
-        fields
-        | _types(options)
-        | _post_ops(options)
-        | _orders(options, len(fields["size"]), has_groups)
-    )
-
-
-def _types(options: dict[str, str]) -> Keywords:
-    direction, names = options["dir"].upper(), options["dt"].split(":")
-    if direction not in ("FWD_B", "FWD_D", "FWD_I", "BWD_D", "BWD_W", "BWD_WB"):
-        raise Unsupported(f"--dir={options['dir']}")
-    if len(names) not in (1, 3):
-        raise ValueError(f"--dt={options['dt']}; pass one type, or SRC:WEI:DST.")
-    x, w, y = names * (3 // len(names))
-    is_integer = (x, w, y) == ("s8", "s8", "s32") and direction.startswith("FWD")
-    floats = {name for name in _DTYPES if not name.startswith("s")}
-    if not is_integer and not floats.issuperset(names):
-        raise Unsupported(f"--dt={options['dt']}")
-    bias = ("f64" if w == "f64" else "f32") if direction.endswith("B") else options["bia-dt"]
-    if bias not in ("undef", *(("s8", "s32") if is_integer else floats)):
-        raise Unsupported(f"a bias of {bias} with --dt={options['dt']}")
-    return {
-        "dtype": _DTYPES[x],
-        "weight_dtype": _DTYPES[w],
-        "bias": _DTYPES.get(bias, False),
-        "numerics": {"out_dtype": _DTYPES[y]},
-        "checks": ["forward" if direction.startswith("FWD") else "gradients"],
-    }
-
-
-def _post_ops(options: dict[str, str]) -> Keywords:
-    """Returns the activation and the residual, which benchdnn calls `sum`."""
-    text, y = options["attr-post-ops"], options["dt"].split(":")[-1]
-    first, _, rest = text.lower().partition("+")
-    has_sum = first in ("sum", "sum:1")
-    last = (rest if has_sum else text.lower()).removeprefix("eltwise_")
-    activation: str | list[str | float] | None = _ACTIVATIONS.get(last)
-    if slope := re.fullmatch(r"relu:(-?\d{0,9}\.?\d{1,20})", last, re.ASCII):
-        activation = ["leaky_relu", float(slope[1])] if float(slope[1]) else "relu"
-    if activation is None or (y == "s32" and activation not in ("none", "relu")):
-        raise Unsupported(f"--attr-post-ops={text}")
-    return {"activation": activation, "residual": has_sum and _DTYPES[y]}
-
-
-def _orders(options: dict[str, str], rank: int, has_groups: bool) -> Keywords:
-    spatial = "dhw"[-rank:]
-    found = {"layout": "channels_first"}
-    for option, key, channels in (("stag", "x", "nc"), ("wtag", "w", "oi"), ("dtag", "y", "nc")):
-        tag, plain = options[option], channels + spatial
-        letters = "abcde"[: len(plain)]
-        if key == "w" and has_groups:  # Then the tag has one more axis, for the group.
-            order = plain if tag in ("any", "abx", f"g{plain}", "abcdef"[: len(plain) + 1]) else ""
-        elif tag == "any" or sorted(tag) == sorted(plain):
-            order = plain if tag == "any" else tag
-        else:
-            spelled = tag.replace("x", letters[2:])
-            is_plain = sorted(spelled) == sorted(letters)
-            order = spelled.translate(str.maketrans(letters, plain)) if is_plain else ""
-        if not order:
-            raise Unsupported(f"--{option}={tag}")
-        found[f"{key}_order"] = order
-    return found
+def _basic_regex(where: str, pattern: str) -> re.Pattern[str]:
+    """Compiles a POSIX basic regular expression, in which +?|(){} are special only if escaped."""
+    swapped = re.sub(r"(\\?)([+?|(){}])", lambda m: m[2] if m[1] else f"\\{m[2]}", pattern)
+    try:
+        if "[:" in pattern:
+            raise re.error("named classes are not read")
+        return re.compile(swapped)
+    except re.error as error:
+        raise ValueError(
+            f"{where}: --match={pattern} cannot be used ({error}); write one like .*kh3[^0-9].*"
+        ) from None

@@ -24,3 +24,10 @@ def parse_toml(text: str) -> dict[str, Any]:
         else:
             fix = "finish the last value, or close the bracket or quote that is open"
         raise ValueError(f"this is not TOML: {error}; {fix}.") from None
+
+
+def parse_number(name: str, text: str) -> float:
+    """Returns the finite number that an option holds."""
+    if not re.fullmatch(r"[-+]?(\d{1,20}\.?\d{0,40}|\.\d{1,40})([eE][-+]?\d\d?)?", text, re.ASCII):
+        raise ValueError(f"{name} has {text[:40]!r}, which is not a number; pass one such as 0.5.")
+    return float(text)

@@ -1,13 +1,14 @@
 """Finds, reads and writes configs: TOML files whose cases are problems."""
 
 import collections
+import dataclasses
 import itertools
 import json
 import math
 import os
 import pathlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxconv.check.errors import InputError, located
@@ -19,6 +20,15 @@ FORMAT_VERSION = 1
 MOST_CASES = 10_000
 _TOML_START = re.compile(rf"^[ \t]*(\[+ *|)({'|'.join(KINDS)}|defaults)s? *[]=]", re.M)
 type Grid = dict[str, list[Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Table:
+    """A table of a config. `line` is where another tool's problem came from, if it is one."""
+
+    kind: type[Problem]
+    keys: object
+    line: str | None = None
 
 
 def bundled(suffix: str = ".toml") -> dict[str, pathlib.Path]:
@@ -97,20 +107,18 @@ def _cases(
             "there are no cases; start each with a line [[case]], in double brackets, or with "
             f"{', '.join(f'[[{heading}]]' for heading in list(KINDS)[1:])}."
         )
-    tables["case"] = [
-        each for table in tables["case"] for each in _imported(table, folder, on_unsupported)
+    named = [
+        (f"{heading} {number}", table)
+        for heading, kind in KINDS.items()
+        for number, table in enumerate(_tables(kind, tables[heading], folder, on_unsupported), 1)
     ]
-    keys = [key for name, kind in KINDS.items() if tables[name] for key in kind.config_keys()]
+    keys = _keys_of(table.kind for _, table in named)
     with located("[defaults]"):
         defaults = _alternatives(document.get("defaults", {}), keys)
     for line in default_lines:
         with located(f"--defaults={line!r}"):
             defaults |= _alternatives(text_files.parse_toml(line), keys)
-    grids = [
-        (kind, _grid(kind, table, f"{heading} {number}", defaults))
-        for heading, kind in KINDS.items()
-        for number, table in enumerate(tables[heading], start=1)
-    ]
+    grids = [(table, _grid(table.kind, table.keys, name, defaults)) for name, table in named]
     sizes = [math.prod(map(len, grid.values())) for _, grid in grids]
     if sum(sizes) > MOST_CASES:
         largest = grids[sizes.index(max(sizes))][1]["name"][0]
@@ -118,7 +126,7 @@ def _cases(
             f"the grids make {sum(sizes):,} cases, over the limit of {MOST_CASES:,}; shorten their "
             f"lists or split the config. Case {largest!r} makes {max(sizes):,}."
         )
-    cases = [case for kind, grid in grids for case in _expand(kind, grid)]
+    cases = _build(grids, on_unsupported)
     name, count = collections.Counter(case.name for case in cases).most_common(1)[0]
     if count > 1:
         raise ValueError(
@@ -127,20 +135,40 @@ def _cases(
     return cases
 
 
+def _keys_of(kinds: Iterable[type[Problem]]) -> list[str]:
+    return [key for kind in dict.fromkeys(kinds) for key in kind.config_keys()]
+
+
+def _tables(
+    kind: type[Problem],
+    tables: list[object],
+    folder: pathlib.Path,
+    on_unsupported: reader.OnUnsupported,
+) -> Iterator[_Table]:
+    for table in tables:
+        if kind is KINDS["case"] and isinstance(table, dict) and "problem" in table:
+            yield from _imported(table, folder, on_unsupported)
+        else:
+            yield _Table(kind, table)
+
+
 def _imported(
-    table: object, folder: pathlib.Path, on_unsupported: reader.OnUnsupported
-) -> list[object]:
-    """Returns a table for each problem in its `problem` key. Its own keys override theirs."""
-    if not isinstance(table, dict) or "problem" not in table:
-        return [table]
-    own = {key: value for key, value in table.items() if key not in ("problem", "name")}
-    varied = grid if isinstance(grid := own.get("grid"), dict) else {}
-    return [
-        {key: value for key, value in fields.items() if key not in varied}
-        | own
-        | {"name": f"{table.get('name', '')} {fields['name']}".strip()}
-        for fields in reader.tables(table["problem"], folder, MOST_CASES, on_unsupported)
-    ]
+    table: Keywords, folder: pathlib.Path, on_unsupported: reader.OnUnsupported
+) -> Iterator[_Table]:
+    """Yields a table for each problem in its `problem` key.
+
+    Its own keys override theirs, in the kinds of problem that have those keys.
+    """
+    problems = reader.problems(table["problem"], folder, MOST_CASES, on_unsupported)
+    given = {key: value for key, value in table.items() if key not in ("problem", "name")}
+    own = _alternatives(given, _keys_of(problem.kind for problem in problems))
+    # A line's direction is both `checks` and `gradients`, so other checks replace all of it.
+    replaced = {*own, "gradients"} if "checks" in own else {*own}
+    for problem in problems:
+        fields = {key: value for key, value in problem.fields.items() if key not in replaced}
+        fields["name"] = f"{table.get('name', '')} {fields['name']}".strip()
+        grid = {key: values for key, values in own.items() if key in problem.kind.config_keys()}
+        yield _Table(problem.kind, fields | {"grid": grid}, problem.where)
 
 
 def _grid(kind: type[Problem], table: object, name: str, defaults: Grid) -> Grid:
@@ -170,14 +198,34 @@ def _alternatives(table: object, keys: list[str]) -> Grid:
     return {key: [value] for key, value in table.items() if key != "grid"} | grid
 
 
-def _expand(kind: type[Problem], grid: Grid) -> Iterator[Problem]:
+def _build(grids: list[tuple[_Table, Grid]], on_unsupported: reader.OnUnsupported) -> list[Problem]:
+    """Returns the cases. `on_unsupported` is told of imported ones that are impossible here."""
+    cases, refused = [], []
+    for table, grid in grids:
+        for fields in _combinations(grid):
+            try:
+                with located(f"case {fields['name']!r}"):
+                    case = table.kind(**fields)
+                if table.line and on_unsupported:
+                    case.require_memory()
+                cases.append(case)
+            except (InputError, MemoryError) as error:
+                if not table.line:
+                    raise
+                refused.append(f"{table.line}: {error}")
+    if cases and on_unsupported:
+        for each in refused:
+            on_unsupported(each)
+    elif refused:
+        raise InputError(f"{refused[0]} ({reader.SKIP_HINT})" if cases else refused[0])
+    return cases
+
+
+def _combinations(grid: Grid) -> Iterator[Keywords]:
     for values in itertools.product(*grid.values()):
         fields = dict(zip(grid, values, strict=True))
         varied = [f"{key}={_label(value)}" for key, value in fields.items() if len(grid[key]) > 1]
-        fields["name"] = " ".join([fields["name"], *varied])
-        with located(f"case {fields['name']!r}"):
-            case = kind(**fields)
-        yield case
+        yield fields | {"name": " ".join([fields["name"], *varied])}
 
 
 def _label(value: object) -> str:

@@ -84,7 +84,6 @@ class GrammarTest(commands.TestCase):
         self.assertEqual(cases[1].name, f"{SHAPE} stride=2")
 
     @parameterized.parameters(
-        ("conv -m trans", "not support.*\n.*--mode trans"),
         ("conv -Z 1 -L 4", "not support.*\n.*--tensor_vect 1"),
         ("conv -U fp8", "--in_cast_type fp8"),
         ("MIOpenDriver pool -n 1", "'pool' is not one of the drivers"),
@@ -93,7 +92,7 @@ class GrammarTest(commands.TestCase):
         ("conv -n 2.5", "--batchsize '2.5' is not an integer"),
         ("conv -_ 3 --conv_stride_d 0", "--conv_stride_d=0 is too small"),
         ("conv -n 1\nMIOpenDirver conv -n 2", "line 2.* is no MIOpenDriver command"),
-        (f"--deconv {SHAPE}", "the driver --deconv"),
+        (f"--pool {SHAPE}", "the driver --pool"),
         (f"--dt=u8:s8:u8 {SHAPE}", "--dt=u8:s8:u8"),
         (f"--stag=aBx16b {SHAPE}", "--stag=aBx16b"),
         (f"--attr-post-ops=sum:0.5 {SHAPE}", "--attr-post-ops=sum:0.5"),
@@ -108,14 +107,14 @@ class GrammarTest(commands.TestCase):
             config.load(self.file(text))
 
     def test_the_rest_can_run(self):
-        problems = self.file(f"{SHAPE}\n--attr-fpmath=tf32 {SHAPE}")
+        problems = self.file(f"{SHAPE}\n--attr-fpmath=bf16 {SHAPE}")
         status, printed = self.run_cli("sweep", problems)
         self.assertEqual((status, "--skip_unsupported" in printed), (2, True))
         status, printed = self.run_cli(
             "sweep", problems, "--skip_unsupported", "--implementations=xla"
         )
         self.assertEqual(status, 0)
-        self.assertRegex(printed, "(?s)not run: line 2: --attr-fpmath=tf32.*1 pass")
+        self.assertRegex(printed, "(?s)not run: line 2: --attr-fpmath=bf16.*1 pass")
 
     @parameterized.parameters(
         SHORT, LONG, "--dt=f16 --mb=3 --wtag=axb g1mb2_ic4oc6_ih9oh5kh3sh2ph1dh0n1"
