@@ -10,13 +10,14 @@ import traceback
 from collections.abc import Sequence
 
 from jaxconv.check.errors import InputError
-from jaxconv.cli import configs, digests, generate, sweep, tune, verify
+from jaxconv.cli import configs, digests, generate, search, sweep, tune, verify
 from jaxconv.cli.parser import Parser
 
 COMMANDS = {
     "sweep": sweep,
     "verify": verify,
     "generate": generate,
+    "search": search,
     "tune": tune,
     "digests": digests,
     "configs": configs,
