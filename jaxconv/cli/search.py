@@ -46,8 +46,8 @@ def add_arguments(parser: Parser) -> None:
     add("--format", choices=generate.SUFFIXES, help="of a program's arrays (default: raw)")
     add("--pattern", choices=data.PATTERNS, help=f"the data (default: {_PATTERN})")
     add_count("--rank", f"how many spatial axes (default: PROBLEM's, or {DEFAULT_RANK})")
-    add_count("--trials", "how many shapes to try", 200)
-    add_count("--products", "the most multiplications in one shape", 2**18)
+    add_count("--trials", "how many shapes to try", 300)
+    add_count("--products", "the most multiplications in one shape", 2**20)
     add_count("--timeout", f"for each shape (default: {_SECONDS})", metavar="SECONDS")
     add("--seed", type=int, metavar="N", help="of the shapes and the data (default: 0)")
     problem_flags.add_arguments(parser)
@@ -140,7 +140,7 @@ def _shrink_and_report(
             found.append(step)
             _show_progress(f"Shrinking, step {len(found) - 1}; Ctrl-C keeps the smallest so far")
         kernel.stop()  # The printed command will start afresh too.
-        if not isinstance(kernel.run(space.problem(found[-1][0])), Failure):
+        if space.variables and not isinstance(kernel.run(space.problem(found[-1][0])), Failure):
             notes.append(
                 "Note: it did not fail again in a new process. Look for a race, uninitialised "
                 "memory, or state left by an earlier call."

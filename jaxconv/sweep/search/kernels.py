@@ -11,6 +11,8 @@ import subprocess
 import tempfile
 from collections.abc import Iterable
 
+import jax
+
 from jaxconv.check import building, dumps, user_function
 from jaxconv.check.errors import InputError, located
 from jaxconv.check.judge import Judge
@@ -95,12 +97,15 @@ class Program:
             if not (words := shlex.split(command)):
                 raise ValueError("it is empty; pass a command, as in './my_kernel {}'.")
         self._words = words if "{}" in command else [*words, "{}"]
+        # JAX computes large exact results here, and must leave a GPU's memory to the program.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
     def not_taken(self, keywords: Iterable[str]) -> list[str]:
         """Returns nothing: a program refuses an option by its exit status."""
         return []
 
     def run(self, problem: Problem) -> Result:
+        jax.clear_caches()  # Hundreds of compiled shapes would fill the memory.
         with tempfile.TemporaryDirectory(prefix="jaxconv-") as root:
             inputs, folder, log = (pathlib.Path(root, name) for name in ("inputs", "case", "log"))
             generate.write(inputs, problem, self._format, iter)

@@ -1,11 +1,12 @@
 """Seeded shapes whose sizes lie at the edges of tiles."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 
 from jaxconv.check import data
 from jaxconv.check.errors import InputError
-from jaxconv.sweep.search.space import Shape, Space, Variable, least
+from jaxconv.sweep.search.space import OPTIONS, Shape, Space, Variable, least
 
 # One to three tiles, and one element either side. Repeated values are drawn more often.
 EDGES = tuple(
@@ -14,6 +15,7 @@ EDGES = tuple(
     for tiles in (1, 1, 2, 3)
     for offset in (-1, 0, 1)
 )
+_MIDDLE_EDGES = tuple(each for each in EDGES if 32 <= each <= 129)
 _USUAL = {
     "groups": (1, 1, 1, 1, 1, 1, 2, 2, 3, 4, 8, 32),
     "stride": (1, 1, 1, 1, 2, 2, 3, 4),
@@ -38,9 +40,8 @@ def draw(space: Space, seed: int) -> Iterator[Shape]:
     while space.variables and misses < _ATTEMPTS:
         misses += 1
         with contextlib.suppress(InputError):
-            shape = source.shape(space)
-            space.affordable_problem(shape)
-            if tuple(shape.values()) not in seen:
+            if (shape := source.shape(space)) and tuple(shape.values()) not in seen:
+                space.check(shape)
                 seen.add(tuple(shape.values()))
                 misses = 0
                 yield shape
@@ -55,7 +56,7 @@ def smallest(space: Space) -> Shape:
         space.problem(shape)
     except InputError:  # The input may be shorter than a fixed kernel.
         shape = space.output_to_input(shape)
-    space.affordable_problem(shape)
+    space.check(shape)
     return shape
 
 
@@ -71,13 +72,21 @@ class _Source:
     def _one_in(self, count: int) -> bool:
         return self._pick(range(count)) == 0
 
-    def shape(self, space: Space) -> Shape:
-        """Returns a shape, which may be invalid or too large."""
+    def shape(self, space: Space) -> Shape | None:
+        """Returns a shape, which may be invalid or too large, or None if it plainly is."""
         # Many kernels take only square filters and even padding, so those are the most common.
         shared = {key: self._pick(values) for key, values in _USUAL.items() if not self._one_in(4)}
+        if self._one_in(4):  # With default options, the most products are left for the sizes.
+            shared |= {key: least((key, 0)) for key in OPTIONS}
         shape = {each: shared.get(each[0], self._value(each[0])) for each in space.variables}
-        if space.factors and self._one_in(2):
+        if self._one_in(4):  # Some faults need several tiles along more than one axis at once.
+            sizes = [each for each in shape if each[0] not in _USUAL]
+            shape |= {each: 1 if self._one_in(3) else self._pick(_MIDDLE_EDGES) for each in sizes}
+        elif space.factors and self._one_in(2):
             shape |= self._factored(self._pick(EDGES), self._pick(space.factors))
+        counted = (n for (key, _), n in shape.items() if key == "groups" or key not in OPTIONS)
+        if math.prod(counted) > space.most_products:  # Building the problem would take longer.
+            return None
         return shape if self._one_in(3) else space.output_to_input(shape)
 
     def _value(self, key: str) -> int:

@@ -22,10 +22,10 @@ def shrink(
                 continue
             tried.add(values)
             try:
-                problem = space.affordable_problem(candidate)
+                space.check(candidate)
             except InputError:
                 continue
-            result = kernel.run(problem)
+            result = kernel.run(space.problem(candidate))
             if isinstance(result, Failure) and result.sort == failure.sort:
                 return candidate, result
         return None
@@ -63,7 +63,17 @@ def _candidates(space: Space, shape: Shape, variables: list[Variable]) -> Iterat
         for start in (by_output, shape):
             for lowered in _lowered(space, start, variables, limit):
                 with contextlib.suppress(InputError):
-                    yield space.output_to_input(lowered) if start is by_output else lowered
+                    yield _shortest_input(space, lowered) if start is by_output else lowered
+
+
+def _shortest_input(space: Space, by_output: Shape) -> Shape:
+    """Returns `output_to_input`'s shape, less the elements that a stride leaves unread."""
+    shape = space.output_to_input(by_output)
+    for axis in (each for each in shape if each[0] == "size"):
+        with contextlib.suppress(InputError):
+            while space.input_to_output(shorter := shape | {axis: shape[axis] - 1}) == by_output:
+                shape = shorter
+    return shape
 
 
 def _lowered(space: Space, shape: Shape, variables: list[Variable], limit: int) -> Iterator[Shape]:

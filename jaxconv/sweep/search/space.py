@@ -6,8 +6,10 @@ from collections.abc import Collection
 from jaxconv.check import building
 from jaxconv.check.errors import InputError, located
 from jaxconv.check.problems import CausalProblem, ContractionProblem, ConvProblem, Keywords, Problem
+from jaxconv.check.problems.base import sizes
 from jaxconv.spec import checks, subscripts
 from jaxconv.spec.summation import Window
+from jaxconv.sweep import generate
 
 type Variable = tuple[str, int]  # A key, and which of its entries.
 type Shape = dict[Variable, int]  # Channels are counted for each group.
@@ -106,29 +108,34 @@ class Space:
 
     def problem(self, shape: Shape) -> Problem:
         """Returns a shape's problem. Raises `InputError` if there can be no such problem."""
-        problem = building.from_keys(self._base, self._fixed | self.keys(shape))
+        problem = self._built(shape)
+        problem.require_memory(generate.WORKING_BYTES)
         with located(f"--pattern={self._pattern}"):
             return dataclasses.replace(problem, patterns=[self._pattern])
 
-    def affordable_problem(self, shape: Shape) -> Problem:
-        """As `problem`, and also raises if it has too many products."""
-        problem = self.problem(shape)
+    def _built(self, shape: Shape) -> Problem:
+        return building.from_keys(self._base, self._fixed | self.keys(shape))
+
+    def check(self, shape: Shape) -> None:
+        """Raises `InputError` if a shape is invalid, or has too many products."""
+        problem = self._built(shape)
         products = problem.output_type().size * max(problem.terms, 1)
         if self.variables and products > self.most_products:
             raise InputError(
                 f"the flags leave no shape with at most --products={self.most_products}; raise "
                 f"that to {products} or more, or fix smaller sizes."
             )
-        return problem
 
     def input_to_output(self, shape: Shape) -> Shape:
         """Returns the shape with the output's spatial sizes in place of the input's."""
-        outputs = _output_sizes(self.problem(shape))
+        outputs = _output_sizes(self._built(shape))
         return shape | {("size", i): n for i, n in enumerate(outputs) if ("size", i) in shape}
 
     def output_to_input(self, shape: Shape) -> Shape:
         """The inverse of `input_to_output`, or the nearest shape that has a larger output."""
         axes = [variable for variable in shape if variable[0] == "size"]
+        if not axes:
+            return shape
         # In every kind of problem an output grows linearly with its input, so two points suffice.
         near, far = (
             self.input_to_output(shape | dict.fromkeys(axes, size))
@@ -160,6 +167,8 @@ def _rank(given: int | None, base: Problem | None, fixed: Keywords) -> int:
     def length(value: object) -> int:
         return len(value) if isinstance(value, list | tuple) else 1
 
+    if given and given > 3:
+        raise InputError(f"--rank={given} is too many spatial axes; pass 1, 2 or 3.")
     for key in _PER_AXIS:
         if key in fixed and (key == "size" or length(fixed[key]) > 1):
             if given not in (None, rank := length(fixed[key])):
@@ -190,7 +199,8 @@ class _Indices:
             self._known = {
                 axis: size
                 for name in "ab"
-                for axis, size in zip(terms[name], fixed.get(f"{name}_shape", ()), strict=False)
+                if (key := f"{name}_shape") in fixed
+                for axis, size in zip(terms[name], sizes(key, fixed[key]), strict=False)
             }
         self._terms = {f"{n}_shape": terms[n] for n in "ab" if f"{n}_shape" not in fixed}
         axes = [*terms["a"], *terms["b"]]
@@ -206,8 +216,9 @@ class _Indices:
         for axis, variable in self._variables.items():
             role = tuple(any(axis[0] in each for each in terms[name]) for name in "abc")
             roles.setdefault(role, []).append(variable)
-        self.factors = [sorted(each) for each in roles.values()]
+        output = [each for role, variables in roles.items() if role[2] for each in variables]
+        self.factors = [sorted(each) for each in (*roles.values(), output)]
 
     def keys(self, shape: Shape) -> Keywords:
-        sizes = self._known | {axis: shape[each] for axis, each in self._variables.items()}
-        return {key: [sizes[axis] for axis in term] for key, term in self._terms.items()}
+        found = self._known | {axis: shape[each] for axis, each in self._variables.items()}
+        return {key: [found[axis] for axis in term] for key, term in self._terms.items()}
