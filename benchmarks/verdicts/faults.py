@@ -212,7 +212,9 @@ def main() -> int:
     for pattern, group in tables.grouped(results, lambda each: each.pattern).items():
         _print_pattern(pattern, group)
     missed = missed_targets(results)
-    print("", *(missed or ["Every target is met."]), sep="\n")
+    print("", *(missed or ["No target is missed."]), sep="\n")
+    if all(each.pattern != DEFAULT_PATTERN for each in results):
+        print(f"The shares caught and named have targets only on `{DEFAULT_PATTERN}` data.")
     return 1 if missed else 0
 
 
