@@ -7,7 +7,7 @@ cases or gradients, each gets a numbered folder. manifest.json describes the fil
 import argparse
 import pathlib
 
-from jaxconv.check import building, data
+from jaxconv.check import building
 from jaxconv.check.errors import located
 from jaxconv.check.problems import Problem
 from jaxconv.cli import problem_flags
@@ -19,8 +19,7 @@ def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add("--out", metavar="FOLDER", required=True, help="where to write; it must be new or empty")
     add("--format", choices=generate.SUFFIXES, default="raw", help="of the arrays (default: raw)")
-    patterns, usual = (data.EXACT_SUMS, *data.PATTERNS), "exact_sums for plain sums, else normal"
-    add("--pattern", choices=patterns, help=f"the data (default: {usual})")
+    problem_flags.add_pattern(parser)
     problem_flags.add_arguments(parser)
 
 

@@ -6,6 +6,7 @@ import dataclasses
 import tomllib
 from collections.abc import Callable
 
+from jaxconv.check import data
 from jaxconv.check.errors import InputError
 from jaxconv.check.problems import KINDS, OPS, Keywords, Problem
 from jaxconv.cli.parser import Parser
@@ -38,6 +39,11 @@ def add_arguments(parser: Parser) -> None:
             read: Callable[[str], object] = str if field.type in (str, str | None) else _value
             parser.add_argument(f"--{field.name}", type=read, help=argparse.SUPPRESS)
     parser.set_defaults(keys=keys)
+
+
+def add_pattern(parser: Parser) -> None:
+    help = f"the data (default: {data.EXACT_SUMS} where sums can be exact, else normal)"
+    parser.add_argument("--pattern", choices=(data.EXACT_SUMS, *data.PATTERNS), help=help)
 
 
 def _value(text: str) -> object:

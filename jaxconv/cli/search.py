@@ -20,9 +20,9 @@ import json
 import shlex
 import sys
 
-from jaxconv.check import data, user_function
+from jaxconv.check import user_function
 from jaxconv.check.errors import InputError, located
-from jaxconv.check.problems import Keywords, Problem
+from jaxconv.check.problems import Keywords
 from jaxconv.cli import problem_flags
 from jaxconv.cli.parser import Parser, positive_integer
 from jaxconv.spec import checks
@@ -31,7 +31,7 @@ from jaxconv.sweep.search import shapes, shrinking
 from jaxconv.sweep.search.kernels import Failure, Function, Kernel, Program, Unsupported
 from jaxconv.sweep.search.space import DEFAULT_RANK, OPTIONS, Shape, Space
 
-_PATTERN, _SECONDS = "normal", 30
+_SECONDS = 30
 
 
 def add_arguments(parser: Parser) -> None:
@@ -44,7 +44,7 @@ def add_arguments(parser: Parser) -> None:
     add("function", nargs="?", metavar="FUNCTION", help="module:function, or file.py:function")
     add("--program", metavar="COMMAND", help="run this on each shape's folder, which is {}")
     add("--format", choices=generate.SUFFIXES, help="of a program's arrays (default: raw)")
-    add("--pattern", choices=data.PATTERNS, help=f"the data (default: {_PATTERN})")
+    problem_flags.add_pattern(parser)
     add_count("--rank", f"how many spatial axes (default: PROBLEM's, or {DEFAULT_RANK})")
     add_count("--trials", "how many shapes to try", 300)
     add_count("--products", "the most multiplications in one shape", 2**20)
@@ -63,11 +63,11 @@ def run(options: argparse.Namespace) -> int:
         seed = checks.integer("seed", options.seed or 0, least=0)
     try:
         space = Space(
-            _base(options),
+            problem_flags.one_case(options.problem, options.case),
             problem_flags.given_keys(options) | {"seed": seed},
             rank=options.rank,
             not_taken=kernel.not_taken(OPTIONS.values()),
-            pattern=options.pattern or _PATTERN,
+            pattern=options.pattern,
             most_products=options.products,
         )
         return _search(options, space, kernel, seed)
@@ -89,16 +89,6 @@ def _kernel(options: argparse.Namespace) -> Kernel:
     if options.format:
         raise InputError(f"--format={options.format} is for a --program's files; leave it out.")
     return Function(name, timeout)
-
-
-def _base(options: argparse.Namespace) -> Problem | None:
-    cases = problem_flags.chosen_cases(options.problem, options.case)
-    if len(cases) > 1:
-        raise InputError(
-            f"{options.problem} has {len(cases)} cases; pass --case with a number, or a name such "
-            f"as {cases[0].name!r}."
-        )
-    return next(iter(cases), None)
 
 
 def _search(options: argparse.Namespace, space: Space, kernel: Kernel, seed: int) -> int:

@@ -177,7 +177,8 @@ def _grid(kind: type[Problem], table: object, name: str, defaults: Grid) -> Grid
     with located(f"case {name!r}"):
         if not isinstance(name, str):
             raise TypeError("name must be a string; put it in quotes.")
-        grid = {key: values for key, values in defaults.items() if key in kind.config_keys()}
+        inherited = {*kind.config_keys()} - {*kind.NOT_FROM_DEFAULTS}
+        grid = {key: values for key, values in defaults.items() if key in inherited}
         grid |= _alternatives(table, kind.config_keys()) | {"name": [name]}
         if missing := [key for key in kind.required_keys() if key not in grid]:
             raise ValueError(f"{', '.join(missing)} must be given, here or in [defaults].")

@@ -168,8 +168,13 @@ def _add_findings(outcome: Outcome, verdicts: list[Verdict | None], is_users: bo
     judged = [each for each in verdicts if each is not None]
     if failed := sorted((each for each in judged if each.failed_test), key=lambda v: not v.causes):
         outcome.diagnosis = " ".join(failed[0].findings())
-    elif is_users and judged and not any(each.is_conclusive for each in judged):
-        outcome.status, outcome.message = "error", str(judged[0])
+    elif (
+        is_users
+        and judged
+        and not outcome.errors
+        and not any(each.is_conclusive for each in judged)
+    ):
+        outcome.status, outcome.message = "unsupported", str(judged[0]).splitlines()[0]
 
 
 def _must_interpret(problem: Problem, name: str) -> bool:

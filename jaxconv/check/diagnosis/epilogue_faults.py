@@ -11,6 +11,7 @@ from jaxconv.check.problems import ContractionProblem
 from jaxconv.oracle.rounding import widen
 
 _MOST_TIMES, _MOST_SHIFT = 256, 256
+_FEWEST_STEPS = 2
 
 
 def _added_instead(bias: np.ndarray, channels: np.ndarray) -> Iterator[tuple[Cause, np.ndarray]]:
@@ -62,7 +63,9 @@ def of_scale(sample: ImpliedSums, low: np.ndarray, high: np.ndarray) -> Cause | 
         if not least <= most or least <= -1 <= most:  # A scale of zero is a sum that is missing.
             continue
         change = (least + most) / 2 * values
-        bits = implied_sums.evidence(change, low, high, implied_sums.spread_of(change))
+        # Rounding errors also grow with the value, so only a change of many steps counts.
+        spread = np.minimum(implied_sums.spread_of(change), np.abs(change) / _FEWEST_STEPS)
+        bits = np.log2(spread / (high - low)).clip(0)
         if implied_sums.is_believable(bits.sum() - bits.max(), 2):  # One element chose the scale.
             detail = f"the wrong {noun} are {1 + (least + most) / 2:.6g} times the right ones"
             return Cause("wrong scale", detail, is_local=True)

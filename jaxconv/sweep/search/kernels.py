@@ -16,7 +16,7 @@ import jax
 from jaxconv.check import building, dumps, user_function
 from jaxconv.check.errors import InputError, located
 from jaxconv.check.judge import Judge
-from jaxconv.check.problems import Problem
+from jaxconv.check.problems import GradientProblem, Problem
 from jaxconv.sweep import generate, runner
 from jaxconv.sweep.worker import Worker, WorkerDied, WorkerHung
 
@@ -65,8 +65,8 @@ class Function:
 
     def run(self, problem: Problem) -> Result:
         try:
-            self._worker.call(runner.prepare, problem, self._name)
-            outcome = self._worker.call(runner.check, problem, self._name, timeout=self._timeout)
+            self._worker.call(runner.prepare, case := problem.as_case(), self._name)
+            outcome = self._worker.call(runner.check, case, self._name, timeout=self._timeout)
         except WorkerDied as error:
             return Failure("hang" if isinstance(error, WorkerHung) else "crash", f"FAIL: {error}.")
         message = outcome.message or ""
@@ -149,19 +149,22 @@ class Program:
                 process.wait()
 
     def _judge(self, problem: Problem, inputs: pathlib.Path, folder: pathlib.Path) -> Result:
-        sources = dumps.find_all(inputs, problem.ARRAYS)
+        names = [f"d{problem.of}", "y"] if isinstance(problem, GradientProblem) else ["y"]
+        sources = dumps.find_all(inputs, problem.shapes())
         try:
-            if not (outputs := dumps.find_all(folder, ["y"])):
-                name = f"y.{generate.SUFFIXES[self._format]}"
+            if not (outputs := dumps.find_all(folder, names)):
+                name = f"{names[0]}.{generate.SUFFIXES[self._format]}"
                 return Failure("no output", f"FAIL: the program wrote no {name} in its folder.")
-            problem, y = building.from_arrays(sources | outputs, problem)
+            problem, y = building.from_arrays(
+                sources | {"y": next(iter(outputs.values()))}, problem.as_case()
+            )
         except (InputError, ValueError) as error:
             # After the semicolon comes advice on the flags of `verify`.
             what = str(error).replace(f"{folder}{os.sep}", "").partition("; ")[0]
             return Failure("unusable output", f"FAIL: {what}.")
         verdict = Judge(problem).verdict(y)
-        if verdict.is_right:
-            return None
+        if not verdict.failed_test:
+            return None if verdict.ok else Unsupported(str(verdict).splitlines()[0])
         cause = " ".join(verdict.findings()) if verdict.causes else ""
         return Failure("wrong values", str(verdict), cause)
 

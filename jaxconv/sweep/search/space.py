@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from jaxconv.check import building
 from jaxconv.check.errors import InputError, located
-from jaxconv.check.problems import CausalProblem, ContractionProblem, ConvProblem, Keywords, Problem
+from jaxconv.check.problems import CausalProblem, ContractionProblem, Keywords, Problem
 from jaxconv.check.problems.base import sizes
 from jaxconv.spec import checks, subscripts
 from jaxconv.spec.summation import Window
@@ -53,10 +53,10 @@ class Space:
         *,
         rank: int | None,
         not_taken: Collection[str],
-        pattern: str,
+        pattern: str | None,
         most_products: int,
     ) -> None:
-        self.kind, self.most_products = _kind(base, fixed), most_products
+        self.kind, self.most_products = building.kind_of(base, fixed), most_products
         self._base, self._pattern, self._indices = base, pattern, None
         keys = self.kind.config_keys()
         if "subscripts" in keys:
@@ -111,7 +111,7 @@ class Space:
         problem = self._built(shape)
         problem.require_memory(generate.WORKING_BYTES)
         with located(f"--pattern={self._pattern}"):
-            return dataclasses.replace(problem, patterns=[self._pattern])
+            return problem.with_pattern(self._pattern)
 
     def _built(self, shape: Shape) -> Problem:
         return building.from_keys(self._base, self._fixed | self.keys(shape))
@@ -148,14 +148,9 @@ class Space:
         }
 
 
-def _kind(base: Problem | None, fixed: Keywords) -> type[Problem]:
-    """Returns the kind of problem that `building.from_keys` makes of these."""
-    return type(base) if base else ContractionProblem if "subscripts" in fixed else ConvProblem
-
-
 def _output_sizes(problem: Problem) -> tuple[int, ...]:
     """Returns the output's size on each axis that a kernel slides over."""
-    spec = problem.spec()
+    spec = problem.as_case().spec()
     if isinstance(problem, ContractionProblem):
         return tuple(rule.axis.out for rule in spec.sum.rules if isinstance(rule, Window))
     return spec.geometry.y_shape[1:-1] if hasattr(spec, "geometry") else ()
