@@ -22,7 +22,7 @@ _ALIASES = {
     "dy": ("grad_output",),
     "dx": ("grad_input",),
     "dw": ("grad_weight",),
-    "dbias": ("grad_bias", "db"),
+    "dbias": ("grad_bias",),
 }
 _SUFFIXES = (".npy", ".npz", ".safetensors", ".bin", ".raw")
 _RAW_OPTIONS = ["strides", "offset", "endian"]

@@ -120,16 +120,17 @@ def backward(
     A single array is the gradient of the one operand that it does not take, or of the bias if it
     takes neither, or else the one that is `stated`.
     """
-    shapes = {f"{key}_shape": each.shape for key, each in operands.items()}
+    arrays = [key for key, each in operands.items() if hasattr(each, "shape")]
+    shapes = {f"{key}_shape": operands[key].shape for key in arrays}
     result = call(name, (), {**operands, **keywords, **shapes, "dy": dy})
     if isinstance(result, Mapping):
-        names = {f"d{key}": key for key in (*operands, "bias", "residual", "gamma")}
+        names = {f"d{key}": key for key in (*arrays, "bias", "residual", "gamma")}
         checks.known_keys(result, names)
         return {
             names[key]: as_array(name, each) for key, each in result.items() if each is not None
         }
-    lacking = not_taken(name, operands)
-    found = ["bias"] if lacking == ["x", "w"] else lacking or stated or ()
+    lacking = not_taken(name, arrays)
+    found = ["bias"] if lacking == arrays else lacking or stated or ()
     if len(found) != 1 or isinstance(result, tuple | list):
         raise TypeError(
             f"{name} does not say which gradient it returned; return a dict, such as "

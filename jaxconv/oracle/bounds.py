@@ -70,11 +70,14 @@ def gradients(call: Oracle, cotangent: np.ndarray) -> dict[str, np.ndarray]:
 
 @np.errstate(all="ignore")
 def upstream_gradients(
-    call: Convolution | RmsNorm, cotangent: np.ndarray
+    call: Convolution | Contraction | RmsNorm, cotangent: np.ndarray, name: str = ""
 ) -> tuple[Bounded, Bounded | None]:
-    """Returns the gradient before the norm and activation, and each row's share of gamma's."""
+    """Returns the gradient that the sums for `name` read, and each row's share of gamma's."""
+    dy = Bounded(widen(cotangent), np.zeros(cotangent.shape), call.spec.epilogue_dtype)
+    if isinstance(call, Contraction):
+        return dy if name == "bias" or call.alpha == 1 else dy * dy.exactly(call.alpha), None
     if not (call.norm or call.spec.activation):
-        return Bounded(widen(cotangent), np.zeros(cotangent.shape), call.spec.epilogue_dtype), None
+        return dy, None
     z = epilogues.with_addends(call, _rounded_sums(call, Method(), False))
     return propagation.norm_and_activation_gradients(cotangent, z, call.norm, call.spec.activation)
 
@@ -103,12 +106,13 @@ def _convolution_gradients(call: Convolution, dz: Bounded) -> dict[str, np.ndarr
 def _contraction_gradients(call: Contraction, cotangent: np.ndarray) -> dict[str, np.ndarray]:
     spec = call.spec
     terms = {"a": spec.sum.producing("x").terms, "b": spec.sum.producing("w").terms, "c": 1}
+    terms["bias"] = cotangent.size // np.size(call.bias)
     magnitudes = call.adjoint(cotangent, _IN_FLOAT64, size_in(*spec.operand_formats))
     return {
         name: after_rounding(
             sum_error(np.abs(magnitude), terms[name] + 1, spec.epilogue_dtype),
             magnitude,
-            call.arrays[name].dtype.name,
+            call.dtype_of(name),
         )
         for name, magnitude in magnitudes.items()
     }

@@ -216,9 +216,25 @@ class Contraction:
 
     def gradients(self, cotangent: np.ndarray) -> dict[str, np.ndarray]:
         unrounded = self.adjoint(cotangent, self.spec.numerics.for_tangents())
-        return {
-            name: store(value, self.arrays[name].dtype.name) for name, value in unrounded.items()
-        }
+        return {name: store(value, self.dtype_of(name)) for name, value in unrounded.items()}
+
+    def dtype_of(self, name: str) -> str:
+        return np.asarray(self.bias if name == "bias" else self.arrays[name]).dtype.name
+
+    def by_bias_element(self, whole: np.ndarray) -> np.ndarray:
+        """Returns an array like the output, with a row for each element of the bias."""
+        axis = int(np.argmax(np.shape(self.bias)))
+        return np.moveaxis(whole, axis, 0).reshape(np.size(self.bias), -1)
+
+    def gradient_terms(self, name: str, cotangent: np.ndarray, elements: np.ndarray) -> Terms:
+        """Returns the terms of an operand's gradient. There must be no windows or mirrors."""
+        spec, side = self.spec, "ab".index(name)
+        arrays = self.arrays | {name: cotangent}
+        operands = [None if i == side else each for i, each in enumerate(spec.numerics.operands)]
+        types = {("x_dtype", "w_dtype")[side]: spec.numerics.out_dtype}
+        spec = spec.replace(sum=spec.sum.producing("xw"[side]), **types)
+        spec, one = spec.with_numerics(operands=operands), np.ones(())
+        return Contraction(spec, arrays, one, 0 * one, None, elements).terms()
 
     def adjoint(
         self, cotangent: np.ndarray, numerics: Numerics, of: Elementwise = np.positive
@@ -229,6 +245,8 @@ class Contraction:
         gradients = {name: widen(np.zeros_like(array)) for name, array in self.arrays.items()}
         if "c" in gradients:
             gradients["c"] = of(self._scaled(whole, self.beta)).reshape(self.spec.whole_shape)
+        if self.bias is not None:
+            gradients["bias"] = self.by_bias_element(of(whole).reshape(self.out_shape)).sum(axis=1)
         for name in ("a", "b") if self.alpha != 0 else ():
             gradients[name] = self._operand_gradient(
                 name, of(self._scaled(whole, self.alpha)), numerics, of

@@ -1,4 +1,4 @@
-"""The oracle for one gradient of a convolution or a norm, as sums that are judged like any."""
+"""The oracle for one gradient of a call, as sums that are judged like any others."""
 
 import dataclasses
 import functools
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxconv.oracle.contraction import Contraction
 from jaxconv.oracle.convolution import Convolution
 from jaxconv.oracle.norm import RmsNorm
 from jaxconv.oracle.propagation import Bounded
@@ -41,7 +42,7 @@ class Gradient:
     """
 
     spec: OutputSpec
-    call: Convolution | RmsNorm
+    call: Convolution | Contraction | RmsNorm
     name: str
     cotangent: np.ndarray
     upstream: Bounded
@@ -72,6 +73,11 @@ class Gradient:
 
     def _terms_of(self, rows: np.ndarray) -> Terms:
         call, dy_format = self.call, self.call.spec.numerics.out_dtype
+        if isinstance(call, Contraction):
+            dy = rows.reshape(call.spec.whole_shape)
+            if self.name == "bias":
+                return self._sums_of_rows(call.by_bias_element(dy)[None], self.elements)
+            return call.gradient_terms(self.name, dy, self.elements)
         if self.name in ("bias", "gamma"):
             return self._sums_of_rows(rows.T[None], self.elements)
         if isinstance(call, RmsNorm) or self.name == "residual":

@@ -145,20 +145,19 @@ class Run:
 
     def check_gradients(self, name: str) -> None:
         implementation, problem = self._implementation, self._problem
-        is_in_jax = self._is_builtin or not user_function.takes_torch(implementation)
-        if not self._is_builtin and problem.gradient_names():
-            for of in problem.gradients or problem.gradient_names():
-                self.verdicts.append(self._checks.check_gradient(implementation, of, self._report))
-        if is_in_jax:
-            self._check_one_vjp(name, is_judged=self._is_builtin or not problem.gradient_names())
+        judged = [] if self._is_builtin else problem.gradient_names()
+        for of in judged:
+            self.verdicts.append(self._checks.check_gradient(implementation, of, self._report))
+        if self._is_builtin or not user_function.takes_torch(implementation):
+            self._check_one_vjp(name, judged)
 
-    def _check_one_vjp(self, name: str, is_judged: bool) -> None:
-        """Takes the digests of all the gradients, and compares them unless that has been done."""
+    def _check_one_vjp(self, name: str, judged: list[str]) -> None:
+        """Takes the digests of all the gradients, and compares those not yet judged."""
         cotangent = self._checks.cotangent
         gradients = self._problem.gradient_function(self._implementation)(self._arrays, cotangent)
         for key, actual in gradients.items():
             self.digests[f"gradient of {key}"] = digests.of(actual := np.asarray(actual))
-            if is_judged:
+            if key not in judged:
                 expected, bounds = self._checks.gradients
                 bound = bounds[key] if bounds else None
                 self._judge.compare(self._report, f"{name} of {key}", actual, expected[key], bound)

@@ -199,7 +199,7 @@ def _skipped(shared: _Shared, name: str) -> dict[str, str]:
         raise NotImplementedError(f"it takes no {' or '.join(missing)}")
     reasons = dict.fromkeys(("im2col", "prenorm", "whole"), "that check is of jaxconv's own")
     if user_function.takes_torch(name) and not problem.gradient_names():
-        reasons["gradients"] = "these gradients are GEMMs, so check them as cases of their own"
+        reasons["gradients"] = "only a JAX function's can be checked for this case"
     elif not (user_function.takes_torch(name) or shared.is_in_jax(name)):
         reasons["gradients"] = "it is not a JAX function, nor one on torch.Tensor"
     keyword = "out_dtype" if isinstance(problem, NormProblem) else "numerics"

@@ -47,10 +47,13 @@ def verify(x: Any, w: Any, y: Any, bias: Any = None, **options: Any) -> Verdict:
         value = str(options[name]).removeprefix("torch.")
         options[name] = value if value in formats.FORMATS else np.dtype(options[name]).name
     samples = checks.optional_integer("samples", options.pop("samples", None), least=1)
-    if options.get("op", "contract") == "contract" and np.ndim(x) == np.ndim(w) == 2:
+    is_matrix = [np.ndim(each) == 2 for each in (x, w) if each is not None]
+    if options.get("op", "contract") == "contract" and is_matrix and all(is_matrix):
         options.setdefault("subscripts", "ik,kj->ij")
     try:
         names = _OPERANDS.get(building.kind_of(None, _flagged(options)), ("x", "w"))
+        if options.get("gradient") in ("x", "w"):
+            options["gradient"] = names["xw".index(options["gradient"])]
         given = dict(zip((*names, "y", "bias"), (x, w, y, bias), strict=True))
         given = {name: options.pop(name, None) for name in _OTHER_ARRAYS} | given
         arrays = {name: _as_numpy(name, each) for name, each in given.items() if each is not None}

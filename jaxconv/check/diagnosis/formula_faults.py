@@ -16,8 +16,7 @@ from jaxconv.spec.geometry import PADDING_MODES, Axis
 _NEXT = {"n": "batch item", "c": "channel"}
 
 
-def hypotheses(problem: Problem, y: np.ndarray) -> Iterator[Hypothesis]:
-    yield from _missing_steps(problem)
+def of_layer(problem: Problem, y: np.ndarray) -> Iterator[Hypothesis]:
     if (layer := problem.layer) is None:
         return
     yield from _flips(problem, y)
@@ -33,7 +32,7 @@ def hypotheses(problem: Problem, y: np.ndarray) -> Iterator[Hypothesis]:
             yield from _halos(problem)
 
 
-def _missing_steps(problem: Problem) -> Iterator[Hypothesis]:
+def of_epilogue(problem: Problem) -> Iterator[Hypothesis]:
     if "activation" not in problem.config_keys():
         return
     for name in ("bias", "residual", "activation", "alpha", "beta"):

@@ -88,18 +88,23 @@ class ImpliedSums:
 
     @functools.cached_property
     def running_sums(self) -> dict[str, np.ndarray]:
-        """The sums of each element's first 0, 1, ... terms, taken by "tap" or by "channel"."""
-        by_tap = self.products.reshape(len(self.places), self.taps, -1)
-        orders = {"tap": by_tap, "channel": by_tap.swapaxes(1, 2)}
-        return {
-            name: np.cumulative_sum(terms.reshape(len(terms), -1), axis=1, include_initial=True)
-            for name, terms in list(orders.items())[: 1 + (1 not in by_tap.shape[1:])]
-        }
+        return running_sums(self.products.reshape(len(self.places), self.taps, -1))
 
     def with_rounding(self, truncation: float) -> tuple[np.ndarray, np.ndarray]:
         """Returns `low` and `high`, widened by the error of an otherwise right sum."""
         slack = ELEMENT_DEVIATIONS * self.stated.deviation(truncation).flat[self.places]
         return self.low - slack, self.high + slack
+
+
+def running_sums(products: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns the sums of the first 0, 1, ... of (sum, tap, channel), by "tap" or by "channel"."""
+    orders = {"tap": products}
+    if 1 not in products.shape[1:]:
+        orders["channel"] = products.swapaxes(1, 2)
+    return {
+        name: np.cumulative_sum(terms.reshape(len(terms), -1), axis=1, include_initial=True)
+        for name, terms in orders.items()
+    }
 
 
 def evidence(

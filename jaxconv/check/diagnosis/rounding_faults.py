@@ -1,5 +1,6 @@
 """Faults that round somewhere else, or in another way."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -62,6 +63,14 @@ def _of_the_sum(problem: Problem) -> Iterator[Hypothesis]:
         if formats.fits(name, numerics.out_dtype):
             cause = Cause("extra rounding", f"the result is rounded to {name}")
             yield Hypothesis(cause, problem.changed(round_result=name))
+        elif numerics.rounding == "nearest" and not numerics.round_result:
+            cause = Cause("extra rounding", f"the result is rounded to {name}, and then to {last}")
+            first = problem.changed(round_result=name, out_dtype="float32")
+            yield Hypothesis(cause, problem, functools.partial(_stored_as, last, first))
+
+
+def _stored_as(dtype: str, problem: Problem, chosen: np.ndarray) -> np.ndarray:
+    return rounding.store(problem.oracles([chosen])[0].result(), dtype)
 
 
 def _truncations(problem: Problem) -> Iterator[Hypothesis]:

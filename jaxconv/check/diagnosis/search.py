@@ -2,6 +2,7 @@
 
 import functools
 import heapq
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -29,7 +30,7 @@ _MOST_FROM_ROUNDING = 0.2  # As a mean relative error.
 # How many elements must side with a fault of rounding, or with any other, to rule out chance.
 _ROUNDING_EVIDENCE, _OTHER_EVIDENCE = 8, 3
 # Every hypothesis is tried on a few products, and the best on all, or on many if it is simulated.
-_SCREENED_PRODUCTS, _SIMULATED_PRODUCTS = 2**20, 2**25
+_SCREENED_PRODUCTS, _SIMULATED_PRODUCTS = 2**20, 2**24
 # How much of a truncating adder's error is allowed beside a fault: none, an H100's, a V100's, all.
 _TRUNCATIONS = (0, 1 / 16, 1 / 4, 1)
 
@@ -80,16 +81,17 @@ class _Search:
         return 1 + np.nansum(errors * slope.conj()).real / np.nansum(np.abs(slope) ** 2) / 2
 
     def causes(self) -> list[Cause]:
-        near: list[Hypothesis] = []
+        # A wrong formula would have failed a test, unless only the epilogue is a little off.
+        formulas = formula_faults.of_epilogue(self.problem)
         if self.found.failed_test:
-            near = self.nearest(formula_faults.hypotheses(self.problem, self.output))
-            if cause := self.first_fit(near, _OTHER_EVIDENCE):
-                return [cause]
+            formulas = itertools.chain(formulas, formula_faults.of_layer(self.problem, self.output))
+        if cause := self.best_fit(near := self.nearest(formulas), _OTHER_EVIDENCE):
+            return [cause]
         if cause := self._indexing_fault():
             return [cause]
         if self.found.failed_test and self.as_stated > _MOST_FROM_ROUNDING / 16:
             layouts = self.nearest(layout_faults.hypotheses(self.problem, self.output))
-            if cause := self.first_fit(layouts, _OTHER_EVIDENCE):
+            if cause := self.best_fit(layouts, _OTHER_EVIDENCE):
                 return [cause]
             near = [*near[:1], *layouts[:1]]
         limits = self.stated.element_range(self.found.truncation)
@@ -130,16 +132,15 @@ class _Search:
         if not 0 < self.as_stated < _MOST_FROM_ROUNDING:
             return None
         near = self.nearest(rounding_faults.hypotheses(problem))
-        if cause := self.first_fit(near, _ROUNDING_EVIDENCE):
+        if cause := self.best_fit(near, _ROUNDING_EVIDENCE):
             return cause
-        if (sample := self._implied) and (
-            cause := split_sums.find(sample, *sample.with_rounding(0))
-        ):
+        splits = split_sums.likeliest(self._implied) if self._implied else []
+        if cause := self.best_fit(splits, _ROUNDING_EVIDENCE):
             return cause
         near = self.nearest(accumulators.hypotheses(problem, self.as_stated))
-        if cause := self.first_fit(near, _ROUNDING_EVIDENCE):
+        if cause := self.best_fit(near, _ROUNDING_EVIDENCE):
             return cause
-        places = self._sample(_SIMULATED_PRODUCTS // 4)
+        places = self._sample(_SIMULATED_PRODUCTS // 2)
         return accumulators.in_any_order(problem, self.actual[places], self.chosen[places])
 
     def _output_under(self, hypothesis: Hypothesis) -> np.ndarray:
@@ -175,10 +176,18 @@ class _Search:
         best = heapq.nsmallest(8, map(score, hypotheses if as_stated else ()), lambda p: p[0])
         return [each for misfit, each in best if 2 * misfit <= as_stated]
 
-    def first_fit(self, hypotheses: list[Hypothesis], evidence: int) -> Cause | None:
-        return next((each.cause for each in hypotheses if self._fits(each, evidence)), None)
+    def best_fit(self, hypotheses: list[Hypothesis], evidence: int) -> Cause | None:
+        """Returns the cause of the nearest that fits, or of the first, if it is simulated."""
+        fits = []
+        for each in hypotheses:
+            if (misfit := self._misfit_under(each, evidence)) is not None:
+                fits.append((misfit, each.cause))
+                if each.simulate or not misfit:
+                    break
+        return min(fits, key=lambda pair: pair[0])[1] if fits else None
 
-    def _fits(self, hypothesis: Hypothesis, evidence: int) -> bool:
+    def _misfit_under(self, hypothesis: Hypothesis, evidence: int) -> float | None:
+        """Returns the mean square misfit, if the hypothesis explains the output."""
         places = self._sample(_SIMULATED_PRODUCTS) if hypothesis.simulate else slice(None)
         chosen, as_stated = self.chosen[places], self.stated_misfit[places]
         other = Expectation(hypothesis.problem, chosen, is_builtin=False, uses_tolerance=False)
@@ -187,5 +196,6 @@ class _Search:
         misfit = self.misfit(actual, predicted)
         is_explained = (_NEARER * misfit < as_stated) & (actual == actual)
         if _NEARER * misfit.mean() > as_stated.mean() or is_explained.sum() < evidence:
-            return False
-        return bool(hypothesis.simulate) or other.compare(actual).failed_test is None
+            return None
+        is_right = hypothesis.simulate or other.compare(actual).failed_test is None
+        return np.square(misfit).mean() if is_right else None

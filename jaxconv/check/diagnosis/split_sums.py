@@ -1,52 +1,82 @@
 """Split-K sums whose parts pass through a half-precision workspace."""
 
+import functools
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from jaxconv.check.diagnosis import implied_sums, term_faults
-from jaxconv.check.diagnosis.hypothesis import Cause
+from jaxconv.check.diagnosis.hypothesis import Cause, Hypothesis
 from jaxconv.check.diagnosis.implied_sums import ImpliedSums
+from jaxconv.check.diagnosis.rounding_faults import finish, products_of
+from jaxconv.oracle.rounding import round_to
 from jaxconv.spec import formats
 
 # A partial sum near a tie may round the other way in the kernel, whose own sums are not exact.
-_LEAST_FITTING = 0.85
+_MOST_MISSES = 0.15
 _LONGEST_STEP = 64  # Adding parts this short in half precision is a half-precision accumulator.
 
 
-def _partial_sums(sample: ImpliedSums) -> Iterator[np.ndarray]:
-    """Yields (element, part) for each usual split: into runs, or into interleaved tiles."""
+type _Split = Callable[[dict[str, np.ndarray]], np.ndarray]  # From running sums to (sum, part).
+
+
+def _runs(order: str, ends: np.ndarray, running: dict[str, np.ndarray]) -> np.ndarray:
+    return np.diff(running[order][:, ends])
+
+
+def _interleaved(
+    order: str, ends: np.ndarray, parts: int, running: dict[str, np.ndarray]
+) -> np.ndarray:
+    tiles = _runs(order, ends, running)
+    return np.stack([tiles[:, first::parts].sum(axis=1) for first in range(parts)], axis=1)
+
+
+def _splits(sample: ImpliedSums) -> Iterator[_Split]:
+    """Yields each usual split: into runs of terms, or into interleaved tiles of them."""
     count, taps = sample.products.shape[1], sample.taps
-    for order, running in sample.running_sums.items():
+    for order in sample.running_sums:
         for ends in term_faults.splits(count, count // taps if order == "tap" else taps):
-            yield np.diff(running[:, ends])
-        for tile in (16, 32, 64):
-            tiles = np.diff(running[:, np.append(np.arange(0, count, tile), count)])
-            for parts in (each for each in (2, 3, 4, 8, 16) if each < tiles.shape[1]):
-                yield np.stack([tiles[:, i::parts].sum(axis=1) for i in range(parts)], axis=1)
+            yield functools.partial(_runs, order, ends)
+        for tile, parts in itertools.product((16, 32, 64), (2, 3, 4, 8, 16)):
+            if parts < len(ends := np.append(np.arange(0, count, tile), count)) - 1:
+                yield functools.partial(_interleaved, order, ends, parts)
 
 
-def find(sample: ImpliedSums, low: np.ndarray, high: np.ndarray) -> Cause | None:
-    count, fits, tried = sample.products.shape[1], [], 0
-    for parts in _partial_sums(sample):
-        for dtype in formats.HALF_DTYPES:
-            stored, tried = parts.astype(dtype), tried + 2
-            totals = {"stored": stored.astype(float).sum(axis=1)}
-            if count > _LONGEST_STEP * parts.shape[1]:
-                totals["stored and added"] = stored.cumsum(axis=1)[:, -1].astype(float)
-            for how, total in totals.items():
-                change = total - parts.sum(axis=1)
-                if (share := ((change >= low) & (change <= high)).mean()) >= _LEAST_FITTING:
-                    fits.append(
-                        (share, change, f"{parts.shape[1]} partial sums are {how} in {dtype}")
-                    )
+def _total(parts: np.ndarray, dtype: str, is_atomic: bool) -> np.ndarray:
+    stored = parts.astype(dtype)
+    return stored.cumsum(axis=1)[:, -1].astype(float) if is_atomic else stored.astype(float).sum(1)
+
+
+def likeliest(sample: ImpliedSums) -> list[Hypothesis]:
+    """Returns the split that fits the most of the sample, unless chance could fit as many."""
+    (low, high), fits, tried = sample.with_rounding(0), [], 0
+    for split in _splits(sample):
+        parts = split(sample.running_sums)
+        may_be_atomic = sample.products.shape[1] > _LONGEST_STEP * parts.shape[1]
+        for dtype, is_atomic in itertools.product(formats.HALF_DTYPES, {False, may_be_atomic}):
+            change, tried = _total(parts, dtype, is_atomic) - parts.sum(axis=1), tried + 1
+            misses = int((~((change >= low) & (change <= high))).sum())
+            if misses <= _MOST_MISSES * len(change):
+                fits.append((misses, change, split, parts.shape[1], dtype, is_atomic))
     if not fits:
-        return None
-    _, change, detail = max(fits, key=lambda each: each[0])
+        return []
+    misses, change, split, count, dtype, is_atomic = min(fits, key=lambda each: each[0])
     bits = implied_sums.evidence(change, low, high, implied_sums.spread_of(change)).sum()
-    # Choosing which elements may miss is one more thing that was tried.
-    misses = int(((change < low) | (change > high)).sum())
+    # Which elements miss is one more thing that was chosen to fit.
     if not implied_sums.is_believable(bits, tried * math.comb(len(change), misses)):
-        return None
-    return Cause("narrow split-K sums", f"{detail}. If that is meant, set workspace_dtype")
+        return []
+    problem = sample.stated.problem
+
+    def simulate(chosen: np.ndarray) -> np.ndarray:
+        products = products_of(problem, chosen)
+        running = implied_sums.running_sums(products.reshape(-1, *products.shape[2:]))
+        sums = _total(split(running), dtype, is_atomic).reshape(products.shape[:2])
+        return finish(problem, round_to(sums, problem.spec().numerics.round_sum), chosen)
+
+    how, keys = ("added", " and atomic_adds") if is_atomic else ("stored", "")
+    detail = (
+        f"{count} partial sums are {how} in {dtype}. If that is meant, set workspace_dtype{keys}"
+    )
+    return [Hypothesis(Cause("narrow split-K sums", detail), problem, simulate)]

@@ -33,7 +33,6 @@ class ContractionProblem(SumProblem[ContractSpec]):
     ARRAYS: ClassVar = ("a", "b", "c", "bias")
     CHECKS: ClassVar = ("forward", "gradients", "repeat")
     IMPLEMENTATIONS: ClassVar = ("xla",)
-    UNUSED_KEYS: ClassVar = ("gradients",)
     NOT_FROM_DEFAULTS: ClassVar = ("bias", "activation")
 
     subscripts: str
@@ -64,7 +63,8 @@ class ContractionProblem(SumProblem[ContractSpec]):
                     f"{key}={getattr(self, key)!r} is for real floating-point sums without "
                     "`every`; leave it out."
                 )
-            if "gradients" in self.checks:
+            has_gradient = key == "bias" and not self.spec().numerics.is_portable
+            if "gradients" in self.checks and not has_gradient:
                 raise ValueError(
                     f"checks has 'gradients', but {key}={getattr(self, key)!r}; drop one, or state "
                     "the GEMM as a [[case]] with kernel = 1."
@@ -184,7 +184,11 @@ class ContractionProblem(SumProblem[ContractSpec]):
         sums = [(self._backward_terms, [cotangent, alpha, self.arrays[name]]) for name in "ab"]
         return all(
             exactness.is_exact(self.spec().numerics.accumulator, each)
-            for each in (*sums, (1, [cotangent, beta]))
+            for each in (
+                *sums,
+                (1, [cotangent, beta]),
+                (cotangent.size * bool(self.bias), [cotangent]),
+            )
         )
 
     def _compiled_result(self, chosen: np.ndarray) -> np.ndarray:
@@ -203,17 +207,33 @@ class ContractionProblem(SumProblem[ContractSpec]):
     def function(self, implementation: str, **changes: Any) -> Callable[[Arrays], Any]:
         options = self.options | changes
         if user_function.is_named(implementation):
-            return functools.partial(self._call_user, implementation, options)
+            return functools.partial(self._call_user, implementation, changes)
         if self._is_one_call:
             return lambda arrays: jaxconv.contract(self.subscripts, **arrays, **options)
         return functools.partial(self._contract_then_finish, options)
 
-    def _call_user(self, name: str, options: Keywords, arrays: Arrays) -> Any:
-        activation = None if self.activation == "none" else self.activation
-        epilogue = {"c": arrays.get("c"), "bias": arrays.get("bias"), "activation": activation}
-        operands = self.subscripts, arrays["a"], arrays["b"]
-        keywords = options | epilogue | {"bias_index": self.bias_index}
-        return user_function.as_array(name, user_function.call(name, operands, keywords))
+    def gradient_names(self) -> list[str]:
+        spec = self.spec()
+        is_plain = not (spec.sum.rules or any(spec.conjugate) or self.parsed_activation)
+        if not (is_plain and self.sums_products and self.every is None):
+            return []
+        return (
+            [] if spec.numerics.accumulator == "int32" else [n for n in self.shapes() if n != "c"]
+        )
+
+    def user_arguments(self, arrays: Arrays) -> tuple[Keywords, Keywords]:
+        operands = {"subscripts": self.subscripts, "a": arrays["a"], "b": arrays["b"]}
+        return operands, self.options | {
+            "c": arrays.get("c"),
+            "bias": arrays.get("bias"),
+            "bias_index": self.bias_index,
+            "activation": None if self.activation == "none" else self.activation,
+        }
+
+    def _call_user(self, name: str, changes: Keywords, arrays: Arrays) -> Any:
+        operands, keywords = self.user_arguments(arrays)
+        y = user_function.call(name, operands.values(), keywords | changes)
+        return user_function.as_array(name, y)
 
     @property
     def _is_one_call(self) -> bool:

@@ -1,4 +1,4 @@
-"""A problem for a backward kernel: one gradient of a convolution or a norm."""
+"""A problem for a backward kernel: one gradient of a convolution, a GEMM or a norm."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxconv.check import data, exactness, user_function
 from jaxconv.check.problems.base import Arrays, Keywords, Problem
-from jaxconv.check.problems.conv import ConvProblem
+from jaxconv.check.problems.contraction import ContractionProblem
 from jaxconv.check.problems.rms_norm import NormProblem
 from jaxconv.check.rows import Rows
 from jaxconv.oracle import bounds, winograd
@@ -21,8 +21,8 @@ from jaxconv.oracle.rounding import widen
 from jaxconv.spec import checks, formats
 from jaxconv.spec.numerics import Numerics
 
-NAMES = ("x", "w", "bias", "residual", "gamma")
-_OPERANDS = {"x": ("dy", "w"), "w": ("x", "dy")}
+NAMES = ("x", "w", "bias", "residual", "gamma", "a", "b")
+_OPERANDS = {"x": ("dy", "w"), "w": ("x", "dy"), "a": ("dy", "b"), "b": ("a", "dy")}
 _OWN_ROUNDINGS = ("round_sum", "round_result", "rounding")
 _WEIGHT_AXES = {"o": "output channel", "i": "input channel", "d": "frame tap", "h": "row tap"}
 _WINDOW_ELEMENTS = 2**24
@@ -39,16 +39,16 @@ class GradientProblem(Problem[OutputSpec]):
     NOUN: ClassVar = "a gradient"
     ARRAYS: ClassVar = ("dy",)
 
-    forward: ConvProblem | NormProblem
+    forward: Problem
     of: str
     roundings: Keywords = dataclasses.field(default_factory=dict)
 
     @classmethod
     def build(cls, forward: Problem, of: object) -> Self:
-        if not (isinstance(forward, ConvProblem | NormProblem) and forward.gradient_names()):
+        if not forward.gradient_names():
             raise ValueError(
-                f"gradient={of!r} is for a norm, or a convolution of floats with no history; leave "
-                "it out. A GEMM's gradient is another GEMM, so state that with its own subscripts."
+                f"gradient={of!r}, but there is no backward pass for integers, im2col, a chunk "
+                "with a history, or a contraction with windows or an activation; leave it out."
             )
         name = checks.choice("gradient", of, forward.gradient_names())
         whole = {"chunks": None} if "chunks" in forward.config_keys() else {}
@@ -69,16 +69,21 @@ class GradientProblem(Problem[OutputSpec]):
     @property
     def is_linear(self) -> bool:
         """Whether there is no norm or activation, whose derivative needs the forward pass."""
-        return not (self.forward.spec().norm or self.forward.spec().activation)
+        spec = self.forward.spec()
+        return isinstance(self.forward, ContractionProblem) or not (spec.norm or spec.activation)
+
+    @property
+    def _factors(self) -> tuple[str, ...]:
+        is_norm = isinstance(self.forward, NormProblem)
+        return ("dy",) if is_norm else _OPERANDS.get(self.of, ("dy",))
 
     def shapes(self) -> Arrays:
         every = {"dy": self.forward.output_type()} | self.forward.shapes()
-        names = _OPERANDS.get(self.of, ("dy",)) if self.layer else ("dy",)
-        return {name: every[name] for name in (*names, *(() if self.is_linear else every))}
+        return {name: every[name] for name in (*self._factors, *(() if self.is_linear else every))}
 
     @property
     def operand_names(self) -> tuple[str, ...]:
-        return _OPERANDS.get(self.of, ()) if self.layer and self.is_linear else ()
+        return self._factors if self._factors[1:] and self.is_linear else ()
 
     def _build_spec(self) -> OutputSpec:
         array = self.forward.shapes()[self.of]
@@ -107,14 +112,21 @@ class GradientProblem(Problem[OutputSpec]):
             return Rows(shape, order.index("o"), tuple(_WEIGHT_AXES.get(a, last) for a in order))
         if self.of in ("bias", "gamma"):
             return Rows(shape, None, ("channel",))
+        if self.of in ("a", "b"):
+            names = tuple(f"axis {axis} value" for axis in range(max(len(shape), 1)))
+            return Rows(shape or (1,), None, names)
         return dataclasses.replace(self.forward.rows, shape=shape)
 
     @property
     def terms(self) -> int:
         if self.of == "residual" or (self.of == "x" and not self.layer):
             return 1
+        if self.of in ("a", "b"):
+            return self.forward.spec().sum.producing("x" if self.of == "a" else "w").terms
         if self.of != "x":
-            return self.forward.rows.count
+            return self.forward.rows.count // (
+                1 if self.layer or self.of == "gamma" else self.rows.count
+            )
         geometry = self.layer.spec().geometry
         copies = math.prod(axis.copies for axis in geometry.axes)
         return geometry.taps * copies * geometry.out_channels // geometry.groups
@@ -139,7 +151,7 @@ class GradientProblem(Problem[OutputSpec]):
     def operand_formats(self) -> tuple[str, ...]:
         if not self.operand_names:
             return ()
-        named = dict(zip("xw", self.forward.operand_formats, strict=True))
+        named = dict(zip(self.forward.operand_names, self.forward.operand_formats, strict=True))
         return tuple(named.get(name, self.shapes()["dy"].dtype.name) for name in self.operand_names)
 
     @property
@@ -176,9 +188,9 @@ class GradientProblem(Problem[OutputSpec]):
             for name, each in self.forward.shapes().items()
         }
         rows, every = self.forward.rows, np.arange(self.forward.rows.count)
-        call = self.forward.with_arrays(inputs).oracle(every)
+        call: Any = self.forward.with_arrays(inputs).oracle(every)
         dy = widen(rows.gather(self.arrays["dy"], every))
-        dz, shares = bounds.upstream_gradients(call, dy)
+        dz, shares = bounds.upstream_gradients(call, dy, self.of)
         upstream = shares if self.of == "gamma" and shares else dz
         elements = (np.ravel_multi_index(self.rows.indices(p), self.rows.shape) for p in parts)
         return [Gradient(self.spec(), call, self.of, dy, upstream, e, self.terms) for e in elements]
@@ -191,9 +203,11 @@ class GradientProblem(Problem[OutputSpec]):
     def has_exact_sums(
         self, *, with_epilogue: bool, magnitude: Callable[[], float] | None = None
     ) -> bool:
-        if not self.is_linear or winograd.axis_counts(self.layer.spec()):
+        if not self.is_linear or (self.layer and winograd.axis_counts(self.layer.spec())):
             return False
         factors = [self.arrays[name] for name in self.operand_names or ("dy",)]
+        if self.of in ("a", "b") and self.forward.definition()["alpha"] != 1:
+            return False
         return exactness.is_exact(
             self.spec().numerics.accumulator,
             (self.terms, factors),
@@ -205,7 +219,7 @@ class GradientProblem(Problem[OutputSpec]):
         if not self.is_linear:
             return self.forward.essential_keywords()
         needed = self.forward.essential_keywords() if self.operand_names else []
-        return [key for key in needed if key not in ("bias", "residual")]
+        return [key for key in needed if key not in ("bias", "bias_index", "residual", "c", "beta")]
 
     def function(self, implementation: str, **changes: Any) -> Callable[[Arrays], Any]:
         """Returns the gradient as a function of all the forward inputs and "dy".
