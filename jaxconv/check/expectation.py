@@ -28,7 +28,8 @@ ELEMENT_DEVIATIONS = 8
 # with the chance that a normal error is past it.
 _COUNTED = ((2, 0.0455), (3, 0.0027))
 _LOG_FALSE_ALARM = math.log(1e-9)
-_TRUNCATION_MARGIN, _STANDARD_ERRORS = 1.25, 6
+_MOST_COUNTED_FOR_EACH = 4  # With fewer outliers than this, the whole output's test says more.
+_TRUNCATION_MARGIN, _STANDARD_ERRORS, _UNSEEN_ROUNDINGS = 1.25, 4, 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,13 +184,14 @@ class Expectation:
         beyond_bound = self._beyond(actual, self.bound)
         if self.has_tolerance:
             return Comparison("tolerance" if beyond_bound.any() else None, beyond_bound)
-        if beyond_bound.any():
-            return Comparison("bound", beyond_bound)
         values = np.where(differs, widen(actual), np.nan)  # NaN is outside no range.
         found = self._compare_likely(values, 0.0)
         if found.failed_test and (truncation := self._truncation_shown(actual)):
-            return self._compare_likely(values, truncation)
-        return found
+            found = self._compare_likely(values, truncation)
+        # The proof is the stronger claim, but it may reject only the tip of what is wrong.
+        if beyond_bound.any() and 2 * beyond_bound.sum() >= found.wrong.sum():
+            return Comparison("bound", beyond_bound, found.truncation)
+        return dataclasses.replace(found, wrong=found.wrong | beyond_bound)
 
     def _beyond(self, actual: np.ndarray, bound: np.ndarray) -> np.ndarray:
         return elements.by_tolerance(actual, self.expected, np.zeros(()), bound, nonfinite=True)[0]
@@ -199,7 +201,8 @@ class Expectation:
         if not (counted := is_outside(actual, inner)).any():
             return Comparison(None, counted, truncation)
         outer = self.element_range(truncation)
-        if (wrong := is_outside(actual, outer)).any():
+        wrong = is_outside(actual, outer)
+        if wrong.any() and _MOST_COUNTED_FOR_EACH * wrong.sum() >= counted.sum():
             return Comparison("element", wrong, truncation)
         # An element can be counted only if an error that large changes how it rounds.
         ranges = inner, self._range(_COUNTED[1][0], truncation), outer
@@ -208,13 +211,9 @@ class Expectation:
             chance[(narrow[0] != wide[0]) | (narrow[1] != wide[1])] = past
         # Equal sums, as from constant data, have equal errors and so count once.
         distinct = np.unique(self.sums + 1j * self.deviation(0), return_index=True)[1]
-        count, mean = counted.flat[distinct].sum(), max(chance.flat[distinct].sum(), 1e-3)
-        is_unlikely = (
-            count > mean and count * (1 - math.log(count / mean)) - mean < _LOG_FALSE_ALARM
-        )
-        if is_unlikely:  # By Chernoff's bound.
+        if _is_too_many(counted.flat[distinct].sum(), chance.flat[distinct].sum()):
             return Comparison("whole", counted, truncation, chance.sum())
-        return Comparison(None, np.zeros_like(counted), truncation)
+        return Comparison("element" if wrong.any() else None, wrong, truncation)
 
     @functools.cached_property
     def truncation_shrinkage(self) -> float:
@@ -250,10 +249,17 @@ class Expectation:
         size = np.abs(full) + np.median(np.abs(full))
         weights = full.conj() / size / (size + step)
         evidence = (weights * errors).real
-        # Even a few flipped roundings are unlikely to be missing, if this many were to be expected.
-        unseen = -_LOG_FALSE_ALARM * (np.abs(weights) * step).max()
+        # A small shrinkage changes few roundings, and by chance it may change none.
+        unseen = _UNSEEN_ROUNDINGS * (np.abs(weights) * step).max()
         upper = abs(evidence.sum()) + _STANDARD_ERRORS * np.linalg.norm(evidence) + unseen
         return float(np.fmin(upper / (weights * full).real.sum(), 1))
+
+
+def _is_too_many(count: int, mean: float) -> bool:
+    """Returns whether independent events with this mean count are unlikely to be so many."""
+    mean = max(mean, 1e-3)
+    # Chernoff's bound on the logarithm of that chance.
+    return count > mean and count * (1 - math.log(count / mean)) - mean < _LOG_FALSE_ALARM
 
 
 def is_outside(values: np.ndarray, limits: Range) -> np.ndarray:

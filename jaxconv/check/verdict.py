@@ -185,6 +185,11 @@ class Verdict:
             lines.append(f"Note: {count:,} elements of the right result are inf or NaN.")
         if stated.has_tolerance or self.problem.is_bitwise or not self.problem.sums_products:
             return lines
+        if self.ok and self.comparison.truncation:
+            lines.append(
+                "Note: the errors are too large for sums that round to nearest. Sums that truncate, "
+                "as tensor cores do, could give them."
+            )
         if self.ok and not stated.is_exact:
             allowed = ELEMENT_DEVIATIONS * np.median(stated.deviation(self.comparison.truncation))
             if (terms := allowed / self._typical_term()) > 1:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from jaxconv.spec.numerics import Numerics, RoundingName
 
 type Key = jax.Array | np.ndarray | None
-_CACHED_ELEMENTS = 2**13
+_CACHED_ELEMENTS = 2**15
 
 
 def format_limits(name: str) -> tuple[int, int, float]:

@@ -25,7 +25,10 @@ def describe(
     for name, size, index in zip(rows.axis_names, rows.shape, rows.indices(chosen), strict=True):
         bad, checked = np.unique(index[wrong]), np.unique(index)
         subsets = math.log(math.comb(len(checked), min(len(bad), 2 * _MOST_RANGES)))
-        chance = count * math.log(np.isin(index, bad).mean()) + subsets
+        # One small input can spare a whole row or channel, so a few spared ones need more proof.
+        lines = wrong.any(axis=0 if name == "channel" else 1).sum()
+        share = np.isin(index, bad).mean()
+        chance = (count if share <= 0.5 else lines) * math.log(share) + subsets
         if chance < math.log(_MOST_CHANCE) and (phrase := _phrase(name, size, bad, checked)):
             found.append(phrase)
     found = found or [NOWHERE if count > 3 else "at the places below"]

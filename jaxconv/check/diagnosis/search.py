@@ -63,10 +63,13 @@ class _Search:
         sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
         self.typical = float(np.median(sizes)) if sizes.size else 1.0
         self.stated_misfit = self.misfit(self.actual, stated.expected)
-        self.wrong = found.wrong & (self.stated_misfit > 0)
+        # Truncation may have hidden some of a fault's errors, or else caused the smaller ones.
+        self.suspects = [found.wrong & (self.stated_misfit > 0)]
+        if found.truncation:
+            untruncated = is_outside(widen(self.actual), stated.element_range(0)) | found.wrong
+            self.suspects.insert(0, untruncated if untruncated.any() else self.stated_misfit > 0)
+        self.wrong = self.suspects[-1] if found.failed_test else self.suspects[0]
         if not found.failed_test and found.truncation:
-            self.wrong = is_outside(widen(self.actual), stated.element_range(0))
-            self.wrong |= (self.stated_misfit > 0) & (not self.wrong.any())
             # A fault must also do better than the shrinking that a truncating adder would cause.
             shrunk = stated.result_from(stated.sums * self._best_scale())
             self.stated_misfit = min(
@@ -108,21 +111,22 @@ class _Search:
         return [cause] if (cause := self.rounding_fault()) else []
 
     @functools.cached_property
-    def _implied(self) -> ImpliedSums | None:
-        if not self.problem.sums_products:
-            return None
-        return ImpliedSums.build(self.stated, self.actual, self.wrong)
+    def _implied(self) -> list[ImpliedSums]:
+        """A sample of each set of suspects that is much smaller than the one before."""
+        first, *others = self.suspects if self.problem.sums_products else [self.wrong & False]
+        sets = [first, *(each for each in others if 2 * each.sum() < first.sum())]
+        samples = (ImpliedSums.build(self.stated, self.actual, each) for each in sets if each.any())
+        return [each for each in samples if each]
 
     def _indexing_fault(self) -> Cause | None:
-        if (sample := self._implied) is None:
-            return None
-        for truncation in _TRUNCATIONS if self.stated.deviation(1).any() else (0,):
-            low, high = sample.with_rounding(truncation)
-            if not ((low > 0) | (high < 0)).any():
-                break
-            for find in (epilogue_faults.of_bias, epilogue_faults.of_scale, term_faults.find):
-                if cause := find(sample, low, high):
-                    return cause
+        for sample in self._implied:
+            for truncation in _TRUNCATIONS if self.stated.deviation(1).any() else (0,):
+                low, high = sample.with_rounding(truncation)
+                if not ((low > 0) | (high < 0)).any():
+                    break
+                for find in (epilogue_faults.of_bias, epilogue_faults.of_scale, term_faults.find):
+                    if cause := find(sample, low, high):
+                        return cause
         return None
 
     def rounding_fault(self) -> Cause | None:
@@ -134,7 +138,7 @@ class _Search:
         near = self.nearest(rounding_faults.hypotheses(problem))
         if cause := self.best_fit(near, _ROUNDING_EVIDENCE):
             return cause
-        splits = split_sums.likeliest(self._implied) if self._implied else []
+        splits = split_sums.likeliest(self._implied[0]) if self._implied else []
         if cause := self.best_fit(splits, _ROUNDING_EVIDENCE):
             return cause
         near = self.nearest(accumulators.hypotheses(problem, self.as_stated))
