@@ -23,7 +23,7 @@ from jaxconv.spec.numerics import Numerics
 
 NAMES = ("x", "w", "bias", "residual", "gamma", "a", "b")
 _OPERANDS = {"x": ("dy", "w"), "w": ("x", "dy"), "a": ("dy", "b"), "b": ("a", "dy")}
-_OWN_ROUNDINGS = ("round_sum", "round_result", "rounding")
+_OWN_ROUNDINGS = ("round_sum", "round_result", "rounding", "out_dtype")
 _WEIGHT_AXES = {"o": "output channel", "i": "input channel", "d": "frame tap", "h": "row tap"}
 _WINDOW_ELEMENTS = 2**24
 
@@ -88,7 +88,7 @@ class GradientProblem(Problem[OutputSpec]):
     def _build_spec(self) -> OutputSpec:
         array = self.forward.shapes()[self.of]
         wide = formats.widened(self.forward.spec().numerics.accumulator)
-        numerics = Numerics(accumulator=wide, out_dtype=array.dtype.name, **self.roundings)
+        numerics = Numerics(accumulator=wide, **{"out_dtype": array.dtype.name} | self.roundings)
         return OutputSpec(array.shape, numerics, self.forward.is_bitwise)
 
     @functools.cached_property
