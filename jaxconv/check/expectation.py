@@ -184,7 +184,7 @@ class Expectation:
         beyond_bound = self._beyond(actual, self.bound)
         if self.has_tolerance:
             return Comparison("tolerance" if beyond_bound.any() else None, beyond_bound)
-        values = np.where(differs, widen(actual), np.nan)  # NaN is outside no range.
+        values = widen(actual) * np.where(differs, 1, np.nan)  # NaN is outside no range.
         found = self._compare_likely(values, 0.0)
         if found.failed_test and (truncation := self._truncation_shown(actual)):
             found = self._compare_likely(values, truncation)

@@ -224,7 +224,9 @@ class Contraction:
     def by_bias_element(self, whole: np.ndarray) -> np.ndarray:
         """Returns an array like the output, with a row for each element of the bias."""
         axis = int(np.argmax(np.shape(self.bias)))
-        return np.moveaxis(whole, axis, 0).reshape(np.size(self.bias), -1)
+        return np.moveaxis(whole.reshape(self.spec.whole_shape), axis, 0).reshape(
+            np.size(self.bias), -1
+        )
 
     def gradient_terms(self, name: str, cotangent: np.ndarray, elements: np.ndarray) -> Terms:
         """Returns the terms of an operand's gradient. There must be no windows or mirrors."""
@@ -246,7 +248,7 @@ class Contraction:
         if "c" in gradients:
             gradients["c"] = of(self._scaled(whole, self.beta)).reshape(self.spec.whole_shape)
         if self.bias is not None:
-            gradients["bias"] = self.by_bias_element(of(whole).reshape(self.out_shape)).sum(axis=1)
+            gradients["bias"] = self.by_bias_element(of(whole)).sum(axis=1)
         for name in ("a", "b") if self.alpha != 0 else ():
             gradients[name] = self._operand_gradient(
                 name, of(self._scaled(whole, self.alpha)), numerics, of

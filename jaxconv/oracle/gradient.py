@@ -74,10 +74,9 @@ class Gradient:
     def _terms_of(self, rows: np.ndarray) -> Terms:
         call, dy_format = self.call, self.call.spec.numerics.out_dtype
         if isinstance(call, Contraction):
-            dy = rows.reshape(call.spec.whole_shape)
             if self.name == "bias":
-                return self._sums_of_rows(call.by_bias_element(dy)[None], self.elements)
-            return call.gradient_terms(self.name, dy, self.elements)
+                return self._sums_of_rows(call.by_bias_element(rows)[None], self.elements)
+            return call.gradient_terms(self.name, rows, self.elements)
         if self.name in ("bias", "gamma"):
             return self._sums_of_rows(rows.T[None], self.elements)
         if isinstance(call, RmsNorm) or self.name == "residual":

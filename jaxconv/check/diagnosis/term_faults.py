@@ -12,8 +12,10 @@ from jaxconv.check.diagnosis.implied_sums import ImpliedSums
 
 _TILES = (1, 8, 16, 32, 64, 128)
 _SPLITS = (*range(2, 33), 48, 64, 128, 256)
+_MOST_FITS = 256
 _GRID = 128  # Any run between two of this many places is tried.
-_KINDS = ("dropped tap", "dropped tail", "dropped block", "repeated block")  # The likeliest first.
+# Where several fit, the first is named.
+_KINDS = ("empty sum", "dropped tap", "dropped tail", "dropped block", "repeated block")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,13 +39,17 @@ class _Run:
     def kind(self) -> str:
         if self.sign > 0:
             return "repeated block"
+        if self.stop - self.start == self.count:
+            return "empty sum"
         if self._is_one_tap:
             return "dropped tap"
-        return "dropped tail" if self.stop == self.count and self.start else "dropped block"
+        return "dropped tail" if self.stop == self.count else "dropped block"
 
     def __str__(self) -> str:
         length, channels = self.stop - self.start, self.count // self.taps
-        if self._is_one_tap:
+        if length == self.count:
+            which = "every term"
+        elif self._is_one_tap:
             which = f"tap {self.start // channels} of {self.taps}, counted row-major from 0"
         elif self.order == "channel" and not (self.start % self.taps or length % self.taps):
             span = _span("channel", self.start // self.taps, self.stop // self.taps)
@@ -118,7 +124,9 @@ def _fitting(sample: ImpliedSums, low: np.ndarray, high: np.ndarray) -> Iterator
                 change = sign * (running[element, stops] - running[element, starts])
                 fits = (change >= low[element]) & (change <= high[element])
                 starts, stops = starts[fits], stops[fits]
-            for start, stop in sorted({*zip(starts[:256], stops[:256], strict=True)}):
+            # Zero terms let many runs fit. The tails, and then the others in order, are enough.
+            kept = np.argsort(stops < count, kind="stable")[:_MOST_FITS]
+            for start, stop in sorted({*zip(starts[kept], stops[kept], strict=True)}):
                 yield _Run(order, int(start), int(stop), sign, count, taps), 4 * len(every_run[0])
 
 

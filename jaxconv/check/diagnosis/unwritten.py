@@ -39,7 +39,7 @@ def find(
     if len(values) < 4 and fill == 0 and getattr(problem, "activation", None) == "relu":
         return None  # Any error can take a few elements below zero.
     if filled.all():
-        return Cause("nothing written", f"every element is {fill:g}")
+        return Cause("nothing written", f"every element is {fill:g}") if filled.size > 1 else None
     indices, tails = [each[wrong] for each in problem.rows.indices(chosen)], {}
     for name, axes in _runs(problem).items():
         front = np.moveaxis(filled, axes, range(len(axes)))

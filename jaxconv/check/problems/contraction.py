@@ -84,8 +84,8 @@ class ContractionProblem(SumProblem[ContractSpec]):
 
     @property
     def _bias_shape(self) -> tuple[int, ...]:
-        sizes = enumerate(self.spec().whole_shape)
-        return tuple(size if axis == self.bias_axis else 1 for axis, size in sizes)
+        along, sizes = self.bias_axis, enumerate(self.spec().whole_shape)
+        return tuple(size if axis == along else 1 for axis, size in sizes)
 
     @property
     def _spec_options(self) -> Keywords:
