@@ -9,6 +9,7 @@ and has a table of its own. The exit status is 1 if there is a false alarm.
 
 import argparse
 import dataclasses
+import math
 import pathlib
 import subprocess
 import sys
@@ -38,6 +39,7 @@ class Result:
     is_conclusive: bool
     failed_test: str | None
     cause: str | None
+    ok_once_declared: bool  # With its half-precision partial sums stated.
 
     @property
     def is_right(self) -> bool:
@@ -78,9 +80,13 @@ def judge(case: Case, folder: pathlib.Path | None = None) -> Result:
         output = numpy_outputs.compute(case, arrays)
         if folder:
             outputs.save(folder, case, arrays, output)
-    verdict = testing.verify(y=output.y, **arrays, **verify_options(case, output.rounds))
+    options = {"y": output.y, **arrays, **verify_options(case, output.rounds)}
+    verdict = declared = testing.verify(**options)
+    if output.rounds == outputs.PARTIAL_SUMS:  # One for each tap, or for each batch item.
+        additions = max(math.prod(case.w_shape[2:]), case.x_shape[0])
+        declared = testing.verify(**options, workspace_dtype=case.dtype, atomic_adds=additions)
     findings = bool(verdict.ok), bool(verdict.is_conclusive), verdict.failed_test, verdict.cause
-    return Result(case, output.rounds, output.error, *findings)
+    return Result(case, output.rounds, output.error, *findings, declared.ok)
 
 
 def _print_results(results: Sequence[Result]) -> None:
@@ -122,10 +128,12 @@ def _print_other_roundings(results: Sequence[Result]) -> None:
             len(group),
             f"{np.median([each.error for each in group]):.1f}",
             sum(not each.ok for each in group),
+            sum(not each.ok_once_declared for each in group),
         ]
         for key, group in groups.items()
     ]
-    header = "Source", "Operation", "Pass", "Rounds", "Outputs", "Error", "Failed by `verify`"
+    header = "Source", "Operation", "Pass", "Rounds", "Outputs", "Error"
+    header += "Failed by `verify`", "Failed once declared"
     tables.print_table("Outputs that are rounded to half precision more than once", header, rows)
     print("\nThe error is the median RMS error against float64, over that of a single rounding.")
 

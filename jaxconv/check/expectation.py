@@ -218,6 +218,8 @@ class Expectation:
     @functools.cached_property
     def truncation_shrinkage(self) -> float:
         """The share of its value that a sum loses, on average, if every addition truncates."""
+        if self.numerics.has_one_sum or self.has_exact_sums:
+            return 0.0
         return likely.MEAN_TRUNCATION * self.problem.terms * ulp(self.numerics.accumulator) / 2
 
     def _truncation_shown(self, actual: np.ndarray) -> float:

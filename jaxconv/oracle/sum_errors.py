@@ -23,7 +23,7 @@ def worst(call: Summing, method: Method) -> np.ndarray:
     """Returns the most that each sum can be off."""
     terms, accumulator, workspace = call.terms(), call.spec.numerics.accumulator, method.workspace
     magnitude = terms.magnitude()
-    error = sum_error(magnitude, terms.count, accumulator)
+    error = sum_error(magnitude + _start(call), terms.count, accumulator)
     if workspace:
         roundings = (1 + method.atomic_adds) * math.log1p(ulp(workspace))
         error += (magnitude + error) * math.expm1(roundings) + _underflow(terms, method)
@@ -42,11 +42,7 @@ def spread(call: Summing, method: Method) -> tuple[np.ndarray, Spread]:
     """Returns the sums, and the likely size of their errors."""
     terms, accumulator = call.terms(), call.spec.numerics.accumulator
     sums = likely.moments(terms)
-    # A kernel may start its sums from the bias.
-    start = sum(map(np.abs, epilogues.addends(call)), np.zeros(()))
-    if isinstance(call, Contraction):
-        start = start / (abs(call.alpha) or 1)
-    sums = sums._replace(partial=sums.partial + start**2)
+    sums = sums._replace(partial=sums.partial + _start(call) ** 2)
     ways: list[tuple[Moments, int, int]] = [(sums, terms.count, method.atomic_adds)]
     for squares, count, axes in _winograd_sums(call, terms, 2):
         ways.append((likely.transformed(sums, squares), count, axes * winograd.ROUNDINGS_PER_AXIS))
@@ -63,6 +59,12 @@ def spread(call: Summing, method: Method) -> tuple[np.ndarray, Spread]:
         rounding, truncation = np.fmax(rounding, own.rounding), np.fmax(truncation, own.truncation)
     flushed = 2 * terms.count * least_normal(accumulator)
     return sums.total, Spread(rounding + flushed, truncation)
+
+
+def _start(call: Summing) -> np.ndarray:
+    """Returns the size of the bias and other addends, from which a kernel may start its sums."""
+    size = sum(map(np.abs, epilogues.addends(call)), np.zeros(()))
+    return size / (abs(call.alpha) or 1) if isinstance(call, Contraction) else size
 
 
 def _underflow(terms: Terms, method: Method) -> float:

@@ -42,7 +42,8 @@ class StoredFilesTest(commands.InFolder):
         lines = pathlib.Path("new.jsonl").read_text().splitlines()
         for new, old in zip(map(json.loads, lines), self.records()[-2:], strict=True):
             self.assertEqual(list(new), list(old))
-            self.assertEqual((new["case"], new["digest"]), (old["case"], old["digest"]))
+            added = dict.fromkeys(new["case"].keys() - old["case"].keys())
+            self.assertEqual((new["case"], new["digest"]), (old["case"] | added, old["digest"]))
 
     @parameterized.parameters(*KINDS.items())
     def test_a_new_key_leaves_digests_alone(self, heading, kind):

@@ -121,7 +121,7 @@ class PlantedFaultTest(parameterized.TestCase):
     @parameterized.parameters(True, False)
     def test_tf32(self, rounds):
         self.expect(
-            ["TF32 operands: .*" + ("set operands" if rounds else "toward zero")],
+            ["TF32 operands: .*" + ("set allow_tf32" if rounds else "toward zero")],
             lambda x, w, b: kernel(masked(x, 13, rounds), masked(w, 13, rounds)) + b,
         )
 
@@ -131,7 +131,7 @@ class PlantedFaultTest(parameterized.TestCase):
             lambda x, w, b: masked(kernel(x, w) + b, 16),
             dtype="bfloat16",
         )
-        self.assertFalse(result.wrong.any())
+        self.assertTrue((result.errors() <= result.stated.bound).all())
 
     def test_a_truncated_sum(self):
         self.expect(
@@ -225,7 +225,8 @@ class NoFalseDiagnosisTest(parameterized.TestCase):
     def test_inputs_of_zeros_are_no_pass(self):
         case, arrays, (x, w, _) = layer()
         result = judged(case, 0 * kernel(x, w), {name: 0 * each for name, each in arrays.items()})
-        self.assertIn("FAIL: the right result is all zeros", str(result))
+        self.assertIn("because the right result is all zeros", str(result))
+        self.assertFalse(result.ok)
 
 
 class ExpectedTest(harness.TestCase):

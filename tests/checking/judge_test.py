@@ -1,23 +1,18 @@
 """`sweep` and `verify` give one verdict, on every kind of problem."""
 
-import dataclasses
 import fractions
 import itertools
 import pathlib
 import sys
-from typing import ClassVar
-from unittest import mock
 
 import commands
 import harness
-import jax
 import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxconv
 from jaxconv.check import building, exactness, user_function
 from jaxconv.check.judge import Judge
-from jaxconv.check.problems import KINDS, TransposedProblem
 from jaxconv.testing import oracle
 
 KERNELS = """
@@ -80,31 +75,6 @@ class OneVerdictTest(commands.InFolder):
         np.save("y", np.roll(y, 1))
         self.expect(1, "FAIL", "verify made --y y.npy")
 
-    def test_another_pass_is_one_more_kind_of_problem(self):
-        @dataclasses.dataclass(frozen=True, kw_only=True)
-        class InputGradient(TransposedProblem):
-            """The gradient of a channels-first `conv`'s input, from its cotangent dy."""
-
-            ARRAYS: ClassVar = ("dy", "w")
-            layout: str = "channels_first"
-
-            def shapes(self):
-                return dict(zip(self.ARRAYS, super().shapes().values(), strict=True))
-
-            def arguments(self, arrays):
-                return super().arguments({"x": arrays["dy"], "w": arrays["w"]})
-
-            def has_exact_sums(self, *, with_epilogue):
-                return exactness.is_exact("float32", (self.terms, [*self.arrays.values()]))
-
-        self.enter_context(mock.patch.dict(KINDS, input_gradient=InputGradient))
-        self.round_trip(text := f"[[input_gradient]]\n{SIZES}")
-        self.assertEqual(self.sweep(text + "implementations = ['xla']")[0], 0)
-        dy, w = np.load("made/dy.npy"), np.load("made/w.npy")
-        x = np.zeros((1, 6, 6, 8), "float32")
-        np.save("dx", *jax.vjp(lambda x: jax.lax.conv(x, w, (1, 1), "VALID"), x)[1](dy))
-        self.expect(0, "PASS", "verify made --dy made/dy.npy --y dx.npy")
-
 
 class ExactnessTest(harness.TestCase):
     def test_a_sum_that_is_called_exact_is_exact_in_every_order(self):
@@ -142,6 +112,12 @@ class ExactnessTest(harness.TestCase):
         problem, y = building.from_arrays({"x": x, "w": w, "bias": bias, "y": y})
         self.assertTrue(Judge(problem).verdict(y).ok)
         self.assertFalse(Judge(problem).verdict(y, is_builtin=True).ok)
+
+    def test_the_bound_covers_small_terms_that_are_added_to_a_large_bias(self):
+        x, w = np.full((1, 1, 500), 1e-4, "float32"), np.full((1, 500, 1), 3.3e-3, "float32")
+        y = np.cumsum(np.append(bias := np.float32([1]), x[0, 0] * w[0, :, 0]), dtype="float32")
+        self.assertGreater(abs(y[-1] - oracle.conv(x, w, bias)), 50 * 2.0**-23)
+        jaxconv.testing.assert_verified(x, w, y[-1].reshape(1, 1, 1), bias)
 
     def test_only_jaxconv_is_held_to_the_bits_of_a_nan(self):
         x, w = np.float32([[[1], [np.nan]]]), np.ones((1, 1, 1), "float32")

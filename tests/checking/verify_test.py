@@ -120,7 +120,7 @@ class FormatsTest(InFolder):
         ("quick", "quick has 10 cases; pass --case"),
         ("quick --case tilde", "such as 'tiled'"),
         ("mb2ic4oc5iw9kw3 --x_order nwc --w_order wio", "needs bias.*--bias=none"),
-        ("'MIOpenDriver conv -F 2'", "is a backward pass"),
+        ("'MIOpenDriver conv -F 2'", "the problem needs dy"),
         ("MIOpenDriver conv -n 2", "whole problem in quotes"),
     )
     def test_bad_input_exits_2(self, flags, message):

@@ -11,7 +11,8 @@ from jaxconv.check.problems import ContractionProblem
 from jaxconv.oracle.rounding import widen
 
 _MOST_TIMES, _MOST_SHIFT = 256, 256
-_FEWEST_STEPS = 2
+_STEP_BITS = 2
+_TRUNCATION_REACH = 3  # A truncating adder may shrink a sum this many times as much as usual.
 
 
 def _added_instead(bias: np.ndarray, channels: np.ndarray) -> Iterator[tuple[Cause, np.ndarray]]:
@@ -49,7 +50,9 @@ def of_bias(sample: ImpliedSums, low: np.ndarray, high: np.ndarray) -> Cause | N
         if ((change < low) | (change > high)).any() or np.isnan(change).mean() > 0.5:
             continue
         bits = np.zeros(len(bias))  # The elements of a channel all repeat one fact.
-        np.maximum.at(bits, channels, implied_sums.evidence(change, low, high, bias.std()))
+        np.maximum.at(
+            bits, channels, implied_sums.evidence(low, high, bias.std()) * ~np.isnan(change)
+        )
         if bits.sum() > best[0]:
             best = bits.sum(), cause
     return best[1] if implied_sums.is_believable(best[0], len(faults)) else None
@@ -63,9 +66,11 @@ def of_scale(sample: ImpliedSums, low: np.ndarray, high: np.ndarray) -> Cause | 
         if not least <= most or least <= -1 <= most:  # A scale of zero is a sum that is missing.
             continue
         change = (least + most) / 2 * values
+        if abs(least + most) / 2 < _TRUNCATION_REACH * sample.stated.truncation_shrinkage:
+            continue
         # Rounding errors also grow with the value, so only a change of many steps counts.
-        spread = np.minimum(implied_sums.spread_of(change), np.abs(change) / _FEWEST_STEPS)
-        bits = np.log2(spread / (high - low)).clip(0)
+        bits = implied_sums.evidence(low, high, implied_sums.spread_of(change)) - _STEP_BITS
+        bits = bits.clip(0)
         if implied_sums.is_believable(bits.sum() - bits.max(), 2):  # One element chose the scale.
             detail = f"the wrong {noun} are {1 + (least + most) / 2:.6g} times the right ones"
             return Cause("wrong scale", detail, is_local=True)

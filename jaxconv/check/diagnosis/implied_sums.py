@@ -19,6 +19,7 @@ from jaxconv.spec.activation import Activation
 # A fit is believed if, with all that was tried, chance gives one like it under once in 2**24 times.
 _EVIDENCE_BITS = 24
 _MOST_PRODUCTS, _FEWEST_ELEMENTS, _MOST_ELEMENTS = 2**24, 16, 256
+_MOST_COMPARED = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +91,27 @@ class ImpliedSums:
     def running_sums(self) -> dict[str, np.ndarray]:
         return running_sums(self.products.reshape(len(self.places), self.taps, -1))
 
+    @functools.cached_property
+    def _some_terms(self) -> np.ndarray:
+        return self.products[:, :: -(-self.products.shape[1] // _MOST_COMPARED)]
+
+    @functools.cached_property
+    def term_spread(self) -> np.ndarray:
+        """The spread of each element's terms, apart from zeros."""
+        return np.array([spread_of(each[each != 0]) for each in self._some_terms])
+
+    @functools.cached_property
+    def smallest_term(self) -> float:
+        sizes = np.abs(self._some_terms[self._some_terms != 0])
+        return float(sizes.min()) if sizes.size else 0.0
+
+    @functools.cached_property
+    def independence(self) -> np.ndarray:
+        """One over how many elements have terms like each one's, as neighbours in an image do."""
+        signs = np.sign(self._some_terms - np.median(self._some_terms, axis=1, keepdims=True))
+        signs /= np.linalg.norm(signs, axis=1, keepdims=True).clip(1)
+        return 1 / np.square(signs @ signs.T).sum(axis=1).clip(1)
+
     def with_rounding(self, truncation: float) -> tuple[np.ndarray, np.ndarray]:
         """Returns `low` and `high`, widened by the error of an otherwise right sum."""
         slack = ELEMENT_DEVIATIONS * self.stated.deviation(truncation).flat[self.places]
@@ -107,18 +129,14 @@ def running_sums(products: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def evidence(
-    changes: np.ndarray, low: np.ndarray, high: np.ndarray, spread: np.ndarray | float
-) -> np.ndarray:
-    """Returns, for each element, how unlikely it is that a change fits it by chance, in bits.
+def evidence(low: np.ndarray, high: np.ndarray, spread: np.ndarray | float) -> np.ndarray:
+    """Returns how unlikely it is that a change with this spread lands in each range, in bits.
 
-    The chance is that of a value from a normal distribution with this spread, or that of another
-    element's change if that is less. An element that needs no change gives no evidence.
+    A range that is wide beside its distance from zero fits too many small changes to count much.
     """
-    others = ((changes >= low[:, None]) & (changes <= high[:, None])).sum(axis=1) / len(changes)
-    chance = np.fmin((high - low) / (math.sqrt(2 * math.pi) * spread), np.minimum(others, 1))
-    counts = (changes >= low) & (changes <= high) & ((low > 0) | (high < 0))
-    return np.where(counts, -np.log2(chance), 0)
+    spread = np.minimum(spread, np.maximum(low, -high))
+    bits = np.log2(math.sqrt(2 * math.pi) * spread / (high - low))
+    return np.where(bits > 0, bits, 0)
 
 
 def is_believable(bits: float, tried: int) -> bool:

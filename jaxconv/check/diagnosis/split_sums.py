@@ -63,7 +63,9 @@ def likeliest(sample: ImpliedSums) -> list[Hypothesis]:
     if not fits:
         return []
     misses, change, split, count, dtype, is_atomic = min(fits, key=lambda each: each[0])
-    bits = implied_sums.evidence(change, low, high, implied_sums.spread_of(change)).sum()
+    # The chance that a change fits an element is the share of all the changes that would.
+    fitting = (change >= low[:, None]) & (change <= high[:, None])
+    bits = -np.log2(fitting.mean(axis=1)[fitting.diagonal() & ((low > 0) | (high < 0))]).sum()
     # Which elements miss is one more thing that was chosen to fit.
     if not implied_sums.is_believable(bits, tried * math.comb(len(change), misses)):
         return []

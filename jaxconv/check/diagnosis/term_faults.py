@@ -132,20 +132,17 @@ def _fitting(sample: ImpliedSums, low: np.ndarray, high: np.ndarray) -> Iterator
 
 def find(sample: ImpliedSums, low: np.ndarray, high: np.ndarray) -> Cause | None:
     """Returns the cause if the same run of terms explains every element, and chance does not."""
-    products = sample.products[:, :: -(-sample.products.shape[1] // 4096)]
-    if not products.any():
+    if not sample.smallest_term:
         return None
-    spread = implied_sums.spread_of(products[products != 0])
     # Short values can fit only to within the smallest term.
-    lacking = np.maximum(np.abs(products[products != 0]).min() - (high - low), 0) / 2
+    coarser = np.maximum(sample.smallest_term - (high - low), 0) / 2
     believed = []
     for run, tried in _fitting(sample, low, high):
-        running = sample.running_sums[run.order]
-        change = run.sign * (running[:, run.stop] - running[:, run.start])
-        bits = implied_sums.evidence(
-            change, low - lacking, high + lacking, spread * (run.stop - run.start) ** 0.5
-        )
-        if implied_sums.is_believable(bits.sum(), tried):
+        spread = sample.term_spread * (run.stop - run.start) ** 0.5
+        bits = implied_sums.evidence(low - coarser, high + coarser, spread) @ sample.independence
+        if implied_sums.is_believable(bits, tried):
+            running = sample.running_sums[run.order]
+            change = run.sign * (running[:, run.stop] - running[:, run.start])
             misfit = np.square((change - (low + high) / 2) / (high - low)).sum()
             believed.append((_KINDS.index(run.kind), round(misfit, 6), run.stop - run.start, run))
     if not believed:

@@ -200,8 +200,11 @@ class ContractionProblem(SumProblem[ContractSpec]):
         return np.asarray(call(self.arrays)).ravel()[chosen[:, None] // step]
 
     def essential_keywords(self) -> list[str]:
-        keys = [*_OPTIONS, "alpha", "beta", "bias_index", "activation"]
-        keys.remove("workspace_limit")
+        keys = [
+            key for key in (*_OPTIONS, "alpha", "beta", "activation") if key != "workspace_limit"
+        ]
+        if self.bias is not False and self.bias_axis < len(self.spec().whole_shape) - 1:
+            keys.append("bias_index")
         return [*list(self.shapes())[2:], *(k for k in keys if not self.is_default(k))]
 
     def function(self, implementation: str, **changes: Any) -> Callable[[Arrays], Any]:
