@@ -23,9 +23,8 @@ from benchmarks.verdicts.planted import FAULTS
 from jaxconv import testing
 from jaxconv.check.problems import ConvProblem
 
-DEFAULT_PATTERN = "exact_sums"  # What `jaxconv generate` writes. These two targets are for it.
+DEFAULT_PATTERN = "default"  # What `jaxconv generate` writes. These two targets are for it.
 LEAST_CAUGHT, LEAST_NAMED = 0.98, 0.70
-PATTERNS = (DEFAULT_PATTERN, "normal")
 
 # The defaults of `torch.testing.assert_close`.
 _RTOL, _ATOL = {"float32": 1.3e-6, "float16": 1e-3, "bfloat16": 1.6e-2}, 1e-5
@@ -79,7 +78,8 @@ def make_arrays(layer: Layer, dtype: str, pattern: str, seed: int) -> dict[str, 
         seed=seed,
         **layer.options,
     )
-    return problem.make_arrays(pattern)
+    (chosen,) = problem.with_pattern(None if pattern == DEFAULT_PATTERN else pattern).patterns
+    return problem.make_arrays(chosen)
 
 
 def _measure_layer(
@@ -120,7 +120,7 @@ def _measure_layer(
 
 def measure(
     *,
-    patterns: Iterable[str] = PATTERNS,
+    patterns: Iterable[str] = (DEFAULT_PATTERN,),
     faults: Sequence[str] = tuple(FAULTS),
     lengths: Iterable[int] = tuple(LAYERS),
     dtypes: Iterable[str] = DTYPES,
@@ -201,7 +201,7 @@ def _print_pattern(pattern: str, results: Sequence[Result]) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--patterns", nargs="+", default=PATTERNS, help="data patterns")
+    parser.add_argument("--patterns", nargs="+", default=[DEFAULT_PATTERN], help="data patterns")
     parser.add_argument(
         "--faults", nargs="+", default=[*FAULTS], choices=FAULTS, metavar="NAME", help="%(choices)s"
     )

@@ -128,8 +128,11 @@ class Expectation:
             return (self.problem.atol or 0) + (self.problem.rtol or 0) * sizes
         if self.is_exact:
             return np.zeros((len(self.chosen), self.problem.rows.columns))
+        return self._worst_case(self.method)
+
+    def _worst_case(self, method: Method) -> np.ndarray:
         forward = functools.partial(bounds.forward, has_exact_sums=self.has_exact_sums)
-        return self.by_parts(lambda oracle: [forward(oracle, self.method)])[0]
+        return self.by_parts(lambda oracle: [forward(oracle, method)])[0]
 
     @functools.cached_property
     def _sums_and_spread(self) -> list[np.ndarray]:
@@ -184,6 +187,9 @@ class Expectation:
         beyond_bound = self._beyond(actual, self.bound)
         if self.has_tolerance:
             return Comparison("tolerance" if beyond_bound.any() else None, beyond_bound)
+        if beyond_bound.any() and not self.is_builtin and epilogues.addends(self.oracles[0]):
+            from_bias = dataclasses.replace(self.method, starts_from_bias=True)
+            beyond_bound = self._beyond(actual, self._worst_case(from_bias))
         values = widen(actual) * np.where(differs, 1, np.nan)  # NaN is outside no range.
         found = self._compare_likely(values, 0.0)
         if found.failed_test and (truncation := self._truncation_shown(actual)):

@@ -159,7 +159,7 @@ class Verdict:
     def _why_blind(self) -> str:
         expected = widen(self.expected)
         if not (np.isfinite(expected) & (expected != 0)).any():
-            return "the right result is all zeros, inf or NaN. Check the dumps"
+            return "the right result is all zeros, inf or NaN. Check the inputs"
         if self.stated.has_tolerance:
             return "a kernel that computes nothing is within the tolerance too. Lower it"
         return (
@@ -187,8 +187,8 @@ class Verdict:
             return lines
         if self.ok and self.comparison.truncation:
             lines.append(
-                "Note: the errors are too large for sums that round to nearest. Sums that truncate, "
-                "as tensor cores do, could give them."
+                "Note: the errors are too large for sums that round to nearest. Sums that "
+                "truncate, as tensor cores do, could give them."
             )
         if self.ok and not stated.is_exact:
             allowed = ELEMENT_DEVIATIONS * np.median(stated.deviation(self.comparison.truncation))

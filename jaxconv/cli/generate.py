@@ -8,6 +8,7 @@ import argparse
 import pathlib
 
 from jaxconv.check import building
+from jaxconv.check.data import EXACT_SUMS
 from jaxconv.check.errors import located
 from jaxconv.check.problems import Problem
 from jaxconv.cli import problem_flags
@@ -26,13 +27,14 @@ def add_arguments(parser: Parser) -> None:
 def run(options: argparse.Namespace) -> int:
     bases: list[Problem | None] = [*problem_flags.chosen_cases(options.problem, options.case)]
     keys = problem_flags.given_keys(options)
-    problems = [
-        building.from_keys(base, keys | {"gradient": gradient})
-        for base in bases or [None]
-        for gradient in building.passes_of(base, keys)
-    ]
-    with located(f"--pattern={options.pattern}"):
-        problems = [each.with_pattern(options.pattern) for each in problems]
+    problems = []
+    for base in bases or [None]:
+        # The problem.toml of a folder with either default pattern gives that folder again.
+        stated = next((p for p in ("normal", EXACT_SUMS) if base and base.patterns == (p,)), None)
+        for gradient in building.passes_of(base, keys):
+            problem = building.from_keys(base, keys | {"gradient": gradient})
+            with located(f"--pattern={options.pattern}"):
+                problems.append(problem.with_pattern(options.pattern or stated))
     for problem in problems:
         problem.require_memory(generate.WORKING_BYTES)
     with located(f"--out={options.out}"):

@@ -42,7 +42,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def add_pattern(parser: Parser) -> None:
-    help = f"the data (default: {data.EXACT_SUMS} where sums can be exact, else normal)"
+    help = f"the data (default: {data.EXACT_SUMS} for sums of over 1024 terms, else normal)"
     parser.add_argument("--pattern", choices=(data.EXACT_SUMS, *data.PATTERNS), help=help)
 
 

@@ -44,10 +44,10 @@ def forward(
 def _rounded_sums(call: Oracle, method: Method, are_exact: bool) -> Bounded:
     """Returns the sums after `round_sum`, or a norm's input, and the most that each can be off."""
     numerics, wide = call.spec.numerics, call.spec.epilogue_dtype
-    value = call.x if isinstance(call, RmsNorm) else call.rounded_sums
     if isinstance(call, RmsNorm) or numerics.is_portable or are_exact:
+        value = call.x if isinstance(call, RmsNorm) else call.rounded_sums
         return Bounded(value, np.zeros(value.shape), wide)
-    error = sum_errors.worst(call, method)
+    value, error = call.terms().total(), sum_errors.worst(call, method)
     return Bounded(value, after_rounding(error, value, numerics.round_sum), wide)
 
 

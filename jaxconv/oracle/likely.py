@@ -26,11 +26,13 @@ class Method:
     Attributes:
       workspace: The format of split-K partial sums, or of Winograd or FFT transforms.
       atomic_adds: How many additions to each output are made in that format.
+      starts_from_bias: Whether the worst case must cover that too. The likely error always does.
     """
 
     workspace: str | None = None
     atomic_adds: int = 0
     fft: bool = False
+    starts_from_bias: bool = False
 
 
 class Moments(NamedTuple):

@@ -23,7 +23,9 @@ def worst(call: Summing, method: Method) -> np.ndarray:
     """Returns the most that each sum can be off."""
     terms, accumulator, workspace = call.terms(), call.spec.numerics.accumulator, method.workspace
     magnitude = terms.magnitude()
-    error = sum_error(magnitude + _start(call), terms.count, accumulator)
+    error = sum_error(
+        magnitude + (_start(call) if method.starts_from_bias else 0), terms.count, accumulator
+    )
     if workspace:
         roundings = (1 + method.atomic_adds) * math.log1p(ulp(workspace))
         error += (magnitude + error) * math.expm1(roundings) + _underflow(terms, method)

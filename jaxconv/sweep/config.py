@@ -112,7 +112,7 @@ def _cases(
         for heading, kind in KINDS.items()
         for number, table in enumerate(_tables(kind, tables[heading], folder, on_unsupported), 1)
     ]
-    keys = _keys_of(table.kind for _, table in named)
+    keys = [key for kind in {table.kind for _, table in named} for key in kind.default_keys()]
     with located("[defaults]"):
         defaults = _alternatives(document.get("defaults", {}), keys)
     for line in default_lines:
@@ -177,8 +177,7 @@ def _grid(kind: type[Problem], table: object, name: str, defaults: Grid) -> Grid
     with located(f"case {name!r}"):
         if not isinstance(name, str):
             raise TypeError("name must be a string; put it in quotes.")
-        inherited = {*kind.config_keys()} - {*kind.NOT_FROM_DEFAULTS}
-        grid = {key: values for key, values in defaults.items() if key in inherited}
+        grid = {key: values for key, values in defaults.items() if key in kind.default_keys()}
         grid |= _alternatives(table, kind.config_keys()) | {"name": [name]}
         if missing := [key for key in kind.required_keys() if key not in grid]:
             raise ValueError(f"{', '.join(missing)} must be given, here or in [defaults].")

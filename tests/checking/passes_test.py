@@ -109,13 +109,20 @@ class CommandsTest(commands.InFolder):
         ),
     )
     def test_a_generated_pass_is_verified(self, problem, inputs, flag, is_exact):
-        self.expect(0, "made: ", f"generate {problem} --out made --format npy")
+        self.expect(0, "made: ", f"generate {problem} --out made --format npy --pattern exact_sums")
         manifest = json.loads(pathlib.Path("made/manifest.json").read_text())
         self.assertEqual([*manifest["arrays"]], [*inputs.split(), "expected", "bound"])
         self.assertEqual(np.load("made/bound.npy").any(), not is_exact)
         self.expect(0, "PASS", f"verify made {flag} made/expected.npy")
         np.save("wrong", np.roll(np.load("made/expected.npy"), 1))
         self.expect(1, "FAIL", f"verify made {flag} wrong.npy")
+
+    @parameterized.parameters((1024, "normal"), (1025, "exact_sums"))
+    def test_long_sums_get_exact_data_by_default(self, terms, pattern):
+        shapes = f"--a_shape 2,{terms} --b_shape {terms},2"
+        self.expect(0, "", f"generate --subscripts ik,kj {shapes} --out made --format npy")
+        self.assertIn(f'patterns = ["{pattern}"]', pathlib.Path("made/problem.toml").read_text())
+        self.assertEqual(np.load("made/bound.npy").any(), pattern == "normal")
 
     def test_each_gradient_of_a_problem_gets_a_folder(self):
         line = "'MIOpenDriver conv -n 1 -c 2 -H 4 -W 4 -k 2 -F 6'"

@@ -172,8 +172,11 @@ class SearchTest(commands.InFolder):
 
     def test_a_right_kernel_passes_and_unsupported_shapes_are_counted(self):
         flags = f"--rank 1 --trials 20 {SMALL}"
-        self.expect(0, "padding, stride.\nPASS: 20 ran, and 0 were", search("right", flags))
-        self.expect(0, r"PASS: 10 ran, and 10 .*\n.*no strides", search("only_unit_stride", flags))
+        # One shape reads only padding, so that any kernel could pass.
+        self.expect(
+            0, "padding, stride.\nPASS: 19 ran, and 1 .*\n.*INCONCL", search("right", flags)
+        )
+        self.expect(0, r"PASS: 9 ran, and 11 .*\n.*no strides", search("only_unit_stride", flags))
 
     def program(self, fault, flags=""):
         pathlib.Path("my kernel.sh").write_text(PROGRAM % fault)

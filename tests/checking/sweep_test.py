@@ -83,7 +83,7 @@ class ConfigTest(commands.TestCase):
         (CASE + "dtype = 'int8'\nchecks = ['gradients']", "'gradients', which is not for integers"),
         (CONTRACTION + "kernel = 3", "case 'product': unknown key 'kernel'"),
         (CONTRACTION + "checks = ['batch']", "checks='batch'"),
-        (CONTRACTION + "b_dtype = 'float16'", "does not take a: float32, b: float16"),
+        (CONTRACTION + "b_dtype = 'int8'", "does not take a: float32, b: int8"),
         (CONTRACTION + "alpha = [1, 2]", "alpha=.*real number"),
         ("[defaults]\nbias = true" + CONTRACTION, r"\[defaults\].*'bias'"),
         (CASE + "norm = {epsilon = 1}", "unknown key 'epsilon'"),

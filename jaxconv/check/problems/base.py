@@ -31,6 +31,8 @@ _FEW_PRODUCTS = 2**18
 # Beyond these a check takes minutes, so by default it is of a sample.
 _MOST_PRODUCTS, _MOST_ELEMENTS = 2**33, 2**24
 _PART_ELEMENTS = 2**19
+# Up to this length, the error bound on normal data is under a tenth of one term.
+_MOST_NORMAL_TERMS = 2**10
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -311,9 +313,10 @@ class Problem[Spec: Any](abc.ABC):
                 )
 
     def with_pattern(self, pattern: str | None) -> Self:
-        """Returns a copy with just this pattern, or by default the one that shows most faults."""
+        """Returns a copy with just this pattern. By default, long sums get data that is exact."""
         is_plain = self.adds_directly and (self.rtol, self.atol) == (None, None)
-        pattern = pattern or (data.EXACT_SUMS if is_plain else "normal")
+        is_long = self.terms > _MOST_NORMAL_TERMS
+        pattern = pattern or (data.EXACT_SUMS if is_plain and is_long else "normal")
         return dataclasses.replace(self, patterns=[pattern])
 
     def make_arrays(self, pattern: str) -> dict[str, np.ndarray]:
@@ -388,6 +391,11 @@ class Problem[Spec: Any](abc.ABC):
         """Returns the keys that a config may set."""
         names = (field.name for field in dataclasses.fields(cls))
         return [name for name in names if name not in ("arrays", *cls.UNUSED_KEYS)]
+
+    @classmethod
+    def default_keys(cls) -> list[str]:
+        """Returns the keys that it takes from a config's `[defaults]`."""
+        return [key for key in cls.config_keys() if key not in cls.NOT_FROM_DEFAULTS]
 
     @classmethod
     def required_keys(cls) -> list[str]:
