@@ -1,7 +1,8 @@
 """Checks each case of a config against the oracle, and can time it.
 
 CONFIG is a TOML file, or the name of a bundled config; `jaxconv configs` lists those. It may also
-be a quoted MIOpenDriver command or benchdnn descriptor, or a file of those.
+be a quoted MIOpenDriver command or benchdnn descriptor, or a file of those, or a MIOpen or
+ONEDNN_VERBOSE log.
 """
 
 import argparse

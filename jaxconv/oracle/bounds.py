@@ -106,7 +106,8 @@ def _convolution_gradients(call: Convolution, dz: Bounded) -> dict[str, np.ndarr
 def _contraction_gradients(call: Contraction, cotangent: np.ndarray) -> dict[str, np.ndarray]:
     spec = call.spec
     terms = {"a": spec.sum.producing("x").terms, "b": spec.sum.producing("w").terms, "c": 1}
-    terms["bias"] = cotangent.size // np.size(call.bias)
+    if call.bias is not None:
+        terms["bias"] = cotangent.size // call.bias.size
     magnitudes = call.adjoint(cotangent, _IN_FLOAT64, size_in(*spec.operand_formats))
     return {
         name: after_rounding(

@@ -223,9 +223,10 @@ class Contraction:
 
     def by_bias_element(self, whole: np.ndarray) -> np.ndarray:
         """Returns an array like the output, with a row for each element of the bias."""
-        axis = int(np.argmax(np.shape(self.bias)))
+        assert self.bias is not None
+        axis = int(np.argmax(self.bias.shape))
         return np.moveaxis(whole.reshape(self.spec.whole_shape), axis, 0).reshape(
-            np.size(self.bias), -1
+            self.bias.size, -1
         )
 
     def gradient_terms(self, name: str, cotangent: np.ndarray, elements: np.ndarray) -> Terms:

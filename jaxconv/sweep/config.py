@@ -8,7 +8,7 @@ import math
 import os
 import pathlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxconv.check.errors import InputError, located
@@ -112,7 +112,8 @@ def _cases(
         for heading, kind in KINDS.items()
         for number, table in enumerate(_tables(kind, tables[heading], folder, on_unsupported), 1)
     ]
-    keys = [key for kind in {table.kind for _, table in named} for key in kind.default_keys()]
+    kinds = dict.fromkeys(table.kind for _, table in named)
+    keys = [key for kind in kinds for key in kind.default_keys()]
     with located("[defaults]"):
         defaults = _alternatives(document.get("defaults", {}), keys)
     for line in default_lines:
@@ -133,10 +134,6 @@ def _cases(
             f"{count} cases are named {name!r}; rename one, or drop the repeated value."
         )
     return cases
-
-
-def _keys_of(kinds: Iterable[type[Problem]]) -> list[str]:
-    return [key for kind in dict.fromkeys(kinds) for key in kind.config_keys()]
 
 
 def _tables(
@@ -161,7 +158,8 @@ def _imported(
     """
     problems = reader.problems(table["problem"], folder, MOST_CASES, on_unsupported)
     given = {key: value for key, value in table.items() if key not in ("problem", "name")}
-    own = _alternatives(given, _keys_of(problem.kind for problem in problems))
+    kinds = dict.fromkeys(problem.kind for problem in problems)
+    own = _alternatives(given, [key for kind in kinds for key in kind.config_keys()])
     # A line's direction is both `checks` and `gradients`, so other checks replace all of it.
     replaced = {*own, "gradients"} if "checks" in own else {*own}
     for problem in problems:

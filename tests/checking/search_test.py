@@ -176,7 +176,7 @@ class SearchTest(commands.InFolder):
         self.expect(
             0, "padding, stride.\nPASS: 19 ran, and 1 .*\n.*INCONCL", search("right", flags)
         )
-        self.expect(0, r"PASS: 9 ran, and 11 .*\n.*no strides", search("only_unit_stride", flags))
+        self.expect(0, r"PASS: 10 ran, and 10 .*\n.*no strides", search("only_unit_stride", flags))
 
     def program(self, fault, flags=""):
         pathlib.Path("my kernel.sh").write_text(PROGRAM % fault)

@@ -3,10 +3,12 @@
 import dataclasses
 import pathlib
 import re
+import typing
 
 from absl.testing import absltest, parameterized
 
-from jaxconv.check import data
+from benchmarks.verdicts.planted import FAULTS
+from jaxconv.check import data, expectation
 from jaxconv.check.dumps import Dump
 from jaxconv.check.problems import KINDS
 from jaxconv.cli import main
@@ -58,8 +60,9 @@ class ManualTest(parameterized.TestCase):
         own_sections = {"case": "Configs", "rms_norm": "Norms", "contraction": "Contractions"}
         documented = listed(section("sweeps", own_sections.get(heading, "Configs")), "Key")
         if heading not in own_sections:
-            table = rows(section("sweeps", "Streams and transposed layers"), "Table")
-            ((_, adds, lacks),) = (row for row in table if names(row[0]) == {heading})
+            table = rows(section("sweeps", "Streams, transposed layers and im2col"), "Table")
+            (row,) = (row for row in table if names(row[0]) == {heading})
+            adds, lacks = " ".join(row[1:-1]), row[-1]
             documented = documented - names(lacks) | names(adds)
         self.assertEqual(documented, keys(heading))
 
@@ -72,7 +75,9 @@ class ManualTest(parameterized.TestCase):
     def test_checks_and_patterns(self):
         checks = {check for kind in KINDS.values() for check in kind.CHECKS}
         self.assertEqual(listed(section("sweeps", "Configs"), "Check"), checks)
-        self.assertEqual(listed(section("sweeps", "Data"), "Pattern"), {*data.PATTERNS})
+        self.assertEqual(
+            listed(section("sweeps", "Data"), "Pattern"), {*data.PATTERNS, data.EXACT_SUMS}
+        )
 
     @parameterized.parameters(("sweep", "sweeps", "Sweeps"), ("tune", "tuning", "Tuning"))
     def test_flags(self, command, page, heading):
@@ -86,6 +91,16 @@ class ManualTest(parameterized.TestCase):
         left_out = re.search(r"have no such flag:([^.]+)", section("validation", "`verify`"))[1]
         every_key = fields(Numerics).union(*map(keys, KINDS))
         self.assertEqual(from_keys, every_key - names(left_out) - own)
+
+    def test_the_flags_of_search(self):
+        own = listed(section("search", "Searching for a failing shape"), "Flag")
+        self.assertEqual(own, flags_of("search") - {*PARSERS["search"].get_default("keys")})
+
+    def test_tests_and_causes(self):
+        tests = typing.get_args(expectation.TestName.__value__)
+        self.assertEqual(listed(section("verdicts", "The tests"), "Test"), {*tests})
+        causes = {cause for fault in FAULTS.values() for cause in fault.CAUSES}
+        self.assertContainsSubset(causes, re.findall("`([^`]+)`", section("verdicts", "Diagnosis")))
 
     def test_the_options_of_a_file(self):
         options = listed(section("validation", "Files"), "Option")
