@@ -146,6 +146,13 @@ class PlacesTest(TestCase):
             self.expect(verdict, "bound", cause)
             self.assertNotIn("borders", str(verdict))
 
+    def test_a_value_that_no_sum_could_give_is_not_blamed_on_the_sums(self):
+        x, w, *_ = layer((12, 12), 16, "float32")
+        residual = harness.normal((1, 12, 12, 16), seed=2)
+        y = oracle.conv(x, w, padding=1, activation="relu") + residual
+        verdict = verify(x, w, y, padding=1, residual=residual, activation="relu")
+        self.assertEqual((verdict.ok, verdict.cause), (False, None), str(verdict))
+
     def test_equal_terms_fit_any_run_and_so_name_none(self):
         a, b = np.full((16, 100), 0.3, "float32"), np.full((100, 16), 0.7, "float32")
         self.expect(verify(a, b, a[:, 8:] @ b[8:]), "bound")

@@ -47,6 +47,8 @@ class ImpliedSums:
             return None
         is_contraction = isinstance(oracle, Contraction)
         activation = getattr(oracle if is_contraction else oracle.spec, "activation", None)
+        if activation and (wrong & (y < _least_value(activation))).any():
+            return None  # No sum gives such a value, so the fault lies after the activation.
         # Every activation rises wherever it is positive.
         is_usable = wrong & np.isfinite(y) & np.isfinite(stated.sums) & ((y > 0) | (not activation))
         if not (places := _sample(is_usable, y, stated.problem.terms)).size:
@@ -162,6 +164,11 @@ def _half_step(values: np.ndarray, name: str) -> np.ndarray:
         return np.full(values.shape, 0.5)
     exponents = np.where(values == 0, -np.inf, np.frexp(values)[1] - 1)
     return ulp(name) / 2 * 2.0 ** np.maximum(exponents, format_limits(name)[1])
+
+
+def _least_value(activation: Activation) -> float:
+    """Returns a value a little below any that the activation gives, even once rounded."""
+    return 1.25 * activate(-np.geomspace(2.0**-4, 2.0**64, 512), activation, "float64").min()
 
 
 def _before(activation: Activation | None, y: np.ndarray, dtype: str) -> np.ndarray:
