@@ -159,7 +159,9 @@ class Tile:
         width, taps, lag = config.wgmma_channels, tiling.shared_taps, int(config.aliased)
 
         def release(window: jax.Array, weight: jax.Array, place: Index) -> None:
-            weights.release(weight, fence=self.interpreted or not config.aliased)
+            # Only the first warp signals a cluster's barrier. The fence makes it wait for the rest.
+            is_fenced = self.interpreted or not config.aliased or config.cluster > 1
+            weights.release(weight, fence=is_fenced)
             pl.when(place == taps - 1)(lambda: windows.release(window, fence=False))
 
         def release_previous(window: jax.Array, weight: jax.Array, place: Index) -> None:
