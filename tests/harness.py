@@ -30,6 +30,10 @@ if not shutil.which("nvidia-smi") and importlib.util.find_spec("jax_cuda13_plugi
     jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 8)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share a GPU.
+if shutil.which("nvidia-smi"):  # Or cuDNN need not repeat its results, nor sum directly.
+    os.environ["TF_ENABLE_WINOGRAD_NONFUSED"] = "0"
+    _flags = os.environ.get("XLA_FLAGS", "")
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_exclude_nondeterministic_ops=true {_flags}".strip()
 
 # The CPU kernels' tests use the default device, and a machine with a GPU may lack llvmlite.
 _RUNS_ON_CPU = not shutil.which("nvidia-smi") or os.environ.get("JAX_PLATFORMS") == "cpu"

@@ -33,7 +33,11 @@ def why_unsupported(activation: Activation | None) -> str | None:
 def _added(spec: ConvSpec, total: Value, *addends: Value) -> Value:
     if target := spec.numerics.round_sum:
         total = scalar_jax.apply(rounding.round_to, total, target=target)
-    return sum(addends, total)
+    for addend in addends:
+        total += addend
+        if target := spec.numerics.round_adds:
+            total = scalar_jax.apply(rounding.round_to, total, target=target)
+    return total
 
 
 def _rounded_at_random(

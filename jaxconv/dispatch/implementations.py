@@ -17,8 +17,8 @@ from jaxconv.spec.norm import RmsNormSpec
 from jaxconv.spec.plan import Plan
 from jaxconv.spec.target import Target
 from jaxconv.sums import pure_jax
-from jaxconv.xla import norm, strategies
-from jaxconv.xla.method import Strategy
+from jaxconv.xla import norm, strategies, workspace
+from jaxconv.xla.method import Method, Strategy
 from jaxconv.xla.weight_gradient import weight_gradient
 
 type ImplementationName = Literal["reference", "im2col", "xla", "cpu", "pallas"]
@@ -59,6 +59,8 @@ class Implementation(Row[ConvSpec]):
       input_gradient: Computes it from that cotangent and w. An implementation that has one also
         runs transposed convolutions, and takes either weight layout in every pass. For the rest,
         `passes` builds all three from their ordinary convolutions.
+      backward_data: Given a zero-padded spec and the cotangent's dtype, returns a method that gives
+        the input gradient in one library call, if it has one.
     """
 
     plan: Callable[[ConvSpec, Target], Plan]
@@ -66,6 +68,7 @@ class Implementation(Row[ConvSpec]):
     sums: Forward
     weight_gradient: Gradient
     input_gradient: Gradient | None = None
+    backward_data: Callable[[ConvSpec, str, Target], Method | None] = lambda *_: None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,9 +83,21 @@ def _pure_jax(strategy: Strategy, why_not_default: str | None) -> Implementation
     def of_weights(x: jax.Array, g: jax.Array, spec: ConvSpec, target: Target) -> jax.Array:
         return weight_gradient(x, g, spec, target.platform, strategy)
 
+    def backward_data(spec: ConvSpec, g_dtype: str, target: Target) -> Method | None:
+        method = strategy.input_gradient(spec, g_dtype, target.platform)
+        fits = method is not None and workspace.is_untiled(spec, method, spec.reserved_bytes)
+        return method if fits else None
+
     plan = functools.partial(pure_jax.plan, strategy)
     run = functools.partial(pure_jax.conv, strategy)
-    return Implementation(plan, run, run, of_weights, why_not_default=lambda *_: why_not_default)
+    return Implementation(
+        plan,
+        run,
+        run,
+        of_weights,
+        backward_data=backward_data,
+        why_not_default=lambda *_: why_not_default,
+    )
 
 
 def _pallas_weight_gradient(x: jax.Array, g: jax.Array, spec: ConvSpec, at: Target) -> jax.Array:
@@ -129,7 +144,9 @@ NORM_IMPLEMENTATIONS = {
         run=pallas_norm.rms_norm,
         backward=pallas_norm.backward,
         why_unsupported=pallas_norm.why_unsupported,
-        why_not_default=choice.why_not_recorded,
+        why_not_default=lambda spec, at, backward: (
+            choice.why_not_recorded(spec, at, backward) or pallas_norm.why_unsupported(spec, at)
+        ),
         uses_interpreter=True,
     ),
 }

@@ -11,7 +11,7 @@ from jaxconv.spec.layout import Layout, inverse
 from jaxconv.spec.plan import Plan
 from jaxconv.spec.target import Target
 from jaxconv.sums import conv as sums
-from jaxconv.xla import input_gradient, storage, transposed
+from jaxconv.xla import input_gradient, storage, transposed, untiled, workspace
 
 
 def _runs_whole(chosen: Implementation, spec: ConvSpec) -> bool:
@@ -30,19 +30,24 @@ def plan(chosen: Implementation, spec: ConvSpec, target: Target) -> Plan:
     """Returns the plan of the forward pass. Raises ValueError if it exceeds the workspace limit."""
     if _runs_whole(chosen, spec):
         return chosen.plan(spec, target).within(spec.workspace_limit)
-    adjoint = transposed.adjoint_spec(spec.with_batch(max(spec.geometry.batch, 1)))
+    adjoint = transposed.adjoint_spec(spec.with_batch(max(spec.geometry.batch, 1)), target.platform)
+    zero_padded = input_gradient.with_zero_padding(adjoint)
     if sums.is_needed(spec):
         plans = [sums.plan_input_gradient(spec.x_dtype, adjoint, target.platform)]
     elif chosen.input_gradient:
-        axes = input_gradient.with_zero_padding(adjoint).geometry.axes
+        axes = zero_padded.geometry.axes
         unwrapped = spec.without_epilogue().replace(
             geometry=spec.geometry.replace(axes=axes), workspace_limit=_limit_left(adjoint)
         )
         own = chosen.plan(unwrapped, target)
         needed = own.workspace_bytes + adjoint.reserved_bytes
         plans = [dataclasses.replace(own, workspace_bytes=needed)]
+    elif method := chosen.backward_data(zero_padded, spec.x_dtype, target):
+        geometry, arithmetic = zero_padded.geometry, str(method.arithmetic)
+        needed = workspace.tile_bytes(geometry, geometry.y_shape, method) + adjoint.reserved_bytes
+        return Plan(method.lowering.name, spec.geometry.y_shape, needed, arithmetic=arithmetic)
     else:
-        phases = input_gradient.phase_specs(input_gradient.with_zero_padding(adjoint), spec.x_dtype)
+        phases = input_gradient.phase_specs(zero_padded, spec.x_dtype)
         plans = [chosen.plan(phase, target) for phase in phases]
     return transposed.plan(plans, spec, adjoint).within(spec.workspace_limit)
 
@@ -53,13 +58,13 @@ def forward(
     """Returns the results of a convolution or a transposed one, epilogue included."""
     if _runs_whole(chosen, spec):
         return chosen.forward(operands, spec, target)
-    adjoint = transposed.adjoint_spec(spec)
+    adjoint = transposed.adjoint_spec(spec, target.platform)
     w = storage.read(lambda w, _: transposed.adjoint_weights(w, spec), operands.w, None)
     if sums.is_needed(spec):
         total = sums.input_gradient(operands.x, w, adjoint, target.platform)
     else:
         total = _input_gradient(chosen, chosen.forward, operands.x, w, adjoint, target)
-    return transposed.finish(total, operands, spec)
+    return transposed.finish(total, operands, spec, target.platform)
 
 
 def bilinear(
@@ -92,6 +97,8 @@ def _input_gradient(
         gradient = chosen.input_gradient(
             g, w, zero_padded.replace(workspace_limit=_limit_left(spec)), target
         )
+    elif method := chosen.backward_data(zero_padded, g.dtype.name, target):
+        gradient = untiled.input_gradient(g, w, zero_padded, method)
     else:
         gradient = _by_phase(convolve, g, w, zero_padded, target)
     return input_gradient.fold_padding(gradient, spec)

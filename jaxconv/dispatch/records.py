@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import math
 import os
 import pathlib
+import re
 import warnings
 from typing import Any
 
@@ -19,6 +21,8 @@ KERNEL_VERSION = 1
 STATUSES = ("pass", "fail", "error", "timeout")
 SHIPPED = pathlib.Path(__file__).with_name("tuning")
 _FOLDER_VARIABLE = "JAXCONV_TUNING_DIR"
+# In a problem's description: the batch and the first spatial size, or a norm's rows.
+_AMOUNT = re.compile(r"(?<= )n(\d+) (\d+)(?=:)|(?<=^rms_norm )(\d+)")
 
 
 class TuningWarning(UserWarning):
@@ -61,11 +65,15 @@ def problem_of(spec: ConvSpec | RmsNormSpec, backward: bool = False) -> str:
     )
     channels = f"{geometry.in_channels}->{geometry.out_channels}/{geometry.groups}"
     words = [f"n{geometry.batch}", *axes, channels, spec.layout.value, spec.x_dtype, spec.w_dtype]
-    if backward:
-        return " ".join(["backward", *words])
+    if backward:  # These decide what runs between the sums, and how wide the cotangent is.
+        is_plain = spec.cotangent_format == spec.x_dtype
+        rest = {"norm": spec.gamma_dtype, "activation": _activation(spec)}
+        rest["cotangents"] = None if is_plain else spec.cotangent_format
+        return " ".join(["backward", *words, *(f"{k}={v}" for k, v in rest.items() if v)])
     epilogue = {
         "operands": ",".join(spec.operand_formats),
         "round_sum": numerics.round_sum,
+        "round_adds": numerics.round_adds,
         "bias": spec.bias_dtype,
         "residual": spec.residual_dtype,
         "norm": spec.gamma_dtype,
@@ -159,12 +167,47 @@ def passed(device: str) -> dict[str, list[Record]]:
         for record in _usable(path, device)
     }
     by_problem: dict[str, list[Record]] = {}
-    good = (record for record in latest.values() if record.status == "pass")
-    for record in sorted(good, key=lambda record: record.seconds or 0):
-        by_problem.setdefault(record.problem, []).append(record)
+    for record in sorted(latest.values(), key=lambda record: record.seconds or 0):
+        good = by_problem.setdefault(record.problem, [])  # One that only failed gets an empty list.
+        if record.status == "pass":
+            good.append(record)
     return by_problem
 
 
-def of_call(device: str, spec: ConvSpec | RmsNormSpec, backward: bool) -> list[Record]:
-    """Returns the candidates that passed for this call on this device, fastest first."""
-    return passed(device).get(problem_of(spec, backward), [])
+def _amount(problem: str) -> int:
+    found = _AMOUNT.search(problem)
+    return max(math.prod(int(each) for each in found.groups() if each), 1) if found else 1
+
+
+def _nearest(device: str, problem: str) -> list[Record] | None:
+    """Returns the records of this problem, or else of the nearest batch size and length."""
+    known, layer = passed(device), _AMOUNT.sub("", problem)
+    if problem in known:
+        return known[problem]
+    alike = [each for each in known if _AMOUNT.sub("", each) == layer]
+    nearest = min(alike, key=lambda p: abs(math.log(_amount(p) / _amount(problem))), default=None)
+    return None if nearest is None else known[nearest]
+
+
+def of_call(
+    device: str, spec: ConvSpec | RmsNormSpec, backward: bool, layer: ConvSpec | None = None
+) -> list[Record]:
+    """Returns the candidates that passed for this call on this device, fastest first.
+
+    The parts of a differentiated `layer` were checked and timed together, so one record serves all.
+    """
+    if layer is None:
+        return _nearest(device, problem_of(spec, backward)) or []
+    if isinstance(spec, ConvSpec):  # It may be one device's part, or many of a vmap's items.
+        layer = layer.replace(geometry=spec.geometry, has_history=spec.has_history)
+    whole = problem_of(layer.joined(), backward=True)
+    if (together := _nearest(device, whole)) is not None:
+        return together
+    # A record of the sums alone does not say what followed them. The forward pass's record does.
+    sums = _nearest(device, re.sub(r" \w+=.*", "", whole)) or []
+    fused = _nearest(device, problem_of(layer)) or []
+    if isinstance(spec, ConvSpec):
+        return sums if backward else of_call(device, spec, backward) or fused
+    if any(each.beats_xla for each in fused) and any(each.beats_xla for each in sums):
+        return sums
+    return [] if backward else of_call(device, spec, backward)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS, NORM_IMPLEMENTATIONS, Row
 from jaxconv.dispatch.target import current_interpreter, target_for
 from jaxconv.spec import checks
+from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.target import Interpreter, Target
 
 
@@ -15,11 +16,13 @@ class Request:
 
     Attributes:
       why_portable: As in `Target`. Lowering fills it in.
+      layer: The differentiated convolution that this is a part of. Its tuning record decides.
     """
 
     name: str | None = None
     interpreter: Interpreter | None = None
     why_portable: str | None = None
+    layer: ConvSpec | None = None
 
     @classmethod
     def parse(cls, implementation: object, table: Mapping[str, Row]) -> "Request":
@@ -28,6 +31,10 @@ class Request:
             return cls()
         name = checks.choice("implementation", implementation, table)
         return cls(name, current_interpreter.value if table[name].uses_interpreter else None)
+
+    def as_part_of(self, layer: ConvSpec) -> "Request":
+        is_tuned = self.name in (None, "pallas") and not layer.is_transposed
+        return dataclasses.replace(self, layer=layer) if is_tuned and not self.layer else self
 
     @property
     def effects(self) -> frozenset[object]:
@@ -40,12 +47,13 @@ class Request:
     @property
     def for_norm(self) -> "Request":
         """The request for a norm that is differentiated: the one named if it has a norm."""
-        return self if self.name in NORM_IMPLEMENTATIONS else dataclasses.replace(self, name="xla")
+        is_own = self.name in NORM_IMPLEMENTATIONS or (self.name is None and self.layer)
+        return self if is_own else dataclasses.replace(self, name="xla")
 
     @property
     def has_norm_backward(self) -> bool:
         """Whether `for_norm` has its own backward pass."""
-        return NORM_IMPLEMENTATIONS[self.for_norm.name or ""].backward is not None
+        return NORM_IMPLEMENTATIONS[self.for_norm.name or "xla"].backward is not None
 
     @property
     def names_a_kernel(self) -> bool:
@@ -56,7 +64,7 @@ class Request:
         self, table: Mapping[str, Row[Spec]], spec: Spec, platform: str, backward: bool = False
     ) -> tuple[str, Target]:
         """Returns the name of the implementation that is to run a call, and its target."""
-        target = target_for(platform, self.interpreter, self.why_portable)
+        target = target_for(platform, self.interpreter, self.why_portable, self.layer)
         defaults = (
             name
             for name, row in reversed(list(table.items()))

@@ -5,6 +5,7 @@ import functools
 import jax
 
 from jaxconv.dispatch import records
+from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.target import Interpreter, Target
 
 # So few that even a small problem gives each block several tiles.
@@ -19,12 +20,15 @@ def local_gpu() -> jax.Device | None:
 
 
 def target_for(
-    platform: str, interpreter: Interpreter | None, why_portable: str | None = None
+    platform: str,
+    interpreter: Interpreter | None,
+    why_portable: str | None = None,
+    layer: ConvSpec | None = None,
 ) -> Target:
     if interpreter is not None:
         return Target(platform, interpreter, multiprocessors=_INTERPRETED_MULTIPROCESSORS)
     if platform == "cuda" and (gpu := local_gpu()) is not None:
-        recorded = functools.partial(records.of_call, gpu.device_kind)
+        recorded = functools.partial(records.of_call, gpu.device_kind, layer=layer)
         return Target(
             platform, None, gpu.compute_capability, gpu.device_kind, gpu.core_count, recorded
         )

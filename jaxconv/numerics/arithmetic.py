@@ -48,7 +48,7 @@ def _elementwise(name: str, compute: Callable[..., jax.Array], *static: str) -> 
     mlir.register_lowering(primitive, mlir.lower_fun(compute, multiple_results=False))
 
     @primitive.def_abstract_eval
-    def _(x: ShapedArray, *_: ShapedArray, dtype: str | None = None) -> ShapedArray:
+    def _(x: ShapedArray, *_: ShapedArray, dtype: str | None = None, **__: object) -> ShapedArray:
         return x.update(dtype=jnp.dtype(dtype or x.dtype), weak_type=False)
 
     def batch(arrays: Arrays, dims: BatchDims, **params: str) -> tuple[jax.Array, int]:
@@ -71,6 +71,26 @@ _multiply_p = _elementwise("multiply", ieee.multiply)
 
 def convert(x: jax.Array, dtype: str) -> jax.Array:
     return _convert_p.bind(x, dtype=jnp.dtype(dtype).name)
+
+
+def _rounded_if_backward(x: jax.Array, format: str, is_backward: bool) -> jax.Array:
+    return rounding.round_to(x, format) if is_backward else x
+
+
+_cotangent_p = _elementwise("round_cotangent", _rounded_if_backward, "format", "is_backward")
+ad.deflinear2(
+    _cotangent_p,
+    lambda cotangent, _, format, is_backward: [
+        _cotangent_p.bind(cotangent, format=format, is_backward=not is_backward)
+    ],
+)
+
+
+def with_rounded_cotangent(tangent: jax.Array, format: str | None, known: str) -> jax.Array:
+    """Returns the tangent. Its transpose rounds to `format` a cotangent in the format `known`."""
+    if format is None or formats.fits(known, format):
+        return tangent
+    return _cotangent_p.bind(tangent, format=format, is_backward=False)
 
 
 def _native_convert(x: jax.Array, dtype: str) -> jax.Array:

@@ -38,6 +38,7 @@ def add(
     for addend in (bias, residual):
         if addend is not None:
             value = ops.add(value, ops.convert(addend, wide))
+            value = rounding.round_to(value, spec.numerics.round_adds)
     return value
 
 

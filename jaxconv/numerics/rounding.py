@@ -131,6 +131,16 @@ def round_operand(x: jax.Array, target: str | None, dtype: str) -> jax.Array:
     return round_to(x.astype(formats.widened(x.dtype.name)), target).astype(dtype)
 
 
+def bfloat16_terms(array: jax.Array, name: str) -> list[jax.Array]:
+    """Returns bfloat16 terms of one sign that add up to float32 values in the format `name`."""
+    terms = []
+    for _ in range(0 if formats.fits(name, "bfloat16") else 1 if formats.fits(name, "tf32") else 2):
+        top = (array.view(jnp.uint32) & jnp.uint32(0xFFFF0000)).view(jnp.float32)
+        terms.append(top)
+        array = jnp.where(jnp.isinf(array), 0, array - top)
+    return [each.astype(jnp.bfloat16) for each in (*terms, array)]
+
+
 def cast_tangent(tangent: jax.Array, dtype: str) -> jax.Array:
     """Returns a linear cast whose rounding XLA cannot skip, forwards or transposed."""
     if tangent.dtype == dtype:

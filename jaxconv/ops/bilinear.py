@@ -25,6 +25,7 @@ from jaxconv.ops.rules import batching, checkpoint
 from jaxconv.ops.rules.batching import Merge
 from jaxconv.sharding import explicit, shards, signature
 from jaxconv.sharding.lowering import Sharded
+from jaxconv.spec import formats
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.numerics import Numerics
@@ -64,6 +65,14 @@ def tangent_sums(
     if isinstance(spec, ConvSpec):
         spec = spec.without_epilogue()
     return bind(x, w, produce="y", spec=spec, request=request, narrow=narrow, hint=hint)
+
+
+def narrow_dtype(spec: Spec, cotangent_format: str) -> str | None:
+    """Returns a half-precision type that holds such a cotangent, if the sums can use one."""
+    if spec.numerics.is_portable or cotangent_format not in formats.FORMATS:
+        return None
+    names = cotangent_format, *spec.operand_formats
+    return formats.half_dtype(*names) or formats.half_dtype(cotangent_format)
 
 
 def spread(
@@ -159,6 +168,8 @@ def _transpose(
     own = known[wanted].aval
     if wanted == "y":
         spec = spec.with_numerics(out_dtype=own.dtype)
+    if narrow and produce == "x":
+        spec = spec.replace(x_dtype=narrow)
     known[produce] = cotangent.astype(narrow) if narrow else cotangent
     operands = [known[name] for name in OPERANDS[wanted]]
     # Inside shard_map, an array that devices share gets the sum of their cotangents.

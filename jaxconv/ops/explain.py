@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 import jax
 from jax.typing import ArrayLike
 
-from jaxconv.dispatch import passes
+from jaxconv.dispatch import advice, passes
 from jaxconv.dispatch import target as targets
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.dispatch.request import Request
@@ -31,8 +31,10 @@ class Explanation:
 
     Attributes:
       implementation: The one that would run, or None if the call would be refused.
-      plan: How it would run: `method`, `tile`, `workspace_bytes`, `extra_passes` and `cost`.
+      plan: How it would run: `method`, `tile`, `workspace_bytes`, `extra_passes`, `cost` and
+        `arithmetic`.
       why_not: For each other implementation, why it would not run.
+      faster: What would make it faster on a GPU or TPU.
     """
 
     implementation: str | None
@@ -42,6 +44,7 @@ class Explanation:
     flops: int
     plan: Plan | None
     why_not: dict[str, str]
+    faster: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         lines = [f"output: {self.out_dtype}{list(self.out_shape)}, {self.flops:,} FLOPs"]
@@ -50,12 +53,14 @@ class Explanation:
         else:
             lines += [
                 f"{self.implementation} on {self.platform}: {self.plan.method}",
+                f"  arithmetic: {self.plan.arithmetic}",
                 f"  tile (N, *S, C): {self.plan.tile}",
                 f"  workspace: at most {self.plan.workspace_bytes:,} bytes",
                 *(f"  extra pass over {work}" for work in self.plan.extra_passes),
             ]
             if self.plan.cost:
                 lines.append(f"  model, not a measurement: {self.plan.cost}")
+        lines += [f"faster: {each}" for each in self.faster]
         return "\n".join(lines + [f"not {name}: {why}" for name, why in self.why_not.items()])
 
 
@@ -109,14 +114,19 @@ def explain(
         if reason is not None:
             why_not[name] = reason
     runs = chosen not in why_not
+    plan = passes.plan(IMPLEMENTATIONS[chosen], spec, target) if runs else None
+    if plan and not plan.arithmetic:
+        operands = " by ".join(spec.operand_formats)
+        plan = dataclasses.replace(plan, arithmetic=f"{operands}, {spec.numerics.accumulator} sums")
     return Explanation(
         chosen if runs else None,
         where,
         spec.out_shape,
         spec.numerics.out_dtype,
         spec.geometry.flops,
-        passes.plan(IMPLEMENTATIONS[chosen], spec, target) if runs else None,
+        plan,
         why_not,
+        advice.for_call(spec, where, chosen) if runs else (),
     )
 
 

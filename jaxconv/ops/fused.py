@@ -21,6 +21,7 @@ from jaxconv.ops.rules.batching import Merge
 from jaxconv.ops.rules.mapped import NO_VMAP, Items
 from jaxconv.sharding import explicit, shards, signature
 from jaxconv.sharding.lowering import Sharded
+from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.norm import RmsNormSpec
 
@@ -56,21 +57,31 @@ def _jvp(
     nonzero = {name: t for name, t in _named(given, spec).items() if not isinstance(t, ad.Zero)}
     dgamma = nonzero.pop("gamma", None)
     (y, *_), _ = conv_p.abstract_eval(*map(jax.typeof, primals), spec=spec, request=request)
-    dz = tangents.before_norm(arrays, nonzero, y, spec, request, items) if nonzero else None
+    request, first = request.as_part_of(spec), _before_norm(spec)
+    is_narrow = first.numerics.out_dtype != spec.epilogue_dtype
+    source = first if is_narrow else spec  # What the cotangent of the sums comes through.
+    dz = tangents.before_norm(arrays, nonzero, y, source, request, items) if nonzero else None
     if spec.activation is None and spec.norm is None:
         assert dz is not None
         results = conv_p.bind(*primals, spec=spec, request=request)
         return results, [ops.convert_tangent(dz, spec.numerics.out_dtype)]
     # The derivatives of the norm and activation need their input, so the kernel stops there.
     key, gamma = arrays.pop("key", None), arrays.pop("gamma", None)
-    (z,) = conv_p.bind(*arrays.values(), spec=_before_norm(spec), request=request)
+    (z,) = conv_p.bind(*arrays.values(), spec=first, request=request)
     z = placement.like(z, y)
+    if is_narrow and dz is not None:
+        dz = ops.convert_tangent(dz, first.numerics.out_dtype)
     finish = functools.partial(_normalise_and_store, key=key, spec=spec, request=request)
     return primitive.jvp_of(finish, (z, gamma), (dz, dgamma))
 
 
 def _before_norm(spec: ConvSpec) -> ConvSpec:
-    numerics = spec.numerics.unrounded(spec.epilogue_dtype)
+    """Returns the call that stops there. It stores half precision if that changes no rounding."""
+    numerics, has_addend = spec.numerics, spec.bias_dtype or spec.residual_dtype
+    last = numerics.round_adds if has_addend else numerics.round_sum
+    is_narrow = last == numerics.cotangents and last in formats.HALF_DTYPES
+    is_narrow &= bool(spec.activation or spec.norm) and not numerics.is_portable
+    numerics = numerics.unrounded(last if is_narrow else spec.epilogue_dtype)
     return spec.replace(activation=None, norm=None, returns_prenorm=False, numerics=numerics)
 
 
@@ -78,14 +89,15 @@ def _normalise_and_store(
     z: jax.Array, gamma: jax.Array | None, key: jax.Array | None, spec: ConvSpec, request: Request
 ) -> list[jax.Array]:
     numerics, wide = spec.numerics, spec.epilogue_dtype
+    widened = z.astype(wide)
     if spec.norm is None or numerics.is_portable or not request.has_norm_backward:
-        values = epilogue.normalise_and_activate(z, gamma, (spec.channel_axis,), spec)
+        values = epilogue.normalise_and_activate(widened, gamma, (spec.channel_axis,), spec)
         return [store(value, key, numerics) for value in values]
     stores = numerics == numerics.unrounded(numerics.out_dtype)
     dtype = numerics.out_dtype if stores else wide
-    norm = RmsNormSpec(z.shape, spec.layout, wide, spec.norm, spec.activation, dtype)
+    norm = RmsNormSpec(z.shape, spec.layout, z.dtype.name, spec.norm, spec.activation, dtype)
     y = norm_p.bind(z, gamma, spec=norm, request=request.for_norm)
-    prenorm = [store(z, key, numerics)] if spec.returns_prenorm else []
+    prenorm = [store(widened, key, numerics)] if spec.returns_prenorm else []
     return [y if stores else store(y, key, numerics), *prenorm]
 
 
@@ -119,7 +131,7 @@ def _for_items(arrays: Arrays, dims: BatchDims, *, spec: ConvSpec, request: Requ
 
     def unfused(*operands: jax.Array) -> Arrays:
         named = _named(operands, spec)
-        bare = _before_norm(spec).without_epilogue()
+        bare = _before_norm(spec.with_numerics(cotangents=None)).without_epilogue()
         (total,) = conv_p.bind(*map(named.get, bare.operand_names), spec=bare, request=request)
         if (bias := named.get("bias")) is not None:
             bias = placement.broadcast_like(bias, jax.typeof(total), (spec.channel_axis,))

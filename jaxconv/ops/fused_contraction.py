@@ -16,6 +16,7 @@ from jaxconv.ops.rules import batching, checkpoint, mapped, transposition
 from jaxconv.ops.rules.mapped import NO_VMAP, Items
 from jaxconv.sharding import explicit, shards, signature
 from jaxconv.sharding.lowering import Sharded
+from jaxconv.spec import formats
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.sums import contract, sampling
 
@@ -59,7 +60,9 @@ def _tangent_terms(
 ) -> list[jax.Array]:
     """Returns the term that each of the nonzero `tangents` adds to the result's tangent."""
     ops, wide = arithmetic.for_numerics(whole.numerics), whole.epilogue_dtype
-    plain = whole.replace(conjugate=(False, False))
+    plain, rounded = whole.replace(conjugate=(False, False)), whole.numerics.cotangents
+    known = wide if "alpha" in primals else whole.numerics.out_dtype
+    narrow = bilinear.narrow_dtype(whole, formats.after_rounding(known, rounded))
 
     def unless_zero(scalar: str, array: jax.Array) -> jax.Array:
         """Returns zeros if the scalar is zero, to keep the array's NaNs out of derivatives."""
@@ -83,7 +86,8 @@ def _tangent_terms(
                 arrays[operand].conj() if conjugated else arrays[operand]
                 for operand, conjugated in zip("xw", whole.conjugate, strict=True)
             )
-            terms.append(scaled("alpha", bilinear.tangent_sums(x, w, name, plain)))
+            sums = bilinear.tangent_sums(x, w, name, plain, narrow=narrow)
+            terms.append(scaled("alpha", arithmetic.with_rounded_cotangent(sums, rounded, known)))
         elif name == "c":
             term = ops.convert_tangent(tangent, wide)
             if whole.numerics.is_portable and items.sharing("c"):

@@ -41,7 +41,7 @@ def _compute(
 ) -> list[jax.Array]:
     if not backward:
         return norm.derivative(*arrays, backward=False, spec=spec)
-    name, target = request.resolve(NORM_IMPLEMENTATIONS, spec, platform)
+    name, target = request.resolve(NORM_IMPLEMENTATIONS, spec, platform, backward=True)
     run = NORM_IMPLEMENTATIONS[name].backward
     assert run is not None
     return run(*arrays, spec, target) if spec.rows else list(map(jnp.zeros_like, arrays[:2]))

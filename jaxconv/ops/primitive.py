@@ -16,6 +16,7 @@ from jaxconv.numerics.arithmetic import Arrays
 from jaxconv.sharding import explicit, lowering
 from jaxconv.sharding.lowering import Sharded
 from jaxconv.sharding.signature import Signature
+from jaxconv.xla import hardware
 
 # What JAX's rules return, for a primitive with one result or several.
 type Results = jax.Array | Arrays
@@ -54,13 +55,16 @@ def define(
     ad.primitive_jvps[primitive] = with_standard_promotion(jvp)
     batching.primitive_batchers[primitive] = with_standard_promotion(batch)
 
-    def opaque(*arrays: jax.Array, **params: object) -> Arrays:
+    def opaque(*arrays: jax.Array, **params: Any) -> Arrays:
+        if hardware.follows_lax(params["spec"].numerics, params["platform"]):
+            results = compute(*arrays, **params)
+            return results if isinstance(results, Sequence) else [results]
         # Without barriers XLA would skip a caller's rounding of an input, or ours of the output,
         # wherever the next operation widens the value again.
         results = compute(*lax.optimization_barrier(arrays), **params)
         return lax.optimization_barrier(results if multiple_results else [results])
 
-    for platform in ("cpu", "cuda", None):
+    for platform in ("cpu", *hardware.ACCELERATORS, None):
         here = {"platform": platform or "another platform"}
         run, refuse = functools.partial(opaque, **here), functools.partial(check, **here)
         rule = lowering.rule(run, sharded, refuse, _with_reason)

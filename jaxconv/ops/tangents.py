@@ -54,13 +54,13 @@ def before_norm(
         if name in tangents:
             # Widening first makes the transpose sum the gradient in the wide type.
             terms.append(_spread(name, ops.convert_tangent(tangents[name], wide), y, spec, items))
-    return functools.reduce(ops.add, (placement.like(term, y) for term in terms))
+    total = functools.reduce(ops.add, (placement.like(term, y) for term in terms))
+    known = spec.unrounded_cotangent_format
+    return arithmetic.with_rounded_cotangent(total, spec.numerics.cotangents, known)
 
 
 def _sums(x: jax.Array, w: jax.Array, tangent: str, spec: ConvSpec, request: Request) -> jax.Array:
-    only_masks = spec.activation is None or spec.activation.definition.only_masks
-    is_narrow = only_masks and not spec.norm and spec.numerics.out_dtype in formats.HALF_DTYPES
-    narrow = spec.numerics.out_dtype if is_narrow and not spec.numerics.is_portable else None
+    narrow = bilinear.narrow_dtype(spec, spec.cotangent_format)
     return bilinear.tangent_sums(x, w, tangent, spec, request, narrow)
 
 
@@ -72,18 +72,19 @@ def _transposed_sums(
     if tangent == "w" and x_format and not formats.fits(spec.x_dtype, spec.operand_formats[0]):
         x = round_to(arithmetic.convert(x, formats.widened(spec.x_dtype)), x_format)
     numerics = spec.numerics.for_tangents()
+    narrow = bilinear.narrow_dtype(spec, spec.cotangent_format)
     adjoint = spec.replace(numerics=numerics, x_dtype=x.dtype.name).adjoint()
     adjoint = adjoint.with_numerics(operands=(None, w_format if tangent == "x" else None))
     if spec.weight_layout is Layout.CHANNELS_FIRST:  # These are the adjoint's weights as they are.
         adjoint = adjoint.replace(weight_layout=Layout.CHANNELS_FIRST)
-        return bilinear.bind(x, w, produce="x", spec=adjoint, request=request)
+        return bilinear.bind(x, w, produce="x", spec=adjoint, request=request, narrow=narrow)
     arrange = storage.rearranged_tangent if tangent == "w" else storage.rearranged
     own = signature.of_conv(spec).operands[1]
     entries = dict(zip(own, placement.entries(jax.typeof(w)), strict=True))
     wanted = [*[None] * spec.geometry.rank, entries.get("out"), entries.get("group")]
     to_adjoint = functools.partial(transposed.adjoint_weights, spec=spec)
     w = placement.left_to_xla(functools.partial(arrange, to_adjoint), wanted, w)
-    return bilinear.bind(x, w, produce="x", spec=adjoint, request=request)
+    return bilinear.bind(x, w, produce="x", spec=adjoint, request=request, narrow=narrow)
 
 
 def _spread(

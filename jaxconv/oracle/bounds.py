@@ -74,12 +74,16 @@ def upstream_gradients(
 ) -> tuple[Bounded, Bounded | None]:
     """Returns the gradient that the sums for `name` read, and each row's share of gamma's."""
     dy = Bounded(widen(cotangent), np.zeros(cotangent.shape), call.spec.epilogue_dtype)
+    shares, cotangents = None, call.spec.numerics.cotangents
     if isinstance(call, Contraction):
-        return dy if name == "bias" or call.alpha == 1 else dy * dy.exactly(call.alpha), None
-    if not (call.norm or call.spec.activation):
-        return dy, None
-    z = epilogues.with_addends(call, _rounded_sums(call, Method(), False))
-    return propagation.norm_and_activation_gradients(cotangent, z, call.norm, call.spec.activation)
+        if name == "bias":
+            return dy, None
+        dy = dy if call.alpha == 1 else dy * dy.exactly(call.alpha)
+    elif call.norm or call.spec.activation:
+        z, activation = _rounded_sums(call, Method(), False), call.spec.activation
+        z = epilogues.with_addends(call, z)
+        dy, shares = propagation.norm_and_activation_gradients(cotangent, z, call.norm, activation)
+    return dy.rounded_to(cotangents), shares
 
 
 def _convolution_gradients(call: Convolution, dz: Bounded) -> dict[str, np.ndarray]:

@@ -251,9 +251,8 @@ class Contraction:
         if self.bias is not None:
             gradients["bias"] = self.by_bias_element(of(whole)).sum(axis=1)
         for name in ("a", "b") if self.alpha != 0 else ():
-            gradients[name] = self._operand_gradient(
-                name, of(self._scaled(whole, self.alpha)), numerics, of
-            )
+            scaled = round_to(self._scaled(whole, self.alpha), self.spec.numerics.cotangents)
+            gradients[name] = self._operand_gradient(name, of(scaled), numerics, of)
         return gradients
 
     def _operand_gradient(

@@ -196,6 +196,7 @@ class Convolution:
         with np.errstate(all="ignore"):
             for addend in self.addends():
                 sums = round_to(sums + addend, self.spec.epilogue_dtype)
+                sums = round_to(sums, self.spec.numerics.round_adds)
         return sums
 
     def result(self, sums: np.ndarray | None = None) -> np.ndarray:
@@ -226,6 +227,8 @@ class Convolution:
         unrounded = {}
         if self.norm is not None:
             rows, unrounded["gamma"] = self.norm.gradients(rows, z)
+        if spec.numerics.cotangents:
+            rows = round_to(round_to(rows, wide), spec.numerics.cotangents)
         unrounded |= (self._portable_adjoint if spec.numerics.is_portable else self.adjoint)(rows)
         return {name: store(value, self.dtype_of(name)) for name, value in unrounded.items()}
 

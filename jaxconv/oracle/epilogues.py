@@ -37,8 +37,9 @@ def with_addends(call: Oracle, sums: Bounded) -> Bounded:
         error = error + sum_error(sum(map(np.abs, parts), error), max(len(parts), 2), wide)
         return Bounded(sum(parts[1:], parts[0]), error, wide)
     for addend in addends(call):
-        value = value + addend
-        error = after_rounding(error, value, wide)
+        added = Bounded(value + addend, after_rounding(error, value + addend, wide), wide)
+        added = added.rounded_to(call.spec.numerics.round_adds)
+        value, error = added.value, added.error
     return Bounded(value, error + (call.inherited_error if isinstance(call, Gradient) else 0), wide)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxconv.oracle.activations import activate, activation_slope, formula
 from jaxconv.oracle.norm import Normalization, root_mean_square
-from jaxconv.oracle.rounding import format_limits, least_normal
+from jaxconv.oracle.rounding import format_limits, least_normal, round_to
 from jaxconv.spec.activation import Activation
 
 # The error of an activation, in ULPs of its input.
@@ -48,6 +48,13 @@ class Bounded:
 
     def exactly(self, value: np.ndarray) -> "Bounded":
         return Bounded(value, np.zeros(np.shape(value)), self.dtype)
+
+    def rounded_to(self, name: str | None) -> "Bounded":
+        """Returns the values in a format. Only one near a tie can then differ."""
+        if name is None:
+            return self
+        low, high = (round_to(self.value + side * self.error, name) for side in (-1, 1))
+        return Bounded(round_to(self.value, name), high - low, self.dtype)
 
     def _rounded(self, value: np.ndarray, error: np.ndarray) -> "Bounded":
         error = after_rounding(error, value, self.dtype) + least_normal(self.dtype)

@@ -47,7 +47,7 @@ def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
     dtypes = (spec.bias_dtype, spec.residual_dtype, spec.gamma_dtype, spec.epilogue_dtype)
     if reason := operands.why_not_types(*dtypes, spec.numerics.out_dtype):
         return reason
-    if operands.half_dtype(x_format, w_format) is None:
+    if formats.half_dtype(x_format, w_format) is None:
         return (
             f"the kernel multiplies float16 by float16 or bfloat16 by bfloat16, not {x_format} by "
             f"{w_format}; Numerics(operands='bfloat16') or 'float16' rounds both"
@@ -71,8 +71,11 @@ def why_not_default(spec: ConvSpec, target: Target, backward: bool) -> str | Non
         return None if can_run else choice.NOT_RECORDED
     if reason := why_unsupported(spec, target):
         return reason
-    found, best = plan(spec, target), choice.recorded(spec, target)[0]
-    is_checked = found.cost is not None and found.cost.config == str(best.config)
+    found, chosen = plan(spec, target), choice.choose(candidates(spec, target), spec, target).config
+    # A record of both passes has no config, as it was made with the default one.
+    is_checked = any(
+        r.beats_xla and r.config in (None, chosen) for r in choice.recorded(spec, target)
+    )
     fits = spec.workspace_limit is None or found.workspace_bytes <= spec.workspace_limit
     return None if is_checked and fits else choice.NOT_RECORDED
 
@@ -83,7 +86,7 @@ def _is_written_out(axis: Axis, dimension: int) -> bool:
 
 def _is_rounded_in_kernel(spec: ConvSpec) -> bool:
     """Returns whether the kernel can read x as it is stored, with at most a cast."""
-    is_half = spec.operand_formats[0] == operands.half_dtype(*spec.operand_formats)
+    is_half = spec.operand_formats[0] == formats.half_dtype(*spec.operand_formats)
     return is_half and operands.why_not_types(spec.x_dtype) is None
 
 
@@ -92,7 +95,7 @@ def _kernel_spec(spec: ConvSpec) -> ConvSpec:
 
     fp8 is widened, because Hopper's fp8 tensor cores do not keep float32 sums.
     """
-    dtype = operands.half_dtype(*spec.operand_formats)
+    dtype = formats.half_dtype(*spec.operand_formats)
     assert dtype is not None
     x_dtype = spec.x_dtype if _is_rounded_in_kernel(spec) else dtype
     geometry = spec.geometry.replace(

@@ -1,7 +1,7 @@
 """The `pallas` implementation's sums of tangents and cotangents, and the passes around them.
 
 Tensor cores multiply half precision, but a cotangent that has been through a norm or activation is
-float32, and jaxconv does not round it. So a wider operand is written exactly as a sum of bfloat16
+float32, unless `cotangents` rounds it. So a wider operand is written exactly as a sum of bfloat16
 terms, which become more channels.
 """
 
@@ -24,16 +24,6 @@ from jaxconv.spec.numerics import Numerics
 from jaxconv.spec.target import Target
 
 
-def _bfloat16_terms(array: jax.Array, name: str) -> list[jax.Array]:
-    """Returns bfloat16 terms of one sign that add up to float32 values in the format `name`."""
-    terms = []
-    for _ in range(0 if formats.fits(name, "bfloat16") else 1 if formats.fits(name, "tf32") else 2):
-        top = (array.view(jnp.uint32) & jnp.uint32(0xFFFF0000)).view(jnp.float32)
-        terms.append(top)
-        array = jnp.where(jnp.isinf(array), 0, array - top)
-    return [each.astype(jnp.bfloat16) for each in (*terms, array)]
-
-
 def _half_terms(
     arrays: Sequence[jax.Array], targets: Sequence[str | None]
 ) -> list[list[jax.Array]]:
@@ -41,9 +31,11 @@ def _half_terms(
     names = [
         formats.after_rounding(a.dtype.name, to) for a, to in zip(arrays, targets, strict=True)
     ]
-    dtype = operands.half_dtype(*names)
+    dtype = formats.half_dtype(*names)
     rounded = map(rounding.round_operand, arrays, targets, [dtype or "float32"] * len(arrays))
-    return [[each] for each in rounded] if dtype else list(map(_bfloat16_terms, rounded, names))
+    if dtype:
+        return [[each] for each in rounded]
+    return list(map(rounding.bfloat16_terms, rounded, names))
 
 
 def sums(given: Operands, spec: ConvSpec, target: Target) -> list[jax.Array]:
@@ -51,7 +43,7 @@ def sums(given: Operands, spec: ConvSpec, target: Target) -> list[jax.Array]:
     if operands.why_not_types(dtype := spec.numerics.out_dtype):
         (wide,) = sums(given, spec.with_numerics(out_dtype="float32"), target)
         return [rounding.cast(wide, dtype)]
-    if operands.half_dtype(*spec.operand_formats):
+    if formats.half_dtype(*spec.operand_formats):
         return conv.conv(given, spec, target)
     xs, ws = zip(*itertools.product(*_half_terms(given[:2], spec.numerics.operands)), strict=True)
     x, w = jnp.concatenate(xs, spec.channel_axis), jnp.concatenate(ws, -2)

@@ -21,12 +21,6 @@ def why_not_types(*dtypes: str | None) -> str | None:
     return None
 
 
-def half_dtype(*names: str) -> str | None:
-    """Returns a half-precision type that holds all these formats exactly, or None."""
-    holding = (half for half in formats.HALF_DTYPES if all(formats.fits(n, half) for n in names))
-    return next(holding, None)
-
-
 def volume_axes(spec: ConvSpec) -> tuple[Axis, ...]:
     """Returns the (D, H, W) axes. A 1-D or 2-D problem has leading axes of size 1."""
     return (Axis(),) * (3 - spec.geometry.rank) + spec.geometry.axes

@@ -32,6 +32,7 @@ class Definition:
       is_bitwise: Whether `forward` gives the same bits on every backend.
       takes_slope: Whether callers may pass (name, negative slope).
       only_masks: Whether it gives z or 0, so that it takes integers and rounds no cotangent.
+      for_cudnn: Maps (z, negative slope) to the activation with no select, which cuDNN can't fuse.
     """
 
     forward: Callable[[jax.Array, float, _Arithmetic], jax.Array]
@@ -39,6 +40,7 @@ class Definition:
     is_bitwise: bool = False
     takes_slope: bool = False
     only_masks: bool = False
+    for_cudnn: Callable[[jax.Array, float], jax.Array] | None = None
 
 
 def _leaky_relu(z: jax.Array, slope: float, ops: _Arithmetic) -> jax.Array:
@@ -84,22 +86,29 @@ ACTIVATIONS = {
         lambda dy, z, slope: jnp.where(z <= 0, 0, dy),
         is_bitwise=True,
         only_masks=True,
+        # XLA would turn `maximum` into cuDNN's own ReLU, which need not keep a NaN.
+        for_cudnn=lambda z, slope: jnp.abs(jnp.minimum(-z, 0)),
     ),
     "leaky_relu": Definition(
         _leaky_relu,
         lambda dy, z, slope: jnp.where(z <= 0, dy * slope, dy),
         is_bitwise=True,
         takes_slope=True,
+        for_cudnn=lambda z, slope: jnp.maximum(z, 0) + slope * jnp.minimum(z, 0),
     ),
     "silu": Definition(
-        lambda z, slope, ops: z * lax.logistic(z), lambda dy, z, slope: dy * _silu_derivative(z)
+        lambda z, slope, ops: z * lax.logistic(z),
+        lambda dy, z, slope: dy * _silu_derivative(z),
+        for_cudnn=lambda z, slope: z / (1 + jnp.exp(-z)),
     ),
     "gelu": Definition(
         lambda z, slope, ops: z * _normal_cdf(z),
         lambda dy, z, slope: dy * (_normal_cdf(z) + z * _normal_pdf(z)),
     ),
     "gelu_tanh": Definition(
-        lambda z, slope, ops: z * _tanh_gate(z), lambda dy, z, slope: dy * _gelu_tanh_derivative(z)
+        lambda z, slope, ops: z * _tanh_gate(z),
+        lambda dy, z, slope: dy * _gelu_tanh_derivative(z),
+        for_cudnn=lambda z, slope: z / (1 + jnp.exp(-z * (_GATE_LINEAR + _GATE_CUBIC * z * z))),
     ),
 }
 

@@ -8,7 +8,7 @@ from jaxconv.spec.activation import Activation
 from jaxconv.spec.geometry import Axis, Geometry
 from jaxconv.spec.layout import Layout
 from jaxconv.spec.norm import NormSpec
-from jaxconv.spec.numerics import Numerics
+from jaxconv.spec.numerics import Numerics, first_rounding
 from jaxconv.spec.transposed import TransposedGeometry
 
 
@@ -101,6 +101,28 @@ class ConvSpec:
         """Whether the output has the same bits on every backend, for any data."""
         is_fixed = self.activation is None or self.activation.definition.is_bitwise
         return self.numerics.has_one_sum and is_fixed and self.norm is None
+
+    @property
+    def next_rounding(self) -> str | None:
+        """The format that each sum is rounded straight to, to nearest, if there is one."""
+        numerics = self.numerics
+        if self.bias_dtype or self.residual_dtype or self.norm or not self._only_masks:
+            return numerics.round_sum
+        return first_rounding(numerics)
+
+    @property
+    def _only_masks(self) -> bool:
+        return self.activation is None or self.activation.definition.only_masks
+
+    @property
+    def unrounded_cotangent_format(self) -> str:
+        """The format that the sums' cotangent is sure to fit, before `cotangents` rounds it."""
+        is_narrow = self._only_masks and not self.norm
+        return self.numerics.out_dtype if is_narrow else self.epilogue_dtype
+
+    @property
+    def cotangent_format(self) -> str:
+        return formats.after_rounding(self.unrounded_cotangent_format, self.numerics.cotangents)
 
     @property
     def out_shape(self) -> tuple[int, ...]:

@@ -138,6 +138,11 @@ def promote(*dtypes: str) -> str:
     )
 
 
+def half_dtype(*names: str) -> str | None:
+    """Returns float16 or bfloat16, whichever holds all these formats, or None if neither does."""
+    return next((half for half in HALF_DTYPES if all(fits(name, half) for name in names)), None)
+
+
 def widened(dtype: str) -> str:
     """Returns the type of the same kind, with at least 32 bits, that `dtype` is computed in."""
     if dtype in FORMATS:

@@ -4,14 +4,15 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from jax.lax import DotAlgorithmPreset
+from jax.lax import DotAlgorithmPreset, Precision
 from jax.typing import DTypeLike
 
 from jaxconv.spec import checks, formats
 from jaxconv.spec.accumulate import ACCUMULATE_MODES, AccumulateMode, AccumulateName
 
 type RoundingName = Literal["nearest", "toward_zero", "stochastic"]
-type PresetName = Literal["ggml_cudnn"]
+type PresetName = Literal["ggml_cudnn", "native"]
+type PrecisionName = Literal["default", "high", "highest"]
 type _Name = str | Any  # A format's name, or None. `Any` spares resolved numerics a check for None.
 
 ROUNDING_MODES: tuple[RoundingName, ...] = get_args(RoundingName.__value__)
@@ -24,8 +25,11 @@ _ALGORITHM_FORMATS = {
     "BF16_BF16_F32": "bfloat16",
     "TF32_TF32_F32": "tf32",
 }
+# These fields may be "out_dtype", for the result's type if that is narrower than the sums'.
+_FOLLOWING = ("round_sum", "round_adds", "cotangents")
 PRESETS: dict[PresetName, dict[str, Any]] = {
     "ggml_cudnn": {"operands": "float16", "round_sum": "float16", "out_dtype": "float32"},
+    "native": dict.fromkeys(_FOLLOWING, "out_dtype") | {"precision": "default"},
 }
 
 
@@ -49,6 +53,14 @@ class Numerics:
       rounding: How `round_result` and the store round: "nearest" (ties to even), "toward_zero",
         or "stochastic", which needs a key.
       saturate: Whether `round_result` and the store clamp to the largest finite value on overflow.
+      cotangents: A format that the cotangent is rounded to, after the derivatives of the norm and
+        the activation and before the backward sums.
+      round_adds: A format that a convolution's value is rounded to after the bias is added, and
+        again after the residual.
+      precision: "default", "high" or "highest" makes a call on a GPU or TPU behave as `lax`'s with
+        that precision: float32 operands may be rounded, and XLA may skip a rounding when it fuses.
+
+    `round_sum`, `round_adds` and `cotangents` may also be "out_dtype", for the result's type.
     """
 
     operands: tuple[str | None, str | None] | Any = None
@@ -59,6 +71,9 @@ class Numerics:
     out_dtype: _Name = None
     rounding: RoundingName = "nearest"
     saturate: bool = False
+    cotangents: _Name = None
+    round_adds: _Name = None
+    precision: PrecisionName | None = None
 
     if TYPE_CHECKING:  # The constructor takes dtypes, and `__post_init__` stores their names.
 
@@ -72,13 +87,16 @@ class Numerics:
             out_dtype: DTypeLike | None = ...,
             rounding: RoundingName = ...,
             saturate: bool = ...,
+            cotangents: DTypeLike | None = ...,
+            round_adds: DTypeLike | None = ...,
+            precision: PrecisionName | None = ...,
         ) -> None: ...
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "operands", _operand_pair(self.operands))
         for field, options in (
             ("accumulator", _ACCUMULATORS),
-            ("round_sum", tuple(formats.FORMATS)),
+            *((field, (*formats.FORMATS, "out_dtype")) for field in _FOLLOWING),
             ("round_result", tuple(formats.FORMATS)),
             ("out_dtype", _OUT_DTYPES),
         ):
@@ -87,6 +105,13 @@ class Numerics:
         checks.choice("accumulate", self.accumulate, ACCUMULATE_MODES)
         checks.choice("rounding", self.rounding, ROUNDING_MODES)
         checks.boolean("saturate", self.saturate)
+        if self.precision is not None:
+            checks.choice("precision", self.precision, get_args(PrecisionName.__value__))
+            if self.is_portable:
+                raise ValueError(
+                    f"precision={self.precision!r} lets a GPU round in its own way, which "
+                    f"contradicts accumulate={self.accumulate!r}; pass precision=None."
+                )
         if self.accumulator in formats.HALF_DTYPES and not mode_of(self).takes_half_accumulator:
             raise ValueError(
                 f"accumulator={self.accumulator!r} contradicts accumulate={self.accumulate!r}, "
@@ -110,8 +135,13 @@ class Numerics:
         """Returns another library's roundings, by name, with any fields changed.
 
         "ggml_cudnn" is ggml's cuDNN path: float16 operands and sum, stored as float32.
+        "native" rounds where `lax` and PyTorch do, whatever the types, and on a GPU or TPU compiles
+        to the same library calls as `lax`.
         """
-        return cls(**(PRESETS[checks.choice("preset", name, PRESETS)] | changes))
+        fields = PRESETS[checks.choice("preset", name, PRESETS)]
+        if cls(accumulate=changes.get("accumulate", "fast")).is_portable:
+            fields = fields | {"precision": None}
+        return cls(**(fields | changes))
 
     @property
     def is_portable(self) -> bool:
@@ -137,12 +167,14 @@ class Numerics:
     def for_tangents(self) -> "Numerics":
         """Returns a copy that only rounds the operands and sums them, in at least 32 bits."""
         wide = formats.widened(self.accumulator)
-        return Numerics(self.operands, self.accumulate, accumulator=wide, out_dtype=wide)
+        return Numerics(
+            self.operands, self.accumulate, wide, out_dtype=wide, precision=self.precision
+        )
 
     def resolved(self, x_dtype: str, w_dtype: str) -> "Numerics":
         """Returns a copy with the accumulator and the output type filled in for these inputs."""
         if x_dtype not in formats.FLOAT_DTYPES:
-            return self._without_formats(formats.widened(x_dtype))
+            return _following(self, None)._without_formats(formats.widened(x_dtype))
         for field, options in (
             ("accumulator", formats.ARITHMETIC_DTYPES),
             ("out_dtype", formats.FLOAT_DTYPES),
@@ -156,13 +188,15 @@ class Numerics:
             )
         both_fp8 = x_dtype in formats.FP8_DTYPES and w_dtype in formats.FP8_DTYPES
         out_dtype = self.out_dtype or ("float32" if both_fp8 else formats.promote(x_dtype, w_dtype))
-        return dataclasses.replace(self, accumulator=accumulator, out_dtype=out_dtype)
+        is_narrow = not formats.fits(formats.widened(accumulator), out_dtype)
+        followed = _following(self, out_dtype if is_narrow else None)
+        return dataclasses.replace(followed, accumulator=accumulator, out_dtype=out_dtype)
 
     def _without_formats(self, dtype: str) -> "Numerics":
         """Returns the numerics of integers or complex numbers, which are never rounded."""
         plain = Numerics(accumulate=self.accumulate, accumulator=dtype, out_dtype=dtype)
         for field, value in dataclasses.asdict(self).items():
-            if value not in (None, getattr(plain, field)):
+            if field != "precision" and value not in (None, getattr(plain, field)):
                 raise ValueError(
                     f"{field}={value!r} does not apply to operands that are summed and stored as "
                     f"{dtype}; leave it out."
@@ -173,6 +207,35 @@ class Numerics:
                 "accumulate='sequential', or contract their real and imaginary parts."
             )
         return plain
+
+
+def _following(numerics: Numerics, name: str | None) -> Numerics:
+    """Returns a copy with this format in each field that is "out_dtype"."""
+    fields = [field for field in _FOLLOWING if getattr(numerics, field) == "out_dtype"]
+    changes: dict[str, Any] = dict.fromkeys(fields, name)
+    return dataclasses.replace(numerics, **changes) if fields else numerics
+
+
+def first_rounding(numerics: Numerics) -> str | None:
+    """Returns the format that a sum with no epilogue is rounded to first, if that is to nearest."""
+    is_plain = numerics.rounding == "nearest" and not numerics.saturate
+    return numerics.round_sum or (numerics.round_result or numerics.out_dtype if is_plain else None)
+
+
+def names_formats(numerics: Numerics) -> bool:
+    """Returns whether any field names a format or a way to round, whatever the operands are."""
+    plain = Numerics(accumulate=numerics.accumulate, precision=numerics.precision)
+    return _following(numerics, None) != plain
+
+
+def precision_name(precision: object) -> PrecisionName:
+    """Returns the name for the `precision` of one of `lax`'s equations: the higher of a pair."""
+    if precision is None:
+        return "default"
+    pair = precision if isinstance(precision, tuple) else ()
+    if not pair or not all(isinstance(each, Precision) for each in pair):
+        return "highest"  # An algorithm. `operands_for` reads those that round.
+    return get_args(PrecisionName.__value__)[max(each.value for each in pair)]
 
 
 def mode_of(numerics: Numerics) -> AccumulateMode:
@@ -197,8 +260,8 @@ def operands_for(numerics: Numerics, precision: object) -> object:
 
 
 def sets_roundings(numerics: Numerics) -> bool:
-    """Returns whether a caller has set anything but the result's type."""
-    return numerics != Numerics(out_dtype=numerics.out_dtype)
+    """Returns whether a caller has set anything but the result's type and `lax`'s precision."""
+    return numerics != Numerics(out_dtype=numerics.out_dtype, precision=numerics.precision)
 
 
 def check_numerics(numerics: object) -> Numerics:

@@ -47,6 +47,7 @@ class Plan:
       workspace_bytes: An upper bound on the temporary memory that XLA allocates.
       extra_passes: Copies of whole arrays made before or after the sums.
       cost: For a GPU kernel, the cost model's estimate.
+      arithmetic: The types that the products and sums are computed in.
     """
 
     method: str
@@ -54,6 +55,7 @@ class Plan:
     workspace_bytes: int
     extra_passes: tuple[str, ...] = ()
     cost: Cost | None = None
+    arithmetic: str = ""
 
     def within(self, limit: int | None) -> "Plan":
         """Returns this plan, or raises ValueError if it needs more workspace than `limit`."""

@@ -13,7 +13,7 @@ from jaxconv.spec import formats
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.geometry import INDEX_LIMIT
 from jaxconv.spec.numerics import mode_of
-from jaxconv.sums import phases, sampling
+from jaxconv.sums import fast, phases, sampling
 from jaxconv.sums.loop import Loop
 from jaxconv.xla import storage
 from jaxconv.xla.tiles import Box
@@ -38,6 +38,10 @@ def contract(
         arrays = {"x": x, "w": w, "c": c, "alpha": alpha, "beta": beta, "key": key}
         whole = contract(spec.replace(every=None), platform, **arrays)
         return storage.rearranged(functools.partial(sampling.every_nth, every=spec.every), whole)
+    if x is not None and w is not None and c is None and alpha is None:
+        y = fast.library_dot(spec, x, w, platform)
+        if y is not None:
+            return y
     looped = spec
     if spec.every is not None:
         problem, places = sampling.sampled(spec.sum, spec.every)
@@ -88,5 +92,6 @@ def bilinear(
     loop = bilinear_loop((a.dtype.name, b.dtype.name), produce, spec, platform, reserved)
     problem = spec.sum.producing(produce)
     a, b = a.reshape(problem.shape(problem.x)), b.reshape(problem.shape(problem.w))
-    (y,) = loop.run(a, b, lambda total, _: [epilogue.store(total, loop.spec.numerics)])
+    if (y := fast.library_dot(loop.spec, a, b, platform)) is None:
+        (y,) = loop.run(a, b, lambda total, _: [epilogue.store(total, loop.spec.numerics)])
     return phases.crop(y, problem)

@@ -18,8 +18,10 @@ from jaxconv.check.problems import (
     NormProblem,
     Problem,
 )
+from jaxconv.check.problems.base import SumProblem
 from jaxconv.check.report import ValidationReport
 from jaxconv.check.verdict import Verdict
+from jaxconv.dispatch import target
 from jaxconv.oracle import rounding, winograd
 from jaxconv.oracle.convolution import Convolution
 from jaxconv.spec import formats
@@ -39,6 +41,8 @@ class Checks:
     def __init__(
         self, problem: Problem, pattern: str, transform: Callable = lambda call: call
     ) -> None:
+        if isinstance(problem, SumProblem) and problem.spec().numerics.precision:
+            problem = problem.changed(precision=None)  # Or a GPU need not keep the roundings.
         self.problem, self.pattern, self.transform = problem, pattern, transform
         self.arrays = problem.make_arrays(pattern)
         self.judge = Judge(problem.with_arrays(self.arrays))
@@ -175,6 +179,10 @@ class Run:
         numerics, linear, y = self._spec.numerics, self._without_norm_and_activation(), self.y
         if self._spec.activation or self._spec.norm:
             y = self._call(linear.arrays, activation=None)
+        is_library_call = self._implementation == "xla" and target.default_platform() != "cpu"
+        if is_library_call and not numerics.has_one_sum:  # Each result type has its own kernel.
+            Judge(linear).check_output(self._report, name, y)
+            return
         bare = numerics.unrounded(formats.widened(numerics.accumulator))
         if not mode_of(numerics).rounds_once:  # If it does, `round_sum` is part of the sum.
             bare = dataclasses.replace(bare, round_sum=None)

@@ -1,6 +1,7 @@
-"""Compiles for an H100 (sm_90a) on a machine with no GPU, and reads the assembler's output."""
+"""Compiles for an H100 or an A100 on a machine with no GPU, and reads the assembler's output."""
 
 import dataclasses
+import functools
 import importlib.util
 import os
 import pathlib
@@ -15,15 +16,12 @@ from jax.experimental import topologies
 # Importing this sets variables in the environment, which must outlive the patch below.
 from jax.experimental.pallas import mosaic_gpu  # noqa: F401
 
-# The SXM5 H100's published limits, as XLA's GpuTargetConfigProto.
-_H100 = """
+# Each GPU's published limits, as XLA's GpuTargetConfigProto.
+_TARGET_CONFIG = """
 platform_name: "CUDA"
-device_description_str: "NVIDIA H100 80GB HBM3"
-gpu_device_info {
-  cuda_compute_capability { major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }
-  core_count: 132
-  fpus_per_core: 128
-  clock_rate_ghz: 1.98
+device_description_str: "{name}"
+dnn_version_info {{ major: 9 minor: 15 }}
+gpu_device_info {{
   threads_per_warp: 32
   threads_per_block_limit: 1024
   threads_per_core_limit: 2048
@@ -33,13 +31,34 @@ gpu_device_info {
   block_dim_limit_y: 65535
   block_dim_limit_z: 65535
   shared_memory_per_block: 49152
+  device_memory_size: 85000000000
+  {limits}
+}}
+"""
+_H100_LIMITS = """
+  cuda_compute_capability { major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }
+  core_count: 132
+  fpus_per_core: 128
+  clock_rate_ghz: 1.98
   shared_memory_per_block_optin: 232448
   shared_memory_per_core: 233472
   l2_cache_size: 52428800
-  device_memory_size: 85000000000
   memory_bandwidth: 3352320000000
-}
 """
+_A100_LIMITS = """
+  cuda_compute_capability { major: 8 minor: 0 }
+  core_count: 108
+  fpus_per_core: 64
+  clock_rate_ghz: 1.41
+  shared_memory_per_block_optin: 166912
+  shared_memory_per_core: 167936
+  l2_cache_size: 41943040
+  memory_bandwidth: 2039040000000
+"""
+GPUS = {
+    "h100": _TARGET_CONFIG.format(name="NVIDIA H100 80GB HBM3", limits=_H100_LIMITS),
+    "a100": _TARGET_CONFIG.format(name="NVIDIA A100-SXM4-80GB", limits=_A100_LIMITS),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,12 +84,21 @@ def toolkit() -> pathlib.Path | None:
     return next((root for root in roots if all((root / "bin" / t).exists() for t in tools)), None)
 
 
-def devices(count: int = 1) -> list[jax.Device]:
-    """Returns H100s that can be compiled for, but not run on."""
+def devices(count: int = 1, gpu: str = "h100") -> list[jax.Device]:
+    """Returns GPUs that can be compiled for, but not run on."""
     if toolkit() is None:
-        raise RuntimeError("Compiling for Hopper needs the CUDA packages of jaxconv's test extra.")
-    described = {"platform": "cuda", "target_config": _H100, "topology": f"1x1x{count}"}
+        raise RuntimeError("Compiling for a GPU needs the CUDA packages of jaxconv's test extra.")
+    described = {"platform": "cuda", "target_config": GPUS[gpu], "topology": f"1x1x{count}"}
     return topologies.get_topology_desc("", **described).devices
+
+
+def lower_for(gpu: str, function: Callable[..., object], *arguments: object) -> jax.stages.Lowered:
+    """Lowers a function of arrays, or of their shapes, for one GPU."""
+    whole = jax.NamedSharding(jax.sharding.Mesh(devices(1, gpu), ("gpu",)), jax.P())
+    shapes = jax.tree.map(
+        lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=whole), arguments
+    )
+    return jax.jit(function).lower(*shapes)
 
 
 def compile_for_hopper(
@@ -80,15 +108,13 @@ def compile_for_hopper(
 
     It is for one GPU, unless the arguments `are_placed` by shardings on a mesh of `devices`.
     """
-    root, shapes = toolkit(), arguments
-    if not are_placed:
-        whole = jax.NamedSharding(jax.sharding.Mesh(devices(), ("gpu",)), jax.P())
-        shapes = jax.tree.map(
-            lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=whole), arguments
-        )
+    root = toolkit()
+    lower = (
+        jax.jit(function).lower if are_placed else functools.partial(lower_for, "h100", function)
+    )
     with tempfile.TemporaryDirectory() as folder:
         with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder, MOSAIC_GPU_CUDA_ROOT=str(root)):
-            compiled = jax.jit(function).lower(*shapes).compile()
+            compiled = lower(*arguments).compile()
         log, sass = (
             "".join(path.read_text() for path in pathlib.Path(folder).glob(pattern))
             for pattern in ("*.ptxas", "*.sass*")

@@ -18,7 +18,7 @@ from jaxconv.spec import formats, symbolic
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Axis, Geometry
 from jaxconv.spec.layout import inverse
-from jaxconv.spec.numerics import Numerics, sets_roundings
+from jaxconv.spec.numerics import Numerics, names_formats, sets_roundings
 from jaxconv.transforms import options
 from jaxconv.xla import padding, storage
 
@@ -74,9 +74,8 @@ class _Convolution:
         """Returns whether it has more taps than outputs, as the gradient of weights does."""
         if symbolic.is_any(*x.shape, *w.shape) or self.groups > 1 or self.implementation:
             return False
-        numerics = self.numerics
-        is_plain = numerics == Numerics(
-            numerics.operands, numerics.accumulate, out_dtype=numerics.out_dtype
+        is_plain = not names_formats(
+            dataclasses.replace(self.numerics, operands=None, out_dtype=None)
         )
         has_one_dilation = max(self.spacing) == 1 or all(a.dilation == 1 for a in self.axes)
         taps = math.prod(axis.kernel for axis in self.axes)

@@ -10,7 +10,15 @@ from jaxconv.dispatch.request import Request
 from jaxconv.numerics import arithmetic
 from jaxconv.ops.round_to import round_to
 from jaxconv.spec import checks, formats
-from jaxconv.spec.numerics import Numerics, check_numerics, mode_of, operands_for
+from jaxconv.spec.numerics import (
+    Numerics,
+    PrecisionName,
+    check_numerics,
+    mode_of,
+    names_formats,
+    operands_for,
+    precision_name,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +39,7 @@ class Options:
     @property
     def rounds(self) -> bool:
         """Whether the numerics name any format or way to round."""
-        return self.numerics != Numerics(accumulate=self.numerics.accumulate)
+        return names_formats(self.numerics)
 
     def why_not(self, dtype: DTypeLike) -> str | None:
         """Returns why they do not apply to an operation whose result has this type."""
@@ -43,17 +51,25 @@ class Options:
             return f"accumulate={self.numerics.accumulate!r} takes no complex numbers"
         return None
 
-    def numerics_for(self, dtype: DTypeLike, precision: object = None) -> Numerics:
+    def numerics_for_lax(self, dtype: DTypeLike, precision: object) -> Numerics:
         """Returns the numerics for an operation of `lax` with this result type and precision."""
+        numerics = self.numerics_for(dtype, precision_name(precision))
+        if str(dtype) in formats.COMPLEX_DTYPES:
+            return numerics
+        return dataclasses.replace(numerics, operands=operands_for(numerics, precision))
+
+    def numerics_for(self, dtype: DTypeLike, precision: PrecisionName | None) -> Numerics:
+        """Returns the numerics for a result of this type. Plain ones take on the precision."""
         numerics, name = self.numerics, str(dtype)
         if name in formats.COMPLEX_DTYPES:
             return numerics
         stored = name if name in formats.FLOAT_DTYPES else "float32"
         if numerics.round_result and not formats.fits(numerics.round_result, stored):
             stored = formats.promote(numerics.round_result, stored)
+        is_plain = not (self.rounds or numerics.is_portable)
         return dataclasses.replace(
             numerics,
-            operands=operands_for(numerics, precision),
+            precision=precision or numerics.precision if is_plain else numerics.precision,
             accumulator=numerics.accumulator or ("float64" if name == "float64" else None),
             out_dtype=numerics.out_dtype or stored,
         )

@@ -89,7 +89,7 @@ def of_lax(equation: JaxprEqn, operands: Arrays, options: Options, key: Key) -> 
     """Returns the result of one of `lax`'s equations, in the type that the numerics store."""
     result, params = result_type(equation), equation.params
     lhs, rhs = as_operands(jnp.asarray(operands[0]), jnp.asarray(operands[1]), result.dtype)
-    numerics = options.numerics_for(result.dtype, params["precision"])
+    numerics = options.numerics_for_lax(result.dtype, params["precision"])
     if 0 in (*lhs.shape, *rhs.shape, *result.shape):
         y = jnp.zeros(result.shape, numerics.out_dtype or result.dtype)
     elif equation.primitive is lax.dot_general_p:
@@ -101,7 +101,7 @@ def of_lax(equation: JaxprEqn, operands: Arrays, options: Options, key: Key) -> 
 
 
 def _with_numerics[S: Spec](spec: S, options: Options) -> S:
-    numerics = options.numerics_for(spec.numerics.out_dtype)
+    numerics = options.numerics_for(spec.numerics.out_dtype, spec.numerics.precision)
     resolved = numerics.resolved(spec.x_dtype, spec.w_dtype)
     arrays.require_x64_for(accumulator=resolved.accumulator, out_dtype=resolved.out_dtype)
     return dataclasses.replace(
@@ -142,7 +142,8 @@ def _derivative(
         stored_as(rounded(each, format), each.dtype)
         for each, format in zip(operands, numerics.operands, strict=True)
     )
-    spec = spec.with_numerics(accumulate=numerics.accumulate)
+    precision = None if numerics.is_portable else numerics.precision or spec.numerics.precision
+    spec = spec.with_numerics(accumulate=numerics.accumulate, precision=precision)
     spec = spec.replace(has_own_numerics=sets_roundings(numerics))
     return [bilinear_p.bind(*given, spec=spec, **params)]
 

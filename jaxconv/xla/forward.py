@@ -8,7 +8,7 @@ from jax import lax
 from jaxconv.numerics import epilogue, noise, rounding
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.plan import Plan
-from jaxconv.xla import storage, tiles, windows, workspace
+from jaxconv.xla import storage, tiles, untiled, windows, workspace
 from jaxconv.xla.method import Strategy
 
 
@@ -22,6 +22,8 @@ def _reserved_bytes(spec: ConvSpec) -> int:
 
 def _tile(spec: ConvSpec, platform: str, strategy: Strategy) -> tuple[int, ...]:
     method = strategy.forward(spec, platform)
+    if workspace.is_untiled(spec, method, _reserved_bytes(spec)):
+        return spec.geometry.y_shape
     limit = workspace.budget(spec.workspace_limit, strategy.default_workspace)
     if spec.workspace_limit is not None:
         limit -= _reserved_bytes(spec)
@@ -34,12 +36,14 @@ def plan(spec: ConvSpec, platform: str, strategy: Strategy) -> Plan:
         return Plan(method.lowering.name, spec.geometry.y_shape, 0)
     tile = _tile(spec, platform, strategy)
     needed = workspace.tile_bytes(spec.geometry, tile, method) + _reserved_bytes(spec)
-    return Plan(method.lowering.name, tile, needed)
+    return Plan(method.lowering.name, tile, needed, arithmetic=str(method.arithmetic))
 
 
 def conv(operands: Operands, spec: ConvSpec, platform: str, strategy: Strategy) -> list[jax.Array]:
     x, w, bias, residual, gamma, _, key = operands
     geometry, method = spec.geometry, strategy.forward(spec, platform)
+    if workspace.is_untiled(spec, method, _reserved_bytes(spec)):
+        return untiled.conv(operands, spec, method)
     tile, outputs = _tile(spec, platform, strategy), _outputs(spec)
     x_format, w_format = spec.numerics.operands
     data_axes = spec.layout.data_axes(x.ndim)
@@ -51,15 +55,16 @@ def conv(operands: Operands, spec: ConvSpec, platform: str, strategy: Strategy) 
         block = storage.read(take, w, first).transpose(weight_axes)
         # Barriers here and below keep XLA from merging a layout change, a cast or the epilogue
         # into the sum, where it would pick another kernel or move a rounding.
-        block = rounding.round_operand(block, w_format, method.operand_dtype)
+        block = rounding.round_operand(block, w_format, method.arithmetic.dtype_of(1))
         block = lax.optimization_barrier(method.lowering.prepare(block))
         block_bias = None if bias is None else channels.of(bias)
 
         def one_tile(positions: tiles.Box, ys: list[jax.Array]) -> list[jax.Array]:
             window = windows.read_window(x, positions, geometry, spec.layout)
-            window = rounding.round_operand(window, x_format, method.operand_dtype)
+            window = rounding.round_operand(window, x_format, method.arithmetic.dtype_of(0))
             part = windows.tile_geometry(geometry, positions.sizes).replace(out_channels=count)
-            total = lax.optimization_barrier(method.lowering.run(window, block, part, method))
+            total = lax.optimization_barrier(method.run(window, block, part))
+            total = total.astype(method.accumulator)
             box = positions + channels
             stored = box.stored(spec.layout)
             index = stored.flat_index(spec.out_shape)

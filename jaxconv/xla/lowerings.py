@@ -28,7 +28,7 @@ def lax_conv(x: jax.Array, w: jax.Array, geometry: Geometry, method: Method) -> 
         rhs_dilation=[axis.dilation for axis in geometry.axes],
         dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
         feature_group_count=geometry.groups,
-        **method.arithmetic,
+        **method.keywords,
     )
 
 
@@ -75,7 +75,7 @@ def matmul(split: int) -> Lowering:
 
     def run(x: jax.Array, w: jax.Array, geometry: Geometry, method: Method) -> jax.Array:
         columns = patches.patches(padded_input(x, geometry), geometry.axes[:split])
-        products = jnp.dot(lax.collapse(columns, 0, -1), w, **method.arithmetic)
+        products = jnp.dot(lax.collapse(columns, 0, -1), w, **method.keywords)
         products = products.reshape(*columns.shape[:-1], -1, geometry.out_channels)
         shifted = [Axis(axis.out) for axis in geometry.axes[:split]] + [*geometry.axes[split:]]
         terms = (
@@ -98,7 +98,7 @@ def _grouped_matmul(x: jax.Array, w: jax.Array, geometry: Geometry, method: Meth
         "ptgc,tcgo->pgo",
         grouped_patches(x, geometry),
         w.reshape(geometry.taps, w.shape[-2], geometry.groups, -1),
-        **method.arithmetic,
+        **method.keywords,
     ).reshape(geometry.y_shape)
 
 
@@ -132,6 +132,7 @@ def conv_scratch(geometry: Geometry) -> int:
 
 
 CONV = Lowering("one convolution", _conv, conv_scratch)
+LIBRARY_CONV = Lowering("one convolution", lax_conv, conv_scratch)
 PADDED_CONV = Lowering("one convolution on padded input", _padded_conv, conv_scratch)
 PLANES = Lowering("a 2-D convolution for each depth tap", _planes, _planes_scratch, _weight_planes)
 GROUPED_MATMUL = Lowering("a matmul on patches for each group", _grouped_matmul, grouped_scratch)

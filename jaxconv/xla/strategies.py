@@ -1,27 +1,29 @@
 """The `reference`, `im2col` and `xla` implementations: which lowering each uses, and when."""
 
+import dataclasses
+from collections.abc import Sequence
 from types import ModuleType
 
 from jaxconv.spec import formats, symbolic
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Geometry
-from jaxconv.xla import hardware, lowerings, patches, weight_lowerings, workspace
+from jaxconv.xla import hardware, lowerings, patches, untiled, weight_lowerings, workspace
+from jaxconv.xla.hardware import Arithmetic
 from jaxconv.xla.method import Lowering, Method, Strategy
+from jaxconv.xla.weight_lowerings import MOST_UNROLLED_TAPS
 
 _CACHE_BYTES = 6 * 2**20
 # Below this every lowering runs in microseconds, and one operation compiles fastest.
 _TINY_FLOPS = 2**17
-# Unrolling more taps than this takes longer to compile than it saves.
-_MOST_UNROLLED_TAPS = 64
 
 
 def _plain(lowering: Lowering, spec: ConvSpec, tile_positions: int | None = None) -> Method:
     accumulator = spec.numerics.accumulator
-    return Method(lowering, accumulator, accumulator, tile_positions=tile_positions)
+    return Method(lowering, Arithmetic(accumulator, accumulator), tile_positions)
 
 
 def _is_depthwise(geometry: Geometry) -> bool:
-    return 1 < geometry.groups == geometry.in_channels and geometry.taps <= _MOST_UNROLLED_TAPS
+    return 1 < geometry.groups == geometry.in_channels and geometry.taps <= MOST_UNROLLED_TAPS
 
 
 def _has_narrow_image(geometry: Geometry) -> bool:
@@ -52,7 +54,7 @@ def _cpu_matmul(family: ModuleType, spec: ConvSpec, y_dtype: str) -> Method:
     # A pointwise layer builds no matrix, so tiles would only add copies.
     tile_positions = None if geometry.taps == 1 else rows
     lowering = _matmul(family, geometry, split)
-    return Method(lowering, dtype, spec.numerics.accumulator, tile_positions=tile_positions)
+    return Method(lowering, Arithmetic(dtype, spec.numerics.accumulator), tile_positions)
 
 
 def _cpu_forward(spec: ConvSpec) -> Method:
@@ -82,7 +84,7 @@ def _gains_from_planes(geometry: Geometry) -> bool:
     first = geometry.axes[0]
     if geometry.rank == 1:
         return first.dilation > 1 or (geometry.groups > 1 and geometry.terms < 16 * geometry.taps)
-    if geometry.rank == 2 or first.kernel > _MOST_UNROLLED_TAPS:
+    if geometry.rank == 2 or first.kernel > MOST_UNROLLED_TAPS:
         return False
     if geometry.out_channels < 64 or geometry.groups > 1:  # The general kernel is very slow here.
         return geometry.taps > 1
@@ -101,36 +103,74 @@ def _cpu_weight_gradient(spec: ConvSpec) -> Method:
     return _cpu_matmul(weight_lowerings, spec, _cpu_operand_dtype(spec))
 
 
-def _accelerator(family: ModuleType, spec: ConvSpec, platform: str) -> Method:
-    geometry, accumulator = spec.geometry, spec.numerics.accumulator
+def _needs_matmul(spec: ConvSpec, platform: str) -> bool:
+    axes = spec.geometry.axes
     # cuDNN has no algorithm for some convolutions that are both strided and dilated.
-    strided = any(axis.stride > 1 for axis in geometry.axes)
-    dilated = any(axis.dilation > 1 for axis in geometry.axes)
-    use_matmul = (strided and dilated) or geometry.taps == geometry.groups == 1
-    lowering = _matmul(family, geometry) if use_matmul else family.CONV
-    dtype, precision = hardware.dot_arithmetic(spec.operand_formats, accumulator, platform)
-    # cuDNN cannot return float32 sums of half operands, but TF32 tensor cores hold them exactly.
-    return Method(lowering, dtype if use_matmul else accumulator, accumulator, precision)
+    if any(axis.stride > 1 for axis in axes) and any(axis.dilation > 1 for axis in axes):
+        return True
+    # A dot gives float32 sums of half-precision operands, which a cuDNN convolution cannot.
+    is_pointwise = spec.geometry.taps == spec.geometry.groups == 1
+    return is_pointwise and not hardware.follows_lax(spec.numerics, platform)
+
+
+def _library_call(
+    lowering: Lowering, spec: ConvSpec, platform: str, operands: Sequence[str], rounding: str | None
+) -> Method:
+    # Three terms pay only on tensor cores. Depthwise layers use none, nor do ROCm's float32 ones.
+    may_split = not 1 < spec.geometry.groups == spec.geometry.in_channels
+    may_split &= platform != "rocm" or _needs_matmul(spec, platform)
+    arithmetic = hardware.on_accelerator(
+        operands, spec.numerics, platform, rounding, may_split=may_split
+    )
+    return Method(lowering, arithmetic, is_library_call=True)
 
 
 def _tuned_forward(spec: ConvSpec, platform: str) -> Method:
-    return _cpu_forward(spec) if platform == "cpu" else _accelerator(lowerings, spec, platform)
-
-
-def _tuned_weight_gradient(spec: ConvSpec, platform: str) -> Method:
     if platform == "cpu":
-        return _cpu_weight_gradient(spec)
-    return _accelerator(weight_lowerings, spec, platform)
+        return _cpu_forward(spec)
+    is_matmul = _needs_matmul(spec, platform)
+    lowering = _matmul(lowerings, spec.geometry) if is_matmul else lowerings.LIBRARY_CONV
+    return _library_call(lowering, spec, platform, spec.operand_formats, spec.next_rounding)
+
+
+def _tuned_weight_gradient(spec: ConvSpec, g_dtype: str, platform: str) -> Method:
+    geometry, lowering = spec.geometry, weight_lowerings.CONV
+    if platform == "cpu":
+        return _cpu_weight_gradient(spec.replace(w_dtype=g_dtype))
+    is_ours_to_shape = platform != "tpu" and not hardware.follows_lax(spec.numerics, platform)
+    if _needs_matmul(spec, platform):
+        lowering = _matmul(weight_lowerings, geometry)
+    elif is_ours_to_shape and geometry.groups == 1 and not geometry.is_symbolic:
+        lowering = weight_lowerings.BACKWARD_FILTER
+    return _library_call(lowering, spec, platform, (spec.operand_formats[0], g_dtype), spec.w_dtype)
+
+
+def _tuned_input_gradient(spec: ConvSpec, g_dtype: str, platform: str) -> Method | None:
+    if platform == "cpu" or _needs_matmul(spec, platform) or spec.geometry.is_symbolic:
+        return None
+    operands = spec.replace(x_dtype=g_dtype).operand_formats
+    method = _library_call(untiled.BACKWARD_DATA, spec, platform, operands, spec.x_dtype)
+    if platform != "cuda" or method.arithmetic.rounded_to:
+        return method
+    # XLA would widen w after its taps are reversed, and then not recognise backward-data.
+    widened = dataclasses.replace(method.arithmetic, operand_dtype=method.accumulator)
+    return dataclasses.replace(method, arithmetic=widened)
+
+
+def is_widened(spec: ConvSpec, platform: str) -> bool:
+    """Returns whether XLA converts a call's half-precision operands, to get float32 sums."""
+    is_convolution = platform in ("cuda", "rocm") and not _needs_matmul(spec, platform)
+    return is_convolution and not _tuned_forward(spec, platform).arithmetic.rounded_to
 
 
 REFERENCE = Strategy(
     lambda spec, _: _plain(lowerings.PADDED_CONV, spec),
-    lambda spec, _: _plain(weight_lowerings.CONV, spec),
+    lambda spec, *_: _plain(weight_lowerings.CONV, spec),
     workspace.LARGEST,
 )
 IM2COL = Strategy(
     lambda spec, _: _plain(_matmul(lowerings, spec.geometry), spec),
-    lambda spec, _: _plain(_matmul(weight_lowerings, spec.geometry), spec),
+    lambda spec, *_: _plain(_matmul(weight_lowerings, spec.geometry), spec),
     workspace.DEFAULT,
 )
-TUNED = Strategy(_tuned_forward, _tuned_weight_gradient, workspace.DEFAULT)
+TUNED = Strategy(_tuned_forward, _tuned_weight_gradient, workspace.DEFAULT, _tuned_input_gradient)

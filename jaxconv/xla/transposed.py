@@ -16,7 +16,7 @@ from jaxconv.spec import formats, symbolic
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.layout import Layout
 from jaxconv.spec.plan import Plan
-from jaxconv.xla import storage
+from jaxconv.xla import hardware, storage
 
 _PASSES = ("w: sort the taps by phase", "output: interleave the phases, then apply the epilogue")
 _ALLOCATION_SLACK = 4096
@@ -30,7 +30,7 @@ def adjoint_weights(w: jax.Array, spec: ConvSpec) -> jax.Array:
     return by_group.swapaxes(-1, -3).reshape(spec.adjoint().geometry.w_shape)
 
 
-def adjoint_spec(spec: ConvSpec) -> ConvSpec:
+def adjoint_spec(spec: ConvSpec, platform: str) -> ConvSpec:
     """Returns the adjoint convolution, with workspace reserved for the passes around it."""
     geometry, width = spec.geometry, formats.itemsize(spec.epilogue_dtype)
     # The passes hold whole blocks of `stride` outputs.
@@ -45,7 +45,11 @@ def adjoint_spec(spec: ConvSpec) -> ConvSpec:
     elements = (5 if spec.norm else 3) * outputs + 3 * math.prod(geometry.w_shape)
     if spec.layout is Layout.CHANNELS_FIRST:
         elements += math.prod(geometry.x_shape)
-    return spec.adjoint().replace(reserved_bytes=elements * width + _ALLOCATION_SLACK)
+    adjoint = spec.adjoint()
+    is_fast = not spec.numerics.is_portable and geometry.rank <= 3
+    if platform != "cpu" and is_fast and spec.next_rounding in formats.HALF_DTYPES:
+        adjoint = adjoint.replace(x_dtype=spec.next_rounding)  # The library can round the sums.
+    return adjoint.replace(reserved_bytes=elements * width + _ALLOCATION_SLACK)
 
 
 def plan(phases: Sequence[Plan], spec: ConvSpec, adjoint: ConvSpec) -> Plan:
@@ -58,17 +62,21 @@ def plan(phases: Sequence[Plan], spec: ConvSpec, adjoint: ConvSpec) -> Plan:
         largest.workspace_bytes,
         (*largest.extra_passes, *_PASSES),
         largest.cost,
+        largest.arithmetic,
     )
 
 
-def finish(total: jax.Array, operands: Operands, spec: ConvSpec) -> list[jax.Array]:
+def finish(total: jax.Array, operands: Operands, spec: ConvSpec, platform: str) -> list[jax.Array]:
     """Returns the results, given the sums of the whole output."""
     _, _, bias, residual, gamma, _, key = operands
     shape, channels = spec.out_shape, (spec.channel_axis,)
     if bias is not None:
         bias = jnp.expand_dims(bias, [axis for axis in range(len(shape)) if axis not in channels])
-    if spec.numerics.is_portable:
+    as_lax, wide = hardware.follows_lax(spec.numerics, platform), formats.widened(total.dtype.name)
+    if spec.numerics.is_portable or (total.dtype != wide and not as_lax):
         total = lax.optimization_barrier(total)
     bits = noise.for_array(key, shape)
-    results = epilogue.apply(total.reshape(shape), bias, residual, gamma, channels, spec, bits)
-    return list(map(storage.written_out, results))
+    results = epilogue.apply(
+        total.astype(wide).reshape(shape), bias, residual, gamma, channels, spec, bits
+    )
+    return results if as_lax else list(map(storage.written_out, results))

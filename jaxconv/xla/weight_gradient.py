@@ -1,5 +1,7 @@
 """The gradient with respect to the weights, summed over tiles of the output."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ from jax import lax
 
 from jaxconv.numerics import rounding
 from jaxconv.spec.conv import ConvSpec
-from jaxconv.xla import tiles, windows, workspace
+from jaxconv.xla import tiles, untiled, windows, workspace
 from jaxconv.xla.method import Strategy
 
 
@@ -16,7 +18,12 @@ def weight_gradient(
 ) -> jax.Array:
     """Returns the channels-last gradient of w, from the cotangent `g` of the sums."""
     geometry = spec.geometry
-    method = strategy.weight_gradient(spec.replace(w_dtype=g.dtype.name), platform)
+    method = strategy.weight_gradient(spec, g.dtype.name, platform)
+    if workspace.is_untiled(spec, method):
+        return untiled.weight_gradient(x, g, spec, method)
+    # A tile gives only a part of each sum, which must not be rounded.
+    arithmetic = dataclasses.replace(method.arithmetic, rounded_to=None)
+    method = dataclasses.replace(method, arithmetic=arithmetic)
     # The running sum is as large as w whatever the tile, so the limit is for the rest.
     limit = workspace.budget(spec.workspace_limit, strategy.default_workspace)
     if not geometry.is_symbolic:
@@ -27,11 +34,12 @@ def weight_gradient(
 
     def add_tile(positions: tiles.Box, total: jax.Array) -> jax.Array:
         window = windows.read_window(x, positions, geometry, spec.layout)
-        window = rounding.round_operand(window, spec.numerics.operands[0], method.operand_dtype)
-        cotangent = windows.read(g, positions + channels, spec.layout).astype(method.operand_dtype)
+        window = rounding.round_operand(window, spec.numerics.operands[0], arithmetic.dtype_of(0))
+        cotangent = windows.read(g, positions + channels, spec.layout)
+        cotangent = cotangent.astype(arithmetic.dtype_of(1))
         window, cotangent = lax.optimization_barrier((window, cotangent))
         part = windows.tile_geometry(geometry, positions.sizes)
-        return total + method.lowering.run(window, cotangent, part, method)
+        return total + method.run(window, cotangent, part)
 
     total = jnp.zeros(geometry.w_shape, method.accumulator)
     total = tiles.for_each_box(geometry.y_shape[:-1], tile[:-1], add_tile, total)

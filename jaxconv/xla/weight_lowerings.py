@@ -1,5 +1,6 @@
 """The lowerings that compute one tile's part of the weight gradient, from x and the cotangent g."""
 
+import dataclasses
 import math
 
 import jax
@@ -10,6 +11,9 @@ from jaxconv.spec.geometry import Axis, Geometry
 from jaxconv.xla import lowerings, padding, patches
 from jaxconv.xla.method import Lowering, Method
 
+# Unrolling more taps than this takes longer to compile than it saves.
+MOST_UNROLLED_TAPS = 64
+
 
 def _transposed_conv(x: jax.Array, g: jax.Array, geometry: Geometry, method: Method) -> jax.Array:
     if geometry.is_symbolic:  # `lax` pads only by fixed amounts, so leave it none to add or crop.
@@ -19,10 +23,62 @@ def _transposed_conv(x: jax.Array, g: jax.Array, geometry: Geometry, method: Met
             read,
         )
 
-    def forward(w: jax.Array) -> jax.Array:
-        return lowerings.lax_conv(x, w, geometry, method)
+    axes, spatial = geometry.axes, "DHW"[-geometry.rank :]
+    return lax.conv_general_dilated(
+        x,
+        g,
+        window_strides=[axis.dilation for axis in axes],
+        padding=[
+            (a.low, a.window(g.shape[i]).size - a.size - a.low) for i, a in enumerate(axes, 1)
+        ],
+        rhs_dilation=[axis.stride for axis in axes],
+        dimension_numbers=(f"C{spatial}N", f"I{spatial}O", f"{spatial}NC"),
+        batch_group_count=geometry.groups,
+        **method.keywords,
+    )
 
-    return jax.linear_transpose(forward, jax.ShapeDtypeStruct(geometry.w_shape, x.dtype))(g)[0]
+
+def _axes_taken_apart(geometry: Geometry) -> int:
+    """Returns how many first axes keep XLA from taking a weight gradient for backward-filter.
+
+    It would run a forward convolution with a huge window if there is dilation, or if some axis has
+    no more outputs than taps.
+    """
+    axes = enumerate(geometry.axes, start=1)
+    return max((i for i, a in axes if a.dilation > 1 or a.out <= a.kernel), default=0)
+
+
+def _backward_filter(x: jax.Array, g: jax.Array, geometry: Geometry, method: Method) -> jax.Array:
+    """Takes each tap of the first axes alone, with those axes' outputs as more of the batch."""
+    count = _axes_taken_apart(geometry)
+    first, rest = geometry.axes[:count], geometry.axes[count:]
+    if patches.count_taps(first) > MOST_UNROLLED_TAPS:
+        return matmul(geometry.rank).run(x, g, geometry, method)
+    # It also refuses inputs that no window reads.
+    rest = tuple(
+        dataclasses.replace(a, size=min(a.size, a.window(a.out).size - a.low))
+        if a.low < a.span
+        else a
+        for a in rest
+    )
+    x, g = padding.pad(x, first), lax.collapse(g, 0, 1 + count)
+    x = lax.slice(x, [0] * x.ndim, [*x.shape[: 1 + count], *(a.size for a in rest), x.shape[-1]])
+
+    def of_tap(window: jax.Array) -> jax.Array:
+        window = lax.collapse(window, 0, 1 + count)
+        if rest:
+            return _transposed_conv(window, g, geometry.replace(axes=rest), method)
+        return jnp.einsum("pc,po->co", window, g, **method.keywords)
+
+    return jnp.stack(list(map(of_tap, patches.tap_windows(x, first)))).reshape(geometry.w_shape)
+
+
+def _backward_filter_scratch(geometry: Geometry) -> int:
+    first = geometry.axes[: _axes_taken_apart(geometry)]
+    if patches.count_taps(first) > MOST_UNROLLED_TAPS:
+        return matmul(geometry.rank).scratch(geometry)
+    windows = patches.patch_elements(geometry.padded_shape, first) if first else 0
+    return lowerings.conv_scratch(geometry) + windows
 
 
 def matmul(split: int) -> Lowering:
@@ -42,7 +98,7 @@ def matmul(split: int) -> Lowering:
         left = patches.patches(lowerings.padded_input(x, geometry), geometry.axes[:split])
         right = patches.patches(padding.pad(g, g_axes), g_axes)
         left, right = lax.collapse(left, 0, -1), lax.collapse(right, 0, -1)
-        total = jnp.einsum("pa,pb->ab", left, right, **method.arithmetic)
+        total = jnp.einsum("pa,pb->ab", left, right, **method.keywords)
         *kernel, in_channels, out_channels = geometry.w_shape
         total = total.reshape(*kernel[:split], in_channels, *kernel[split:], out_channels)
         # Patches of g run through its taps backwards.
@@ -61,7 +117,7 @@ def _grouped_matmul(x: jax.Array, g: jax.Array, geometry: Geometry, method: Meth
         "ptgc,pgo->tcgo",
         lowerings.grouped_patches(x, geometry),
         g.reshape(geometry.positions, geometry.groups, -1),
-        **method.arithmetic,
+        **method.keywords,
     ).reshape(geometry.w_shape)
 
 
@@ -78,5 +134,6 @@ def _depthwise_scratch(geometry: Geometry) -> int:
 
 
 CONV = Lowering("one transposed convolution", _transposed_conv, lowerings.conv_scratch)
+BACKWARD_FILTER = Lowering("backward-filter calls", _backward_filter, _backward_filter_scratch)
 GROUPED_MATMUL = Lowering("a matmul for each group", _grouped_matmul, lowerings.grouped_scratch)
 DEPTHWISE = Lowering("a multiply and sum for each tap", _depthwise, _depthwise_scratch)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from jaxconv.spec import formats
+from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import INDEX_LIMIT, Geometry
 from jaxconv.xla import windows
 from jaxconv.xla.method import Method
@@ -39,8 +40,25 @@ def tile_bytes(geometry: Geometry, tile: Sequence[int], method: Method) -> int:
         + 3 * math.prod(part.y_shape)
         + method.lowering.scratch(part)
     )
+    if method.arithmetic.split is not None:  # Three terms of an operand, and three results.
+        sizes = positions * part.in_channels, math.prod(part.w_shape), math.prod(part.y_shape)
+        elements += 3 * sum(sizes)
     width = formats.itemsize(method.accumulator)
     return elements * width + positions * _INDEX_BYTES + _LOOP_STATE_BYTES
+
+
+def is_untiled(spec: ConvSpec, method: Method, reserved: int = 0) -> bool:
+    """Returns whether a library call can be given the whole arrays."""
+    geometry = spec.geometry
+    if not method.is_library_call or geometry.is_symbolic:
+        return method.is_library_call
+    if spec.workspace_limit is None and (method.arithmetic.rounded_to or spec.numerics.precision):
+        shapes = geometry.padded_shape, geometry.y_shape
+        # It then needs no more memory than `lax` does, unless it builds patches.
+        if method.lowering.scratch(geometry) <= 5 * max(map(math.prod, shapes)) <= 5 * INDEX_LIMIT:
+            return True
+    needed = tile_bytes(geometry, geometry.y_shape, method)
+    return needed <= budget(spec.workspace_limit, LARGEST, reserved)
 
 
 def smallest_tile(geometry: Geometry, *, split_channels: bool) -> tuple[int, ...]:

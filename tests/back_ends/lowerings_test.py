@@ -21,6 +21,7 @@ ZEN_3, ZEN_4 = {"avx2"}, {"avx2", "avx512_vnni", "avx512_bf16"}
 # The forward and weight-gradient lowerings, the groups, and the number of spatial axes.
 FORCED = {
     "conv": (lowerings.CONV, weight_lowerings.CONV, 2, 2),
+    "library conv": (lowerings.LIBRARY_CONV, weight_lowerings.BACKWARD_FILTER, 1, 3),
     "padded conv": (lowerings.PADDED_CONV, weight_lowerings.CONV, 1, 1),
     "planes": (lowerings.PLANES, weight_lowerings.CONV, 1, 3),
     "grouped matmul": (lowerings.GROUPED_MATMUL, weight_lowerings.GROUPED_MATMUL, 2, 2),
@@ -75,7 +76,11 @@ class OnTheCpu(harness.TestCase):
         choose, used = getattr(strategies, CHOOSERS[which]), []
 
         def chooser(spec):
-            method = Method(forced, "float32", "float32") if forced else choose(spec)
+            method = (
+                Method(forced, hardware.Arithmetic("float32", "float32"))
+                if forced
+                else choose(spec)
+            )
 
             def run(x, *others):
                 used.append((method.lowering.name, x.dtype.name))
@@ -174,7 +179,9 @@ class FlagsTest(OnTheCpu):
         ("tf32", "cuda", "float32", lax.Precision.DEFAULT),
         ("float32", "cuda", "float32", lax.Precision.HIGHEST),
         ("float16", "cpu", "float32", lax.Precision.HIGHEST),
-        ("bfloat16", "tpu", "float32", lax.Precision.HIGHEST),
+        ("bfloat16", "tpu", "bfloat16", lax.Precision.DEFAULT),
+        ("float16", "tpu", "float16", lax.Precision.HIGHEST),
+        ("float16", "rocm", "float16", lax.Precision.DEFAULT),
     )
     def test_the_cpus_flags_decide_only_its_bfloat16_dots(self, operands, platform, *expected):
         for flags in (ZEN_3, ZEN_4):

@@ -228,6 +228,42 @@ class DispatchTest(commands.TestCase):
         self.assertEqual(self.kernels(lambda a: norm.function("xla")(a), norm.shapes()), 0)
         self.assertEqual(self.kernels(lambda a: jaxconv.rms_norm(**a), norm.shapes()), 1)
 
+    def test_a_default_call_s_gradient_uses_the_fused_kernels(self):
+        layer = dataclasses.replace(
+            self.case, bias=True, residual=True, norm=True, activation="silu"
+        )
+
+        def kernels(implementation):
+            def both(arrays, cotangent):
+                y, pull_back = jax.vjp(layer.function(implementation), arrays)
+                return y, pull_back(cotangent)
+
+            return self.kernels(both, layer.shapes(), layer.output_type())
+
+        forward = {"problem": records.problem_of(layer.spec())}
+        backward = {"problem": records.problem_of(layer.spec(), True), "config": None}
+        of_sums = backward | {"problem": records.problem_of(self.case.spec(), True)}
+        # The sums with the bias and residual, the norm, its backward pass, and the two gradients.
+        self.assertEqual(kernels("pallas"), 5)
+        for saved, count in (
+            ([forward, backward], 5),
+            ([forward, of_sums], 5),  # As the first release recorded it.
+            ([forward, backward | {"beats_xla": False}], 0),
+        ):
+            self.save(*saved)
+            self.assertEqual(kernels(None), count)
+
+    def test_a_record_serves_another_batch_size_or_length(self):
+        def chosen(**changes):
+            layer = dataclasses.replace(self.case, **changes)
+            return layer.explain(None, platform="cuda").implementation
+
+        large = records.problem_of(dataclasses.replace(self.case, batch=64).spec())
+        self.save({}, {"problem": large, "beats_xla": False})
+        self.assertEqual([chosen(batch=3), chosen(size=[20, 16])], ["pallas"] * 2)
+        others = chosen(batch=40), chosen(size=[8, 24]), chosen(out_channels=64)
+        self.assertEqual(others, ("xla",) * 3)
+
     def test_a_user_s_record_overrules_a_shipped_one(self):
         shipped = self.folder / "shipped"
         shipped.mkdir()

@@ -248,7 +248,8 @@ class ContractionProblem(SumProblem[ContractSpec]):
 
     def _contract_then_finish(self, options: Keywords, arrays: Arrays) -> jax.Array:
         """Contracts to the epilogue's type, adds the bias, applies the activation, and stores."""
-        spec, numerics, wide = self.spec(), options["numerics"], self.spec().epilogue_dtype
+        spec, wide = self.spec(), self.spec().epilogue_dtype
+        numerics = options["numerics"].resolved(spec.x_dtype, spec.w_dtype)
         ops = arithmetic.for_numerics(numerics)
         arrays = {
             name: ops.convert_tangent(jnp.asarray(each), wide)

@@ -78,18 +78,13 @@ class _Shared:
         return fields | {"status": "pass", "beats_xla": is_faster}
 
     def backward(self) -> Keywords:
-        """Times both passes together. The comparison with "xla" leaves out the forward one."""
+        """Times both passes together, as a differentiated call with this record will run them."""
         report = self.checks.check_backward()
         if not report.ok:
             return {"status": "fail", "message": str(report.errors[0])}
         fields = self._time(self._timer(self.checks.function("pallas"), True), True)
-        timers = {
-            "pallas": self._timer(self.checks.function("pallas"), False),
-            "xla": self._in_jax(False)["xla"],
-        }
-        forward = benchmark.interleaved_medians(timers, self.settings.rounds)
-        gain = fields["peer_seconds"]["xla"] - fields["seconds"]
-        return fields | {"status": "pass", "beats_xla": gain > forward["xla"] - forward["pallas"]}
+        is_faster = fields["seconds"] < fields["peer_seconds"]["xla"]
+        return fields | {"status": "pass", "beats_xla": is_faster}
 
 
 _shared: dict[str, _Shared] = {}
