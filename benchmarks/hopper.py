@@ -1,10 +1,11 @@
-"""Checks and tunes the kernels on a Hopper GPU, from a checkout, within ten minutes.
+"""Checks and times "xla", and checks and tunes the kernels, on a Hopper GPU within ten minutes.
 
 python -m benchmarks.hopper FOLDER             Writes each stage's log and the record there.
 python -m benchmarks.hopper FOLDER --rehearse  The same stages on a CPU, on tiny shapes.
 """
 
 import concurrent.futures
+import json
 import os
 import pathlib
 import signal
@@ -22,6 +23,10 @@ SECONDS = 570
 _LAST_CANDIDATE_SECONDS = 30
 PYTEST = ("pytest", "-q", "-p", "no:cacheprovider")
 ASSUMPTIONS = "tests/back_ends/assumptions_test.py::AssumptionsTest::test_"
+DEFAULT_PATH = {
+    "preset tests": ("tests/back_ends/native_test.py", "-k", "FieldsTest or int8"),
+    "default gradient tests": ("tests/ops/gradients_test.py", "-k", "not pallas"),
+}
 TESTS = {
     "forward tests": "tests/back_ends/kernel_test.py::RunTest",
     "config tests": "tests/back_ends/tiling_test.py::EveryConfigTest",
@@ -68,8 +73,12 @@ def tuned(path, name):
     return [(c, found[c.key, c.config]) for c in every if (c.key, c.config) in found]
 
 
-def targets(fused, plain):
+def targets(timings, fused, plain):
     """Yields each target's name, its goal, and what was reached."""
+    rows = [json.loads(line)["seconds"] for line in timings]
+    for name, goal in (("preset", 0.97), ("default", "no goal")):
+        least = min((row["lax"] / row[name] for row in rows), default=None)
+        yield f"least speed of the {name} over lax, in {len(rows)} timings", goal, least
     forward, norms, both = (
         [row for row in table.best(results) if row.kind == kind]
         for results, kind in (
@@ -105,18 +114,24 @@ def main(folder, *flags):
         configs = [str(ROOT / "tests/fixtures/rehearsal.toml")] * 2
         digests, tests = (*digests, "--help"), ("--collect-only",)
     else:
-        stages.run("gpu", 60, *PYTEST, "--require_hopper", ASSUMPTIONS + "the_plain_kernel_runs")
+        stages.run(
+            "gpu", 60, *PYTEST, "--require_hopper", "--collect-only", ASSUMPTIONS + "aliasing"
+        )
         if not stages.passed["gpu"]:
-            return (
-                f"There is no Hopper GPU, or the plainest kernel fails; see {folder / 'gpu.log'}."
-            )
-    names = ("aliasing", "weight_gradient_aliasing", "clusters")
-    stages.together(60, {name: (*PYTEST, ASSUMPTIONS + name) for name in names})
+            return f"JAX sees no Hopper GPU; see {folder / 'gpu.log'}."
+    # What every user gets comes first, and then whether the kernels run at all.
+    names = ("the_plain_kernel_runs", "aliasing", "weight_gradient_aliasing", "clusters")
+    first = {name: (*PYTEST, *tests, *paths) for name, paths in DEFAULT_PATH.items()}
+    stages.together(90, first | {name: (*PYTEST, ASSUMPTIONS + name) for name in names})
+    timings = folder / "against_lax.jsonl"
+    timings.touch()
+    models = configs[:1] if flags else ()
+    stages.run("against lax", 150, "benchmarks.against_lax", timings, "120", *models)
     if not (stages.passed["aliasing"] and stages.passed["weight_gradient_aliasing"]):
         print("Going on with JAXCONV_NO_ALIASING=1, which you should set on this GPU too.")
         stages.environment["JAXCONV_NO_ALIASING"] = "1"
     checks = {name: (*PYTEST, *tests, path) for name, path in TESTS.items()}
-    stages.together(150, checks | {"digests": ("jaxconv", "sweep", *digests)})
+    stages.together(120, checks | {"digests": ("jaxconv", "sweep", *digests)})
     options = ["--interpret", "--rounds=1", "--candidates=1"] if flags else ["--rounds=5"]
     for kind, layers, share in zip(("fused", "plain"), configs, (0.5, 1), strict=True):
         seconds = share * stages.seconds_left
@@ -126,7 +141,7 @@ def main(folder, *flags):
 
     results = [tuned(record, layers) for layers in configs]
     lines = [table.render(each, each[0][1].device) + "\n" for each in results if each]
-    for name, goal, reached in targets(*results):
+    for name, goal, reached in targets(timings.read_text().splitlines(), *results):
         lines.append(f"{name}: {f'{reached:.4g}' if reached else 'not measured'}, of {goal}")
     lines += [f"{name}: {'pass' if ok else 'FAIL'}" for name, ok in stages.passed.items()]
     (folder / "summary.txt").write_text("\n".join(lines) + "\n")
