@@ -140,7 +140,7 @@ class Sharded:
             arguments = [{name: self.put(name, array) for name, array in checks.arrays.items()}]
             expected, bounds = {}, None
             if "gradients" in problem.checks:
-                cotangent, expected, bounds = checks.gradients
+                cotangent, (expected, bounds) = checks.cotangent, checks.gradients
                 arguments.append(self.put("y", cotangent))
             self.compiled = jax.jit(self._padded_results).lower(*arguments).compile()
             padded = jax.tree.map(gather, self.compiled(*arguments))

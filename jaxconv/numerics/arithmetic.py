@@ -93,6 +93,16 @@ def with_rounded_cotangent(tangent: jax.Array, format: str | None, known: str) -
     return _cotangent_p.bind(tangent, format=format, is_backward=False)
 
 
+_cpu_barrier_p = _elementwise("cpu_barrier", lambda x: x)
+mlir.register_lowering(_cpu_barrier_p, mlir.lower_fun(lax.optimization_barrier, False), "cpu")
+ad.deflinear2(_cpu_barrier_p, lambda cotangent, _: [_cpu_barrier_p.bind(cotangent)])
+
+
+def barrier_on_cpu(x: jax.Array) -> jax.Array:
+    """Returns x, behind a barrier that a GPU or TPU leaves out."""
+    return _cpu_barrier_p.bind(x)
+
+
 def _native_convert(x: jax.Array, dtype: str) -> jax.Array:
     """Returns x as `dtype`. fp8 needs the primitive, as `rounding.cast` has no gradient there."""
     return convert(x, dtype) if dtype in formats.FP8_DTYPES else rounding.cast(x, dtype)

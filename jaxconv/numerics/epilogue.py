@@ -100,8 +100,12 @@ def store(value: jax.Array, numerics: Numerics, noise: jax.Array | None = None) 
 def straight_through_store(
     value: jax.Array, noise: jax.Array | None, numerics: Numerics
 ) -> jax.Array:
-    """Returns `store`'s result with a straight-through gradient. XLA cannot skip the rounding."""
-    return lax.optimization_barrier(store(value, numerics, noise))
+    """Returns `store`'s result with a straight-through gradient. XLA cannot skip the rounding.
+
+    With a `precision` it may on a GPU or TPU, where a barrier could cost a pass.
+    """
+    barrier = arithmetic.barrier_on_cpu if numerics.precision else lax.optimization_barrier
+    return barrier(store(value, numerics, noise))
 
 
 @straight_through_store.defjvp

@@ -14,6 +14,7 @@ from absl.testing import absltest, parameterized
 
 import jaxconv
 from jaxconv.check.problems import CausalProblem, NormProblem
+from jaxconv.numerics import rounding
 from jaxconv.pallas import gradients
 from jaxconv.pallas.weight_tiling import WeightTiling
 from jaxconv.spec.target import Target
@@ -121,7 +122,7 @@ class RunTest(harness.TestCase):
 
     def test_bfloat16_terms_add_up_exactly(self):
         values = np.float32([1 + 2**-23, -np.pi, 3.4028235e38, np.inf, -np.inf, 0, 1e-20])
-        terms = gradients._bfloat16_terms(jnp.asarray(values), "float32")
+        terms = rounding.bfloat16_terms(jnp.asarray(values), "float32")
         self.assert_values(sum(np.asarray(each, float) for each in terms), values)
 
 

@@ -8,6 +8,7 @@ from absl.testing import absltest, parameterized
 from random_cases import random_case, random_causal_case, random_norm_case, random_transposed_case
 
 from jaxconv.xla import lowerings, strategies, weight_lowerings
+from jaxconv.xla.hardware import Arithmetic
 from jaxconv.xla.method import Method
 
 
@@ -41,7 +42,7 @@ class PropertyTest(harness.TestCase):
             def choose(spec, lowering=lowering):
                 dtype = spec.numerics.accumulator
                 tile_positions = max(spec.geometry.positions // (1 + seed % 2), 1)
-                return Method(lowering, dtype, dtype, tile_positions=tile_positions)
+                return Method(lowering, Arithmetic(dtype, dtype), tile_positions)
 
             self.enter_context(mock.patch.object(strategies, chooser, choose))
         self.check(problem, "xla")
