@@ -8,6 +8,13 @@ _PRESET = "numerics=Numerics.preset('native') rounds where lax does, and costs w
 _FUSION = "XLA_FLAGS=--xla_gpu_experimental_enable_conv_fusion=true"
 
 
+def is_widened(spec: ConvSpec, platform: str) -> bool:
+    """Returns whether XLA converts the half-precision operands of "xla", to get float32 sums."""
+    is_fast = not spec.numerics.is_portable and spec.numerics.accumulator == "float32"
+    is_half = is_fast and formats.half_dtype(*spec.operand_formats) is not None
+    return is_half and strategies.asks_library_for_wide_sums(spec, platform)
+
+
 def for_call(spec: ConvSpec, platform: str, implementation: str | None) -> tuple[str, ...]:
     """Returns a sentence for each change of the numerics or the flags that would help."""
     numerics = spec.numerics
@@ -20,7 +27,7 @@ def for_call(spec: ConvSpec, platform: str, implementation: str | None) -> tuple
         narrow = "'tf32' or 'bfloat16'" if platform == "cuda" else "'bfloat16'"
         return (f"operands={narrow} would use the tensor cores", _PRESET)
     found = []
-    if implementation == "xla" and strategies.is_widened(spec, platform):
+    if implementation == "xla" and is_widened(spec, platform):
         found.append(f"round_sum={half!r} would keep the operands in {half}, at one more rounding")
         if platform == "cuda":
             found.append(f"{_FUSION} may do so with no more rounding, from JAX 0.12")

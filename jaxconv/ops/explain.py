@@ -118,6 +118,8 @@ def explain(
     if plan and not plan.arithmetic:
         operands = " by ".join(spec.operand_formats)
         plan = dataclasses.replace(plan, arithmetic=f"{operands}, {spec.numerics.accumulator} sums")
+    if plan and chosen == "xla" and advice.is_widened(spec, where):
+        plan = dataclasses.replace(plan, arithmetic=f"{plan.arithmetic}, for which XLA widens them")
     return Explanation(
         chosen if runs else None,
         where,

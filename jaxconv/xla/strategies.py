@@ -157,8 +157,8 @@ def _tuned_input_gradient(spec: ConvSpec, g_dtype: str, platform: str) -> Method
     return dataclasses.replace(method, arithmetic=widened)
 
 
-def is_widened(spec: ConvSpec, platform: str) -> bool:
-    """Returns whether XLA converts a call's half-precision operands, to get float32 sums."""
+def asks_library_for_wide_sums(spec: ConvSpec, platform: str) -> bool:
+    """Returns whether a GPU's convolution library is to return the sums unrounded."""
     is_convolution = platform in ("cuda", "rocm") and not _needs_matmul(spec, platform)
     return is_convolution and not _tuned_forward(spec, platform).arithmetic.rounded_to
 

@@ -163,7 +163,7 @@ class LoweringTest(harness.TestCase):
     def test_explain_names_the_arithmetic_and_what_would_be_faster(self):
         layer = dataclasses.replace(SMALL, bias=True, activation="silu")
         default = str(layer.explain(None, platform="cuda"))
-        for part in ("arithmetic: bfloat16 operands, float32 sums", "round_sum=", "cotangents="):
+        for part in ("float32 sums, for which XLA widens them", "round_sum=", "cotangents="):
             self.assertIn(part, default)
         preset = layer.explain(None, platform="cuda", numerics=NATIVE)
         self.assertIn("the library rounds to bfloat16", preset.plan.arithmetic)
