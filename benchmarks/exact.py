@@ -4,6 +4,7 @@ The cost of an exact sum follows the range of its data, so the worst case is tim
 """
 
 import functools
+import time
 
 import jax
 import ml_dtypes
@@ -31,19 +32,43 @@ def widest(dtype: str) -> list[np.ndarray]:
     return arrays
 
 
-def timer(accumulate: str, arrays: list[np.ndarray]):
+def cancelling(dtype: str) -> list[np.ndarray]:
+    """Every sum is zero, so the kernel's error bound settles none of them."""
+    x, w = gaussian(dtype)
+    x[..., 1::2], w[..., 1::2, :] = x[..., ::2], -w[..., ::2, :]
+    return [x, w]
+
+
+def timer(accumulate: str, arrays: list[np.ndarray], implementation: str = "xla"):
     numerics = jaxconv.Numerics(accumulate=accumulate)
-    call = jax.jit(
-        functools.partial(jaxconv.conv, padding="causal", numerics=numerics, implementation="xla")
-    )
+    options = {"padding": "causal", "numerics": numerics, "implementation": implementation}
+    call = jax.jit(functools.partial(jaxconv.conv, **options))
     compiled = call.lower(*arrays).compile()
     return functools.partial(benchmark.seconds_per_call, compiled, *jax.device_put(arrays))
 
 
+def seconds_to_compile(layers: int) -> float:
+    """Returns the time to trace, lower and compile a stack of exact layers with bias and ReLU."""
+
+    def stack(x, parameters):
+        exact = jaxconv.Numerics(accumulate="exact")
+        for w, bias in parameters:
+            x = jaxconv.conv(x, w, bias, padding=1, activation="relu", numerics=exact)
+        return x
+
+    x, w, bias = (np.ones(shape, np.float32) for shape in ((1, 56, 56, 64), (3, 3, 64, 64), 64))
+    start = time.perf_counter()
+    jax.jit(stack).lower(x, [(w, bias)] * layers).compile()
+    return time.perf_counter() - start
+
+
 def main() -> None:
+    print(f"50 exact layers compile in {seconds_to_compile(50):.1f} s", flush=True)
     for dtype in ("float16", "bfloat16", "float32"):
         usual = {mode: timer(mode, gaussian(dtype)) for mode in ("fast", "exact")}
+        usual["exact kernel"] = timer("exact", gaussian(dtype), "cpu")
         seconds = benchmark.interleaved_medians(usual, 15)
+        seconds["kernel, worst case"] = timer("exact", cancelling(dtype), "cpu")()
         seconds["exact, worst case"] = timer("exact", widest(dtype))()
         seconds["sequential"] = timer("sequential", gaussian(dtype))()
         for name, each in seconds.items():

@@ -9,12 +9,17 @@ from jaxconv.cpu import epilogue, ffi, forward, runtime, schedule, weight_gradie
 from jaxconv.cpu.codegen import host
 from jaxconv.cpu.codegen.host import Host
 from jaxconv.cpu.codegen.views import ELEMENTS
+from jaxconv.cpu.exact import kernel as exact_kernel
 from jaxconv.cpu.layer import Layer, cdiv
 from jaxconv.cpu.runtime import Kernel
+from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec, Operands
-from jaxconv.spec.numerics import Numerics
+from jaxconv.spec.geometry import INDEX_LIMIT
+from jaxconv.spec.numerics import Numerics, mode_of
 from jaxconv.spec.plan import Plan
 from jaxconv.spec.target import Target
+from jaxconv.sums import pure_jax
+from jaxconv.xla import strategies
 
 IS_FASTER = "the kernels that are compiled for this CPU are faster"
 # Taps and phases are listed in the kernel's code, so very many would be slow to compile.
@@ -31,9 +36,14 @@ def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
         return (
             f"the kernels take 1 to 3 spatial axes, not {geometry.rank}; pass implementation='xla'"
         )
-    if numerics.is_portable:
+    is_exact = mode_of(numerics).rounds_once
+    if numerics.is_portable and not is_exact:
         return f"the kernels have no accumulate={numerics.accumulate!r}; pass implementation='xla'"
-    if numerics.accumulator != "float32":
+    if is_exact and spec.workspace_limit is not None:
+        return "the exact kernel takes no workspace_limit; pass implementation='xla'"
+    if is_exact and max(geometry.positions, geometry.terms) > INDEX_LIMIT:
+        return f"the exact kernel sums at most {INDEX_LIMIT} terms; pass implementation='xla'"
+    if formats.widened(numerics.accumulator) != "float32":
         return f"the kernels sum in float32, not {numerics.accumulator}; pass implementation='xla'"
     operands = (spec.x_dtype, spec.w_dtype, spec.bias_dtype, spec.residual_dtype, spec.gamma_dtype)
     for dtype in filter(None, (*operands, numerics.out_dtype)):
@@ -55,7 +65,7 @@ def why_not_default(spec: ConvSpec, target: Target, backward: bool) -> str | Non
     if reason := why_unsupported(spec, target):
         return reason
     phases = math.prod(axis.stride for axis in spec.geometry.axes) if spec.is_transposed else 1
-    if phases >= 16 and spec.geometry.out_channels == 1:
+    if phases >= 16 and not spec.numerics.is_portable and spec.geometry.out_channels == 1:
         return "'xla' is faster for one output channel, as it multiplies all phases at once"
     limit = spec.workspace_limit
     if limit is not None and spec.is_circular_transposed:
@@ -67,6 +77,8 @@ def why_not_default(spec: ConvSpec, target: Target, backward: bool) -> str | Non
 
 def plan(spec: ConvSpec, target: Target) -> Plan:
     geometry = spec.geometry
+    if spec.numerics.is_portable:
+        return pure_jax.plan(strategies.TUNED, spec, target, exact_kernel.summer)
     if geometry.batch == 0:
         return Plan("nothing", geometry.y_shape, 0)
     found = schedule.for_forward(Layer.of(spec), host.current_host())
@@ -112,6 +124,8 @@ def _run_forward(layer: Layer, arrays: list[jax.Array]) -> list[jax.Array]:
 
 
 def conv(operands: Operands, spec: ConvSpec, target: Target) -> list[jax.Array]:
+    if spec.numerics.is_portable:
+        return pure_jax.conv(strategies.TUNED, operands, spec, target, exact_kernel.summer)
     spec = spec.replace(x_dtype=operands.x.dtype.name, w_dtype=operands.w.dtype.name)
     return _run_forward(Layer.of(spec), [getattr(operands, name) for name in spec.operand_names])
 

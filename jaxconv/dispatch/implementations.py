@@ -8,6 +8,7 @@ from typing import Literal
 import jax
 
 from jaxconv.cpu import conv as cpu
+from jaxconv.cpu.exact import kernel as exact_kernel
 from jaxconv.pallas import choice
 from jaxconv.pallas import conv as pallas
 from jaxconv.pallas import gradients as pallas_gradients
@@ -17,6 +18,7 @@ from jaxconv.spec.norm import RmsNormSpec
 from jaxconv.spec.plan import Plan
 from jaxconv.spec.target import Target
 from jaxconv.sums import pure_jax
+from jaxconv.sums.summer import KernelFor
 from jaxconv.xla import norm, strategies, workspace
 from jaxconv.xla.method import Method, Strategy
 from jaxconv.xla.weight_gradient import weight_gradient
@@ -61,6 +63,7 @@ class Implementation(Row[ConvSpec]):
         `passes` builds all three from their ordinary convolutions.
       backward_data: Given a zero-padded spec and the cotangent's dtype, returns a method that gives
         the input gradient in one library call, if it has one.
+      portable_kernel: Its way to sum in the portable modes that it supports, if not in pure JAX.
     """
 
     plan: Callable[[ConvSpec, Target], Plan]
@@ -69,6 +72,7 @@ class Implementation(Row[ConvSpec]):
     weight_gradient: Gradient
     input_gradient: Gradient | None = None
     backward_data: Callable[[ConvSpec, str, Target], Method | None] = lambda *_: None
+    portable_kernel: KernelFor = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,6 +122,7 @@ IMPLEMENTATIONS = {
         sums=cpu.conv,
         weight_gradient=cpu.weight_gradient_of,
         input_gradient=cpu.input_gradient,
+        portable_kernel=exact_kernel.summer,
         why_unsupported=cpu.why_unsupported,
         why_not_default=cpu.why_not_default,
         why_default=cpu.IS_FASTER,

@@ -16,7 +16,7 @@ from jaxconv.xla import input_gradient, storage, transposed, untiled, workspace
 
 def _runs_whole(chosen: Implementation, spec: ConvSpec) -> bool:
     """Returns whether the back end's own forward pass takes the call as it is."""
-    if chosen.input_gradient:
+    if chosen.input_gradient and not sums.is_needed(spec):
         return not spec.is_circular_transposed
     return not spec.is_transposed
 
@@ -33,7 +33,9 @@ def plan(chosen: Implementation, spec: ConvSpec, target: Target) -> Plan:
     adjoint = transposed.adjoint_spec(spec.with_batch(max(spec.geometry.batch, 1)), target.platform)
     zero_padded = input_gradient.with_zero_padding(adjoint)
     if sums.is_needed(spec):
-        plans = [sums.plan_input_gradient(spec.x_dtype, adjoint, target.platform)]
+        plans = [
+            sums.plan_input_gradient(spec.x_dtype, adjoint, target.platform, chosen.portable_kernel)
+        ]
     elif chosen.input_gradient:
         axes = zero_padded.geometry.axes
         unwrapped = spec.without_epilogue().replace(
@@ -61,7 +63,7 @@ def forward(
     adjoint = transposed.adjoint_spec(spec, target.platform)
     w = storage.read(lambda w, _: transposed.adjoint_weights(w, spec), operands.w, None)
     if sums.is_needed(spec):
-        total = sums.input_gradient(operands.x, w, adjoint, target.platform)
+        total = sums.input_gradient(operands.x, w, adjoint, target.platform, chosen.portable_kernel)
     else:
         total = _input_gradient(chosen, chosen.forward, operands.x, w, adjoint, target)
     return transposed.finish(total, operands, spec, target.platform)

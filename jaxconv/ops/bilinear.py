@@ -31,6 +31,7 @@ from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.numerics import Numerics
 from jaxconv.spec.summation import OPERANDS, Across, Sum
 from jaxconv.sums import contract, conv
+from jaxconv.sums.summer import KernelFor
 
 type Spec = ConvSpec | ContractSpec
 type Hint = tuple[tuple[str, placement.Entry], ...]
@@ -120,7 +121,12 @@ def _compute(
         return jnp.zeros(shape, dtype)
     if isinstance(spec, ContractSpec) or conv.is_needed(spec):
         problem = spec if isinstance(spec, ContractSpec) else conv.as_contraction(spec)
-        total = contract.bilinear(a, b, produce, problem.replace(across=across), platform)
+        kernel = None
+        if isinstance(spec, ConvSpec) and across == Across():  # Devices add unrounded limbs.
+            kernel = _portable_kernel(spec, request, platform, a.dtype.name, b.dtype.name)
+        total = contract.bilinear(
+            a, b, produce, problem.replace(across=across), platform, 0, kernel
+        )
         return total.reshape(shape)
     name, target = request.resolve(IMPLEMENTATIONS, spec, platform, backward=True)
     if across.mesh_axes and produce != "y":  # Devices add their sums before they are rounded.
@@ -129,6 +135,14 @@ def _compute(
         spec = spec.with_numerics(out_dtype=spec.numerics.accumulator)
     own = passes.bilinear(IMPLEMENTATIONS[name], produce, a, b, spec, target)
     return rounding.cast(jax.lax.psum(own, across.mesh_axes), dtype)
+
+
+def _portable_kernel(spec: ConvSpec, request: Request, platform: str, *dtypes: str) -> KernelFor:
+    """Returns the chosen back end's kernel, if it can also read operands of these types."""
+    typed = spec.replace(x_dtype=dtypes[0], w_dtype=dtypes[1])
+    name, target = request.resolve(IMPLEMENTATIONS, typed, platform, backward=True)
+    row = IMPLEMENTATIONS[name]
+    return row.portable_kernel if row.why_unsupported(typed, target) is None else None
 
 
 def _sharded(produce: str, spec: Spec, across: Across, hint: Hint, **_: object) -> Sharded:

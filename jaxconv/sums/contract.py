@@ -15,6 +15,7 @@ from jaxconv.spec.geometry import INDEX_LIMIT
 from jaxconv.spec.numerics import mode_of
 from jaxconv.sums import fast, phases, sampling
 from jaxconv.sums.loop import Loop
+from jaxconv.sums.summer import KernelFor
 from jaxconv.xla import storage
 from jaxconv.xla.tiles import Box
 
@@ -76,20 +77,33 @@ def _take(array: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def bilinear_loop(
-    dtypes: tuple[str, str], produce: str, spec: ContractSpec, platform: str, reserved: int = 0
+    dtypes: tuple[str, str],
+    produce: str,
+    spec: ContractSpec,
+    platform: str,
+    reserved: int = 0,
+    kernel: KernelFor = None,
 ) -> Loop:
     """Returns the loop that `bilinear` runs on operands of these types."""
     problem = spec.sum.producing(produce)
     split = phases.by_phase(problem, keep_order=mode_of(spec.numerics).has_fixed_order)
     inner = spec.replace(sum=split, x_dtype=dtypes[0], w_dtype=dtypes[1])
-    return Loop.of(inner.with_numerics(out_dtype=spec.type_of(produce)[1]), platform, reserved)
+    return Loop.of(
+        inner.with_numerics(out_dtype=spec.type_of(produce)[1]), platform, reserved, kernel=kernel
+    )
 
 
 def bilinear(
-    a: jax.Array, b: jax.Array, produce: str, spec: ContractSpec, platform: str, reserved: int = 0
+    a: jax.Array,
+    b: jax.Array,
+    produce: str,
+    spec: ContractSpec,
+    platform: str,
+    reserved: int = 0,
+    kernel: KernelFor = None,
 ) -> jax.Array:
     """Returns "y", or the cotangent of "x" or "w", from its `OPERANDS`."""
-    loop = bilinear_loop((a.dtype.name, b.dtype.name), produce, spec, platform, reserved)
+    loop = bilinear_loop((a.dtype.name, b.dtype.name), produce, spec, platform, reserved, kernel)
     problem = spec.sum.producing(produce)
     a, b = a.reshape(problem.shape(problem.x)), b.reshape(problem.shape(problem.w))
     if (y := fast.library_dot(loop.spec, a, b, platform)) is None:

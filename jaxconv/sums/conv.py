@@ -15,6 +15,7 @@ from jaxconv.spec.plan import Plan
 from jaxconv.spec.summation import Sum, Window
 from jaxconv.sums import contract
 from jaxconv.sums.loop import Loop
+from jaxconv.sums.summer import KernelFor
 from jaxconv.xla.tiles import Box
 
 
@@ -76,22 +77,22 @@ def channel_labels(problem: Sum) -> tuple[str, ...]:
     return tuple(label for label in problem.y if label in ("group", "out"))
 
 
-def _loop(spec: ConvSpec, platform: str) -> Loop:
+def _loop(spec: ConvSpec, platform: str, kernel: KernelFor) -> Loop:
     contraction = as_contraction(spec)
     whole = channel_labels(contraction.sum) if spec.norm else ()
-    return Loop.of(contraction, platform, spec.reserved_bytes, whole, spec.results)
+    return Loop.of(contraction, platform, spec.reserved_bytes, whole, spec.results, kernel)
 
 
-def plan(spec: ConvSpec, platform: str) -> Plan:
-    loop = _loop(spec.with_batch(max(spec.geometry.batch, 1)), platform)
+def plan(spec: ConvSpec, platform: str, kernel: KernelFor) -> Plan:
+    loop = _loop(spec.with_batch(max(spec.geometry.batch, 1)), platform, kernel)
     positions = list(loop.tile.values())[: 1 + spec.geometry.rank]
     channels = math.prod(loop.tile[label] for label in channel_labels(loop.spec.sum))
     return dataclasses.replace(loop.plan(), tile=(*positions, channels))
 
 
-def conv(operands: Operands, spec: ConvSpec, platform: str) -> list[jax.Array]:
+def conv(operands: Operands, spec: ConvSpec, platform: str, kernel: KernelFor) -> list[jax.Array]:
     x, w, bias, residual, gamma, _, key = operands
-    loop = _loop(spec, platform)
+    loop = _loop(spec, platform, kernel)
     problem, shape = loop.spec.sum, loop.spec.whole_shape
     channels = tuple(map(problem.y.index, channel_labels(problem)))
     others = [axis for axis in range(len(shape)) if axis not in channels]
@@ -118,11 +119,15 @@ def conv(operands: Operands, spec: ConvSpec, platform: str) -> list[jax.Array]:
     return [y.reshape(spec.out_shape) for y in loop.run(x, w, finish)]
 
 
-def plan_input_gradient(g_dtype: str, spec: ConvSpec, platform: str) -> Plan:
+def plan_input_gradient(g_dtype: str, spec: ConvSpec, platform: str, kernel: KernelFor) -> Plan:
     dtypes, contraction = (g_dtype, spec.w_dtype), as_contraction(spec)
-    return contract.bilinear_loop(dtypes, "x", contraction, platform, spec.reserved_bytes).plan()
+    return contract.bilinear_loop(
+        dtypes, "x", contraction, platform, spec.reserved_bytes, kernel
+    ).plan()
 
 
-def input_gradient(g: jax.Array, w: jax.Array, spec: ConvSpec, platform: str) -> jax.Array:
+def input_gradient(
+    g: jax.Array, w: jax.Array, spec: ConvSpec, platform: str, kernel: KernelFor
+) -> jax.Array:
     """Returns the gradient of x, with its channels split as in `as_contraction`."""
-    return contract.bilinear(g, w, "x", as_contraction(spec), platform, spec.reserved_bytes)
+    return contract.bilinear(g, w, "x", as_contraction(spec), platform, spec.reserved_bytes, kernel)

@@ -15,7 +15,7 @@ from jaxconv.spec.numerics import plain_mode
 from jaxconv.spec.plan import Plan
 from jaxconv.sums import blocks, exact, fast, sequential, tiling
 from jaxconv.sums.blocks import Block, Region
-from jaxconv.sums.summer import Summer
+from jaxconv.sums.summer import KernelFor, Summer
 from jaxconv.xla import tiles, workspace
 from jaxconv.xla.tiles import Box
 
@@ -41,10 +41,11 @@ class Loop:
         reserved: int = 0,
         whole: Sequence[str] = (),
         results: int = 1,
+        kernel: KernelFor = None,
     ) -> "Loop":
         """Returns the loop for a spec. It leaves `reserved` bytes, and never splits `whole`."""
         largest = spec.replace(sum=spec.sum.at_most())
-        summer = SUMMERS[plain_mode(spec.numerics)](largest, platform)
+        summer = kernel(spec) if kernel else SUMMERS[plain_mode(spec.numerics)](largest, platform)
         outputs = tiles.Outputs(*spec.type_of("y"), results)
         reserved += outputs.workspace_bytes
         limit: float = workspace.budget(spec.workspace_limit, workspace.DEFAULT, reserved)
@@ -91,6 +92,9 @@ class Loop:
 
         def all_terms[T](box: Box, scratch: T) -> tuple[jax.Array, T]:
             assert x is not None and w is not None
+            if self.summer.of_tile:
+                return self.summer.of_tile(x, w, box), scratch
+            assert self.summer.total
 
             def fold[C](body: Callable[[Block, Block, C], C], carry: C) -> C:
                 def chunk(region: Region, carry: C) -> C:

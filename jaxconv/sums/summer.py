@@ -13,6 +13,7 @@ from jaxconv.numerics import bits, rounding
 from jaxconv.spec import formats
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.sums.blocks import Block
+from jaxconv.xla.tiles import Box
 
 # Calls a function of (x's block, w's block, carry) for each chunk of the terms, in their order.
 type Fold = Callable[[Callable[[Block, Block, Any], Any], Any], Any]
@@ -25,23 +26,31 @@ class Summer:
     Attributes:
       name: What `explain` calls it.
       total: Takes a `Fold`, the tile's shape and the scratch. Returns the sums, in the accumulator
-        widened to 32 bits or more, and the scratch.
+        widened to 32 bits or more, and the scratch. A kernel has `of_tile` in its place.
       scratch: Makes, for a shape of tile, the memory that passes from each tile to the next.
       term_bytes: A bound on the memory for each unfolded element of x, and of w.
       output_bytes: A bound on the memory for each output, apart from the epilogue's.
       most_terms: The most terms in one chunk.
       cpu_tile_bytes: The tile size that is fastest on a CPU, because it stays in cache.
       one_dot_bytes: If a chunk is a single dot, the memory of a plain einsum with no tiles.
+      of_tile: Returns a box of the sums, from the whole of x and w.
+      fixed_bytes: The memory that `of_tile` needs for any box.
     """
 
     name: str
-    total: Callable[[Fold, tuple[int, ...], Any], tuple[jax.Array, Any]]
+    total: Callable[[Fold, tuple[int, ...], Any], tuple[jax.Array, Any]] | None
     term_bytes: tuple[int, int]
     output_bytes: int
     most_terms: int | None = None
     scratch: Callable[[tuple[int, ...]], Any] = lambda shape: ()
     cpu_tile_bytes: float = math.inf
     one_dot_bytes: float = math.inf
+    of_tile: Callable[[jax.Array, jax.Array, Box], jax.Array] | None = None
+    fixed_bytes: int = 0
+
+
+# Returns a back end's own summer for a spec, to use in place of the pure-JAX one.
+type KernelFor = Callable[[ContractSpec], Summer] | None
 
 
 def dot(

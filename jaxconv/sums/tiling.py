@@ -23,6 +23,8 @@ def tile_bytes(spec: ContractSpec, summer: Summer, tile: Tile) -> int:
     """Returns an upper bound on XLA's temporary memory."""
     problem = spec.sum
     total = _LOOP_STATE_BYTES + _count(problem.y, tile) * (summer.output_bytes + _EPILOGUE_BYTES)
+    if summer.of_tile:
+        return total + summer.fixed_bytes
     for axes, dtype, term_bytes in zip(
         (problem.x, problem.w), (spec.x_dtype, spec.w_dtype), summer.term_bytes, strict=True
     ):
@@ -51,7 +53,7 @@ def choose_tile(spec: ContractSpec, summer: Summer, limit: float, whole: Collect
 
     tile = dict(extents)
     while True:
-        splittable = [label for label in summed if tile[label] > 1][:1]
+        splittable = [label for label in summed if tile[label] > 1 and not summer.of_tile][:1]
         if _count(summed, tile) <= (summer.most_terms or math.inf):
             outputs = [label for label in spec.sum.y if tile[label] > 1 and label not in whole]
             splittable = outputs + splittable

@@ -210,7 +210,9 @@ class ChoiceTest(harness.TestCase):
 
     def test_what_the_kernels_lack(self):
         self.assert_passed_over("for tpu", platform="tpu")
-        self.assert_passed_over("accumulate='exact'", numerics=Numerics(accumulate="exact"))
+        loop, exact = (Numerics(accumulate=mode) for mode in ("sequential", "exact"))
+        self.assert_passed_over("accumulate='sequential'", numerics=loop)
+        self.assert_passed_over("takes no workspace_limit", numerics=exact, workspace_limit=2**30)
         self.assert_passed_over("not float8_e5m2", self.x.astype("float8_e5m2"))
         self.assert_passed_over("at most 16384", stride=2**15, op="conv_transpose")
 

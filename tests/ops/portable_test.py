@@ -33,6 +33,11 @@ def with_gradients(**options):
     return function
 
 
+def paths(accumulate):
+    """Pure JAX, and for exact sums also the default, which on a CPU is the kernel."""
+    return ("xla", None) if accumulate == "exact" else ("xla",)
+
+
 def on_planes(kind):
     """Returns a context that forces this kind of planes, whatever the CPU would choose."""
     return mock.patch.object(
@@ -90,7 +95,8 @@ class AgainstFractionsTest(harness.TestCase):
         self.enter_context(on_planes(kind or planes.INT8))
         numerics = Numerics(accumulate=accumulate, accumulator=accumulator, out_dtype="float32")
         options = {"stride": 2, "padding": [(1, 1)], "numerics": numerics}
-        function, dtypes = with_gradients(**options), {"y": "float32", "x": x_dtype, "w": w_dtype}
+        functions = [with_gradients(**options, implementation=each) for each in paths(accumulate)]
+        dtypes = {"y": "float32", "x": x_dtype, "w": w_dtype}
         for pattern, (x, w, g) in hard_data(
             [(3, 4, 3), (3, 3, 3), (3, 2, 3)], [x_dtype, w_dtype, "float32"]
         ):
@@ -101,7 +107,7 @@ class AgainstFractionsTest(harness.TestCase):
             ]
             for device in harness.devices():
                 with jax.default_device(device):
-                    candidates.append(function(x, w, g))
+                    candidates += [function(x, w, g) for function in functions]
             for name, dtype in dtypes.items():
                 expected = scalar.store(sums[name], dtype)
                 for actual in candidates:
@@ -130,9 +136,14 @@ class EdgeTest(harness.TestCase):
         """Each row is a list of (x, w) pairs, and a group of its own."""
         x, w = np.moveaxis(np.array(rows, np.float32), -1, 0)
         numerics = Numerics(**{"accumulate": "exact"} | numerics)
-        return jaxconv.conv(
-            x.T[None], w.T[:, None], bias, groups=len(rows), numerics=numerics
-        ).ravel()
+        conv = functools.partial(jaxconv.conv, groups=len(rows), numerics=numerics)
+        first, *others = (
+            conv(x.T[None], w.T[:, None], bias, implementation=each).ravel()
+            for each in paths(numerics.accumulate)
+        )
+        for other in others:
+            self.assertEqual(np.asarray(other).tobytes(), np.asarray(first).tobytes())
+        return first
 
     def test_ieee_cases(self):
         huge, tiny, inf, nan = float(np.finfo("f").max), 2.0**-149, np.inf, np.nan
@@ -182,7 +193,9 @@ class EdgeTest(harness.TestCase):
         count, value = 2**19 + 3, -float(0x7E8081)
         x = np.full((1, count, 1), value, np.float32)
         expected = scalar.nearest(count * int(value) ** 2, "float32")
-        self.assert_values(jaxconv.conv(x, x.reshape(-1, 1, 1), numerics=EXACT).ravel(), [expected])
+        for implementation in paths("exact"):
+            y = jaxconv.conv(x, x.reshape(-1, 1, 1), numerics=EXACT, implementation=implementation)
+            self.assert_values(y.ravel(), [expected])
 
     @parameterized.parameters(*PADDING_MODES)
     def test_every_copy_of_an_element_is_found_once_and_in_order(self, mode):

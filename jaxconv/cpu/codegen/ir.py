@@ -12,11 +12,12 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
-type Element = Literal["i1", "i8", "i16", "i32", "i64", "half", "bfloat", "float", "ptr"]
+type Element = Literal["i1", "i8", "i16", "i32", "i64", "half", "bfloat", "float", "double", "ptr"]
 type Int = Value | int
 type Operand = Value | int | float
 
-_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32, "ptr": 64}
+_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32}
+_BITS |= {"double": 64, "ptr": 64}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Type:
 
     @property
     def is_float(self) -> bool:
-        return self.element in ("half", "float")
+        return self.element in ("half", "float", "double")
 
     @property
     def bits(self) -> int:
@@ -267,6 +268,8 @@ class Function:
 
     def vector(self, element: Element, numbers: Sequence[int | float]) -> Value:
         def spelled(number: int | float) -> str:
+            if element == "double":
+                return f"0x{struct.pack('>d', number).hex()}"
             if element != "float":
                 return str(int(number))
             (single,) = struct.unpack("f", struct.pack("f", number))

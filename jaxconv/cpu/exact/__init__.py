@@ -1,0 +1,1 @@
+"""The kernel for exact sums: float64 dots, and integers where their rounding is in doubt."""
