@@ -9,6 +9,7 @@ from jaxconv.ops.contract import contract
 from jaxconv.ops.conv import conv
 from jaxconv.ops.conv_transpose import conv_transpose
 from jaxconv.ops.explain import Explanation, explain
+from jaxconv.ops.group_norm import group_norm
 from jaxconv.ops.im2col import im2col
 from jaxconv.ops.packing import PackedWeights, pack_weights
 from jaxconv.ops.rms_norm import rms_norm
@@ -30,6 +31,7 @@ __all__ = [
     "conv",
     "conv_transpose",
     "explain",
+    "group_norm",
     "im2col",
     "initial_history",
     "lax",

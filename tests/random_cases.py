@@ -5,7 +5,7 @@ import dataclasses
 import harness
 import numpy as np
 
-from jaxconv.check.problems import CausalProblem, NormProblem, TransposedProblem
+from jaxconv.check.problems import CausalProblem, RmsNormProblem, TransposedProblem
 from jaxconv.spec.geometry import PADDING_MODES
 
 ACTIVATIONS = ("none", "none", "relu", "silu", "gelu", ["leaky_relu", 0.2])
@@ -103,7 +103,7 @@ def random_causal_case(seed, accumulate="fast", *, for_kernel=False):
 def random_norm_case(seed):
     pick = picker([seed, 3])
     norm = random_norm(pick)
-    return NormProblem(
+    return RmsNormProblem(
         name="test",
         seed=seed,
         batch=pick(1, 3),

@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxconv.check.dumps import Dump
 from jaxconv.check.errors import InputError, located
-from jaxconv.check.problems import OPS, GradientProblem, Keywords, Problem, sizing
+from jaxconv.check.problems import OPS, GradientProblem, Keywords, NormProblem, Problem, sizing
+from jaxconv.check.problems.conv import PER_CHANNEL
 from jaxconv.spec import checks, formats
 
 type Source = Dump | np.ndarray
@@ -85,6 +86,8 @@ def from_arrays(
         source, stated = forward[name], getattr(base, name, False)
         if source is not None or stated:
             keys[name] = source is not None and (stated or _own_dtype(name, source) or True)
+    if forward.get("frequency") is not None and keys.get("activation", "snake") == "snake":
+        keys["activation"] = list(PER_CHANNEL)
     if base is None:
         keys = _described(keys, {k: each for k, each in forward.items() if each is not None})
     problem = from_keys(base, keys)
@@ -125,7 +128,7 @@ def _described(keys: Keywords, sources: Mapping[str, Source]) -> Keywords:
     if "op" not in keys and sources.keys() & {"a", "b"}:
         keys = keys | {"op": "contract"}
     elif "op" not in keys and "gamma" in sources and "w" not in sources:
-        keys = keys | {"op": "rms_norm"}
+        keys = keys | {"op": "group_norm" if "groups" in keys else "rms_norm"}
     kind, shapes, found = kind_of(None, keys), {}, {}
     dtype_keys = _DTYPE_KEYS | {"gamma": "gamma_dtype"}
     for name, source in sources.items():
@@ -144,7 +147,7 @@ def _described(keys: Keywords, sources: Mapping[str, Source]) -> Keywords:
             )
     if kind.nested(keys, {}).get("numerics", {}).get("out_dtype"):
         found.pop("out_dtype", None)
-    if kind is not OPS["rms_norm"] and (dtype := found.pop("gamma_dtype", None)):
+    if not issubclass(kind, NormProblem) and (dtype := found.pop("gamma_dtype", None)):
         norm = keys.get("norm", False)
         keys = keys | {"norm": norm and {"dtype": dtype} | (norm if isinstance(norm, dict) else {})}
     with located("the arrays"):

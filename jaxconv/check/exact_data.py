@@ -73,7 +73,7 @@ def make(
         shape, dtype = shapes[name].shape, shapes[name].dtype.name
         if name == "history":
             arrays[name] = np.ldexp(_integers(shape, most[0], source), exponents[0])
-        elif name == "gamma" or dtype not in formats.FORMATS:
+        elif name in ("gamma", "frequency") or dtype not in formats.FORMATS:
             arrays[name] = data.make("normal", shape, dtype, source)
         else:
             arrays[name] = _addend(

@@ -15,7 +15,7 @@ from jaxconv.check import elements
 from jaxconv.check.problems import Problem
 from jaxconv.oracle import bounds, epilogues, likely, sum_errors
 from jaxconv.oracle.likely import Method, Spread
-from jaxconv.oracle.norm import RmsNorm
+from jaxconv.oracle.norm import NormCall
 from jaxconv.oracle.propagation import Bounded, ulp
 from jaxconv.oracle.rounding import round_to, widen
 
@@ -137,7 +137,7 @@ class Expectation:
     @functools.cached_property
     def _sums_and_spread(self) -> list[np.ndarray]:
         def of_part(oracle: epilogues.Oracle) -> list[np.ndarray]:
-            if isinstance(oracle, RmsNorm):
+            if isinstance(oracle, NormCall):
                 sums = oracle.x
             elif self.numerics.has_one_sum:
                 sums = oracle.rounded_sums

@@ -124,7 +124,7 @@ def backward(
     shapes = {f"{key}_shape": operands[key].shape for key in arrays}
     result = call(name, (), {**operands, **keywords, **shapes, "dy": dy})
     if isinstance(result, Mapping):
-        names = {f"d{key}": key for key in (*arrays, "bias", "residual", "gamma")}
+        names = {f"d{key}": key for key in (*arrays, "bias", "residual", "gamma", "frequency")}
         checks.known_keys(result, names)
         return {
             names[key]: as_array(name, each) for key, each in result.items() if each is not None

@@ -18,10 +18,10 @@ def run(options: argparse.Namespace) -> int:
     problems, path = config.load(options.config), digests.new_file("--out", options.out)
     for problem in problems:
         problem.require_memory()
-        if not problem.spec().is_bitwise:
+        if not problem.is_bitwise:
             raise InputError(
                 f"case {problem.name!r} has no bits that every backend shares; give it "
-                "numerics.accumulate = 'exact' or 'sequential', and no norm or smooth activation."
+                "numerics.accumulate = 'exact' or 'sequential', and avoid float64 activations."
             )
     table = {}
     for number, each in enumerate(problems, start=1):

@@ -96,7 +96,8 @@ def _dumps(options: argparse.Namespace, source: str | None, base: Problem | None
     # A layer's dumps often include arrays of the layers around it, and of its other passes.
     shapes = base.shapes() if base else {}
     wanted = {
-        "gamma": options.norm or options.op == "rms_norm" or "gamma" in shapes,
+        "gamma": options.norm or options.op in ("rms_norm", "group_norm") or "gamma" in shapes,
+        "frequency": "frequency" in shapes,
         "history": options.op == "causal_conv" or "history" in shapes,
     } | dict.fromkeys(outputs, not found.keys() & outputs)
     names = [name for name in (*_input_names(), "dy", *outputs) if wanted.get(name, True)]

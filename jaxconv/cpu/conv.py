@@ -13,10 +13,12 @@ from jaxconv.cpu.exact import kernel as exact_kernel
 from jaxconv.cpu.layer import Layer, cdiv
 from jaxconv.cpu.runtime import Kernel
 from jaxconv.spec import formats
+from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.geometry import INDEX_LIMIT
 from jaxconv.spec.numerics import Numerics, mode_of
 from jaxconv.spec.plan import Plan
+from jaxconv.spec.summation import Across
 from jaxconv.spec.target import Target
 from jaxconv.sums import pure_jax
 from jaxconv.xla import strategies
@@ -46,7 +48,7 @@ def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
     if formats.widened(numerics.accumulator) != "float32":
         return f"the kernels sum in float32, not {numerics.accumulator}; pass implementation='xla'"
     operands = (spec.x_dtype, spec.w_dtype, spec.bias_dtype, spec.residual_dtype, spec.gamma_dtype)
-    for dtype in filter(None, (*operands, numerics.out_dtype)):
+    for dtype in filter(None, (*operands, spec.frequency_dtype, numerics.out_dtype)):
         if dtype not in ELEMENTS:
             return f"the kernels take {', '.join(ELEMENTS)}, not {dtype}; pass implementation='xla'"
     phases = math.prod(min(axis.stride, axis.size) for axis in geometry.axes)
@@ -57,8 +59,24 @@ def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
         )
     if spec.activation and (reason := epilogue.why_unsupported(spec.activation)):
         return reason
+    return _why_not_this_host()
+
+
+def _why_not_this_host() -> str | None:
     found = host.forced_host.value or host.detect()
     return found if isinstance(found, str) else ffi.why_unknown()
+
+
+def takes_contraction(spec: ContractSpec, target: Target) -> bool:
+    """Returns whether the exact kernel can give a contraction's sums."""
+    problem, numerics = spec.sum, spec.numerics
+    if target.platform != "cpu" or target.why_portable or problem.is_symbolic:
+        return False
+    is_whole = (spec.every, spec.workspace_limit, spec.across) == (None, None, Across())
+    is_exact = mode_of(numerics).rounds_once and spec.epilogue_dtype == "float32"
+    has_terms = bool(problem.summed) and 0 < problem.terms <= INDEX_LIMIT
+    is_readable = {spec.x_dtype, spec.w_dtype} <= ELEMENTS.keys()
+    return is_whole and is_exact and has_terms and is_readable and _why_not_this_host() is None
 
 
 def why_not_default(spec: ConvSpec, target: Target, backward: bool) -> str | None:

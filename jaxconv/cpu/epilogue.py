@@ -1,6 +1,7 @@
 """Turns a box of sums into results while it is in cache: bias, residual, norm and activation."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -10,9 +11,10 @@ from jaxconv.cpu.codegen.elementwise import Extent, elementwise
 from jaxconv.cpu.codegen.ir import Function, Int, Module, Pointer, Type, Value
 from jaxconv.cpu.codegen.views import View, dense_strides
 from jaxconv.cpu.layer import Layer
-from jaxconv.numerics import epilogue, noise, norm, rounding
+from jaxconv.numerics import activations, arithmetic, noise, norm, rounding
 from jaxconv.spec.activation import Activation
 from jaxconv.spec.conv import ConvSpec
+from jaxconv.spec.norm import NormSpec
 
 RESULTS = ("y", "prenorm")
 # A norm adds its squares in this many interleaved sums on every CPU, so that its bits agree.
@@ -24,7 +26,7 @@ def why_unsupported(activation: Activation | None) -> str | None:
     """Returns why an activation's formula cannot be translated to IR, or None if it can."""
     with Module().function("trial", Type("float")) as f:
         try:
-            scalar_jax.apply(epilogue.activate, *f.arguments, activation=activation)
+            scalar_jax.apply(_activate, *f.arguments, activation=activation)
         except NotImplementedError as error:
             return f"{error}, which the activation uses; pass implementation='xla'"
     return None
@@ -60,27 +62,42 @@ def _rounded(spec: ConvSpec, value: Value, offset: Int, key: Sequence[Value]) ->
     return scalar_jax.apply(rounding.round_to, value, mode=numerics.rounding, **options)
 
 
-def _write_scales(f: Function, layer: Layer, scales: View, z: View, counts: Sequence[Int]) -> None:
-    """Finds what the norm multiplies each position by."""
+def _sum_of_squares(layer: Layer, z: View, f: Function, factor: float = 1.0) -> Value:
+    """Returns the sum over one position's channels, each first multiplied by `factor`."""
     runs, length = layer.groups, layer.outputs
     if layer.has_narrow_groups:  # The groups are neighbours in memory.
-        runs, length, z = length, runs, z.with_strides((*z.strides[:-2], *z.strides[:-3:-1]))
-    rest = length % _NORM_LANES
+        runs, length, z = length, runs, z.with_strides(z.strides[::-1])
+    rest, squares = length % _NORM_LANES, f.variable(0, Type("float", _NORM_LANES))
+    for run in f.range(runs):
+        for first, stop, count in ((0, length - rest, None), (length - rest, length, rest)):
+            for channel in f.range(stop, start=first, step=_NORM_LANES):
+                values = z.at(run, channel).load(1, _NORM_LANES, count) * factor
+                squares.set(values.intrinsic("fma", values, squares.get()))
+    total = squares.get()
+    while (half := total.type.lanes // 2) > 1:
+        total = total.shuffle(range(half)) + total.shuffle(range(half, 2 * half))
+    return total.lane(0) + total.lane(1)
+
+
+def _inverse_root(
+    squares: jax.Array, shrunk: jax.Array | None = None, *, spec: NormSpec
+) -> jax.Array:
+    return norm.inverse_root(squares, spec, shrunk)
+
+
+def _write_scales(f: Function, layer: Layer, scales: View, z: View, counts: Sequence[Int]) -> None:
+    """Finds what the norm multiplies each position by."""
+    scale_of = functools.partial(scalar_jax.apply, _inverse_root, spec=layer.spec.norm)
     for position in f.grid(counts):
-        squares = f.variable(0, Type("float", _NORM_LANES))
-        for run in f.range(runs):
-            row = z.at(*position, run)
-            for first, stop, count in ((0, length - rest, None), (length - rest, length, rest)):
-                for channel in f.range(stop, start=first, step=_NORM_LANES):
-                    values = row.at(channel).load(1, _NORM_LANES, count)
-                    squares.set(values.intrinsic("fma", values, squares.get()))
-        total = squares.get()
-        while (half := total.type.lanes // 2) > 1:
-            total = total.shuffle(range(half)) + total.shuffle(range(half, 2 * half))
-        scale = scalar_jax.apply(
-            norm.inverse_root, total.lane(0) + total.lane(1), norm=layer.spec.norm
-        )
-        scales.at(*position).store(scale)
+        squares = _sum_of_squares(layer, z.at(*position), f)
+        scales.at(*position).store(scale_of(squares))
+        with f.when(squares.equals(math.inf)):
+            shrunk = _sum_of_squares(layer, z.at(*position), f, norm.SHRINK["float32"])
+            scales.at(*position).store(scale_of(squares, shrunk))
+
+
+def _activate(z: jax.Array, *frequency: jax.Array, activation: Activation | None) -> jax.Array:
+    return activations.activate(z, activation, arithmetic.NATIVE, *frequency)
 
 
 def finish(
@@ -106,25 +123,27 @@ def finish(
         return View.of(buffers[name], dtype, strides).moved(*first)
 
     results = [view(name, layer.y_strides) for name in RESULTS[: spec.results]]
-    optional = {"bias": per_channel, "residual": layer.y_strides}
+    optional = {"bias": per_channel, "residual": layer.residual_strides}
     addends = [view(name, strides) for name, strides in optional.items() if name in buffers]
     key = [(Pointer(buffers["key"], "i32") + i).load() for i in (0, 1)] if "key" in buffers else []
 
-    def stored(z: Value, normalised: Value, offset: Int) -> list[Value]:
+    frequency = [view("frequency", per_channel)] if "frequency" in buffers else []
+
+    def stored(z: Value, normalised: Value, offset: Int, *alpha: Value) -> list[Value]:
         if spec.activation:
-            normalised = scalar_jax.apply(epilogue.activate, normalised, activation=spec.activation)
+            normalised = scalar_jax.apply(_activate, normalised, *alpha, activation=spec.activation)
         return [_rounded(spec, each, offset, key) for each in (normalised, z)[: spec.results]]
 
     def without_norm(values: list[Value], offset: Int) -> list[Value]:
-        z = _added(spec, *values)
-        return stored(z, z, offset)
+        z = _added(spec, *values[: 1 + len(addends)])
+        return stored(z, z, offset, *values[1 + len(addends) :])
 
     def with_norm(values: list[Value], offset: Int) -> list[Value]:
         z, scale, gamma = values
         return stored(z, z * scale * gamma, offset)
 
     if spec.norm is None:
-        return elementwise(f, results, [sums, *addends], extents, lanes, without_norm)
+        return elementwise(f, results, [sums, *addends, *frequency], extents, lanes, without_norm)
     if addends or spec.numerics.round_sum:
         elementwise(f, [sums], [sums, *addends], extents, lanes, lambda v, _: [_added(spec, *v)])
     scale = View(scales, (*dense_strides([extent.most for extent in extents[:-2]]), 0, 0))

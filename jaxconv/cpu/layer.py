@@ -133,9 +133,11 @@ class Layer:
     def slides(self) -> tuple[Slide, ...]:
         """The slide of the batch axis, and then of each spatial axis."""
         spec, batch = self.spec, self.spec.geometry.batch
+        # A residual that is repeated along just one of two axes has no stride along both.
+        axes = spec.geometry.axes if spec.residual_broadcasts else _merged(spec.geometry.axes)
         spatial = (
             _slide(axis, spec.is_transposed, spec.has_history and index == 0)
-            for index, axis in enumerate(_merged(spec.geometry.axes))
+            for index, axis in enumerate(axes)
         )
         return (Slide(batch, batch), *spatial)
 
@@ -182,6 +184,16 @@ class Layer:
     @property
     def y_strides(self) -> tuple[int, ...]:
         return self._strides([slide.outputs for slide in self.slides], self.outputs)
+
+    @property
+    def residual_strides(self) -> tuple[int, ...]:
+        spec = self.spec
+        if not spec.residual_broadcasts:
+            return self.y_strides
+        dense = enumerate(dense_strides(spec.residual_shape))
+        stored = [0 if axis in spec.residual_broadcasts else stride for axis, stride in dense]
+        *positions, channel = (stored[axis] for axis in spec.layout.data_axes(len(stored)))
+        return (*positions, channel * self.outputs, channel)
 
     @property
     def steps(self) -> int:

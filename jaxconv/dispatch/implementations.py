@@ -13,8 +13,9 @@ from jaxconv.pallas import choice
 from jaxconv.pallas import conv as pallas
 from jaxconv.pallas import gradients as pallas_gradients
 from jaxconv.pallas import norm as pallas_norm
+from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.conv import ConvSpec, Operands
-from jaxconv.spec.norm import RmsNormSpec
+from jaxconv.spec.norm import NormCallSpec
 from jaxconv.spec.plan import Plan
 from jaxconv.spec.target import Target
 from jaxconv.sums import pure_jax
@@ -64,6 +65,7 @@ class Implementation(Row[ConvSpec]):
       backward_data: Given a zero-padded spec and the cotangent's dtype, returns a method that gives
         the input gradient in one library call, if it has one.
       portable_kernel: Its way to sum in the portable modes that it supports, if not in pure JAX.
+      takes_contraction: Returns whether that kernel can also sum a contraction on a target.
     """
 
     plan: Callable[[ConvSpec, Target], Plan]
@@ -73,13 +75,14 @@ class Implementation(Row[ConvSpec]):
     input_gradient: Gradient | None = None
     backward_data: Callable[[ConvSpec, str, Target], Method | None] = lambda *_: None
     portable_kernel: KernelFor = None
+    takes_contraction: Callable[[ContractSpec, Target], bool] = lambda *_: False
 
 
 @dataclasses.dataclass(frozen=True)
-class NormImplementation(Row[RmsNormSpec]):
+class NormImplementation(Row[NormCallSpec]):
     """One way to run `rms_norm`. Without `backward`, which also takes dy, JAX derives it."""
 
-    run: Callable[[jax.Array, jax.Array, RmsNormSpec, Target], jax.Array]
+    run: Callable[[jax.Array, jax.Array, NormCallSpec, Target], jax.Array]
     backward: Callable[..., list[jax.Array]] | None = None
 
 
@@ -123,6 +126,7 @@ IMPLEMENTATIONS = {
         weight_gradient=cpu.weight_gradient_of,
         input_gradient=cpu.input_gradient,
         portable_kernel=exact_kernel.summer,
+        takes_contraction=cpu.takes_contraction,
         why_unsupported=cpu.why_unsupported,
         why_not_default=cpu.why_not_default,
         why_default=cpu.IS_FASTER,
@@ -140,7 +144,7 @@ IMPLEMENTATIONS = {
     ),
 }
 NORM_IMPLEMENTATIONS = {
-    "reference": NormImplementation(lambda x, gamma, spec, _: norm.plain(x, gamma, spec)),
+    "reference": NormImplementation(lambda x, gamma, spec, _: norm.plain(x, gamma, spec=spec)),
     "xla": NormImplementation(
         lambda x, gamma, spec, at: norm.tuned(x, gamma, spec, at.platform),
         lambda x, gamma, dy, spec, at: norm.tuned_backward(x, gamma, dy, spec, at.platform),

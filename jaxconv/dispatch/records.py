@@ -14,7 +14,7 @@ import jax
 from jaxconv import store
 from jaxconv.pallas.tiling import TileConfig
 from jaxconv.spec.conv import ConvSpec
-from jaxconv.spec.norm import RmsNormSpec
+from jaxconv.spec.norm import NormCallSpec
 
 # Raise it whenever a kernel changes so that what was measured no longer holds.
 KERNEL_VERSION = 1
@@ -50,12 +50,12 @@ class Record:
         return (self.jax, self.kernel_version) == (jax.__version__, KERNEL_VERSION)
 
 
-def problem_of(spec: ConvSpec | RmsNormSpec, backward: bool = False) -> str:
+def problem_of(spec: ConvSpec | NormCallSpec, backward: bool = False) -> str:
     """Returns the description that a record must share with a call.
 
     A history counts as padding in the forward pass, and as input in the backward one.
     """
-    if isinstance(spec, RmsNormSpec):
+    if isinstance(spec, NormCallSpec):
         words = [f"rms_norm {spec.rows}x{spec.norm.channels}", spec.x_dtype, spec.out_dtype]
         return " ".join([*words, spec.layout.value, *filter(None, [_activation(spec)])])
     geometry, numerics = spec.geometry, spec.numerics
@@ -84,7 +84,7 @@ def problem_of(spec: ConvSpec | RmsNormSpec, backward: bool = False) -> str:
     return " ".join(["forward", *words, *(f"{k}={v}" for k, v in epilogue.items() if v)])
 
 
-def _activation(spec: ConvSpec | RmsNormSpec) -> str | None:
+def _activation(spec: ConvSpec | NormCallSpec) -> str | None:
     return None if spec.activation is None else spec.activation.name
 
 
@@ -190,7 +190,7 @@ def _nearest(device: str, problem: str) -> list[Record] | None:
 
 
 def of_call(
-    device: str, spec: ConvSpec | RmsNormSpec, backward: bool, layer: ConvSpec | None = None
+    device: str, spec: ConvSpec | NormCallSpec, backward: bool, layer: ConvSpec | None = None
 ) -> list[Record]:
     """Returns the candidates that passed for this call on this device, fastest first.
 

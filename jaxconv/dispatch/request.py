@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS, NORM_IMPLEMENTATIONS, Row
 from jaxconv.dispatch.target import current_interpreter, target_for
 from jaxconv.spec import checks
+from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.target import Interpreter, Target
+from jaxconv.sums.summer import KernelFor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +61,12 @@ class Request:
     def names_a_kernel(self) -> bool:
         """Whether it asks for a kernel, which pure JAX may not stand in for."""
         return self.name not in (None, "reference", "im2col", "xla")
+
+    def contraction_kernel(self, spec: ContractSpec, platform: str) -> KernelFor:
+        """Returns a back end's kernel for a contraction's sums, or None to use pure JAX."""
+        target = target_for(platform, self.interpreter, self.why_portable)
+        rows = (row for name, row in IMPLEMENTATIONS.items() if self.name in (None, name))
+        return next((r.portable_kernel for r in rows if r.takes_contraction(spec, target)), None)
 
     def resolve[Spec](
         self, table: Mapping[str, Row[Spec]], spec: Spec, platform: str, backward: bool = False

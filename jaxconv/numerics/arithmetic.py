@@ -145,6 +145,20 @@ ad.primitive_transposes[_add_p] = lambda cotangent, *terms: [
 ad.primitive_jvps[_multiply_p] = _multiply_jvp
 ad.primitive_transposes[_multiply_p] = _multiply_transpose
 
+_copies_p = Primitive("jaxconv_two_copies")
+_copies_p.multiple_results = True
+_copies_p.def_impl(lambda x: [x, x])
+_copies_p.def_abstract_eval(lambda x: [x, x])
+mlir.register_lowering(_copies_p, lambda _, x: [x, x])
+batching.primitive_batchers[_copies_p] = lambda xs, dims: (_copies_p.bind(*xs), [*dims, *dims])
+ad.deflinear2(_copies_p, lambda cotangents, _: [_add(*map(ad.instantiate_zeros, cotangents))])
+
+
+def two_copies(x: jax.Array) -> Arrays:
+    """Returns x twice. Their cotangents are added portably, where JAX's own add could flush."""
+    return _copies_p.bind(x)
+
+
 NATIVE = Arithmetic(_native_convert, rounding.cast_tangent, operator.add, operator.mul, lambda x: x)
 PORTABLE = Arithmetic(convert, convert, _add, _multiply, _comparable)
 

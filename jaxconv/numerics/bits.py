@@ -1,4 +1,7 @@
-"""Operations on the bits of floats. Unlike XLA's CPU arithmetic, they never flush subnormals."""
+"""Operations on the bits of floats. Unlike XLA's CPU arithmetic, they never flush subnormals.
+
+Those that only read a float32 or float64 also take its bits.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +22,9 @@ def of(x: jax.Array) -> jax.Array:
 
 
 def constant(value: float, dtype: DTypeLike) -> np.ndarray:
+    """Returns the bits of a value in a floating-point type, or in one as wide as an integer."""
+    if np.dtype(dtype).kind == "i":
+        dtype = f"float{8 * np.dtype(dtype).itemsize}"
     return np.array(value, dtype).view(f"int{8 * np.dtype(dtype).itemsize}")
 
 
@@ -55,7 +61,7 @@ def is_finite(x: jax.Array) -> jax.Array:
 
 def decompose(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns integers such that a finite float32 or float64 |x| is significand * 2**exponent."""
-    source, bits = FORMATS[x.dtype.name], magnitude(x)
+    source, bits = FORMATS[f"float{8 * x.dtype.itemsize}"], magnitude(x)
     binade = jnp.maximum(bits >> source.fraction_bits, 1) - 1
     return bits - (binade << source.fraction_bits), binade + source.unit_exponent
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxconv.numerics import arithmetic, norm, placement, rounding
-from jaxconv.numerics.arithmetic import Arithmetic, Arrays
+from jaxconv.numerics import activations, arithmetic, norm, placement, rounding
+from jaxconv.numerics.arithmetic import Arrays
+from jaxconv.numerics.portable import norm as portable_norm
 from jaxconv.spec import formats
-from jaxconv.spec.activation import Activation
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.numerics import Numerics
 
@@ -22,10 +22,14 @@ def apply(
     channel_axes: tuple[int, ...],
     spec: ConvSpec,
     noise: jax.Array | None = None,
+    frequency: jax.Array | None = None,
 ) -> list[jax.Array]:
-    """Returns a convolution's results from its sums. With a norm, `total` needs every channel."""
+    """Returns a convolution's results from its sums. With a norm, `total` needs every channel.
+
+    The bias, the residual and Snake's `frequency` broadcast to it. gamma has its `channel_axes`.
+    """
     z = add(total, bias, residual, spec)
-    values = normalise_and_activate(z, gamma, channel_axes, spec)
+    values = normalise_and_activate(z, gamma, channel_axes, spec, frequency)
     return [store(each, spec.numerics, noise) for each in values]
 
 
@@ -42,15 +46,27 @@ def add(
     return value
 
 
-def normalise_and_activate(
+def _normalise(
     z: jax.Array, gamma: jax.Array | None, channel_axes: tuple[int, ...], spec: ConvSpec
+) -> jax.Array:
+    if spec.norm is None or gamma is None:
+        return z
+    if spec.numerics.is_portable:
+        return portable_norm.normalise(z, [gamma], spec.norm, channel_axes, spec.epilogue_dtype)
+    gamma = rounding.cast_tangent(gamma, spec.epilogue_dtype)
+    return norm.normalise(z, gamma, spec.norm, channel_axes)
+
+
+def normalise_and_activate(
+    z: jax.Array,
+    gamma: jax.Array | None,
+    channel_axes: tuple[int, ...],
+    spec: ConvSpec,
+    frequency: jax.Array | None = None,
 ) -> list[jax.Array]:
     """Returns z after the norm and activation, and then z itself if the spec returns it too."""
-    ops, value = arithmetic.for_numerics(spec.numerics), z
-    if spec.norm is not None and gamma is not None:
-        gamma = ops.convert_tangent(gamma, spec.epilogue_dtype)
-        value = norm.normalise(z, gamma, spec.norm, channel_axes, spec.numerics.is_portable)
-    return [activate(value, spec.activation, ops), z][: spec.results]
+    ops, value = arithmetic.for_numerics(spec.numerics), _normalise(z, gamma, channel_axes, spec)
+    return [activations.activate(value, spec.activation, ops, frequency), z][: spec.results]
 
 
 def scale_and_add(
@@ -74,14 +90,6 @@ def scale_and_add(
         return value
     both = ops.add(value, scaled(ops.convert(c, value.dtype.name), beta))
     return both if beta is None else jnp.where(ops.comparable(beta) == 0, value, both)
-
-
-def activate(
-    z: jax.Array, activation: Activation | None, ops: Arithmetic = arithmetic.NATIVE
-) -> jax.Array:
-    if activation is None:
-        return z
-    return activation.definition.forward(z, activation.negative_slope, ops)
 
 
 def store(value: jax.Array, numerics: Numerics, noise: jax.Array | None = None) -> jax.Array:

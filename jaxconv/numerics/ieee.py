@@ -51,15 +51,20 @@ def multiply(a: jax.Array, b: jax.Array, target: str | None = None) -> jax.Array
             add(multiply(a.real, b.real), -multiply(a.imag, b.imag)),
             add(multiply(a.real, b.imag), multiply(a.imag, b.real)),
         )
-    (left, left_exponent), (right, right_exponent) = _normalised(a), _normalised(b)
+    product = product_bits(a, b, to_odd=target not in (None, a.dtype.name))
+    return rounding.round_to(bits.to_float(product), target)
+
+
+def product_bits(a: jax.Array, b: jax.Array, to_odd: bool = False) -> jax.Array:
+    """Returns the bits of a * b, from two floats or from their bits."""
+    (left, left_exponent), (right, right_exponent) = normalised(a), normalised(b)
     word = _high_word(left, right) | (left * right != 0).astype(left.dtype)
     exponent = left_exponent + right_exponent + 8 * a.dtype.itemsize
-    product = bits.compose(word, exponent, to_odd=target not in (None, a.dtype.name))
+    product = bits.compose(word, exponent, to_odd=to_odd)
     infinity, nan = bits.constant(np.inf, a.dtype), bits.constant(np.nan, a.dtype)
     largest = jnp.maximum(bits.magnitude(a), bits.magnitude(b))
     special = jnp.where((largest > infinity) | (word == 0), nan, infinity)
-    product = jnp.where(largest < infinity, product, special)
-    return rounding.round_to(bits.to_float(product | (bits.sign(a) ^ bits.sign(b))), target)
+    return jnp.where(largest < infinity, product, special) | (bits.sign(a) ^ bits.sign(b))
 
 
 def _high_word(left: jax.Array, right: jax.Array) -> jax.Array:
@@ -70,7 +75,8 @@ def _high_word(left: jax.Array, right: jax.Array) -> jax.Array:
     return a * c + (middle >> half) + ((b * c + (middle << half >> half)) >> half)
 
 
-def _normalised(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def normalised(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns `bits.decompose`'s result, with the significand unsigned and its top bit set."""
     significand, exponent = bits.decompose(x)
     zeros = lax.clz(significand | 1)
     return bits.unsigned(significand << zeros), exponent - zeros

@@ -1,4 +1,4 @@
-"""RMS normalisation of float32 or float64 values."""
+"""RMS and group normalisation of float32 or float64 values, in the backend's own arithmetic."""
 
 import functools
 import math
@@ -8,64 +8,91 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxconv.numerics import placement
-from jaxconv.numerics.arithmetic import unfusable
 from jaxconv.spec.norm import NormSpec
+
+# Where a sum of squares overflows, the values are first multiplied by this.
+SHRINK = {"float32": 2.0**-80, "float64": 2.0**-540}
 
 
 def normalise(
-    z: jax.Array, gamma: jax.Array, norm: NormSpec, axes: tuple[int, ...], in_order: bool = False
-) -> jax.Array:
-    """Returns z over its root mean square along `axes`, times `gamma`, which has those axes.
-
-    With `in_order`, a row's bits do not depend on the shape of the array that it is in.
-    """
-    scale = _inverse_rms(z, norm, axes, in_order)
-    return z * scale * placement.broadcast_like(gamma, jax.typeof(z), axes)
-
-
-def inverse_root(sum_of_squares: jax.Array, norm: NormSpec) -> jax.Array:
-    """Returns the factor that a row is multiplied by, before gamma."""
-    return lax.rsqrt(_floored(sum_of_squares * (1 / norm.channels), norm))
-
-
-def _floored(mean_square: jax.Array, norm: NormSpec) -> jax.Array:
-    return jnp.maximum(mean_square, norm.floor) if norm.clamp else mean_square + norm.floor
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
-def _inverse_rms(z: jax.Array, norm: NormSpec, axes: tuple[int, ...], in_order: bool) -> jax.Array:
-    if not in_order:
-        return inverse_root(jnp.sum(z * z, axes, keepdims=True), norm)
-    mean_square = unfusable(_pairwise_sum(unfusable(z * z), axes) * (1 / norm.channels))
-    # A CPU's rsqrt may differ between the vector and scalar parts of one loop.
-    return 1 / unfusable(lax.sqrt(_floored(mean_square, norm)))
-
-
-@_inverse_rms.defjvp
-def _(
+    z: jax.Array,
+    gamma: jax.Array,
     norm: NormSpec,
-    axes: tuple[int, ...],
-    in_order: bool,
-    primals: tuple[jax.Array],
-    tangents: tuple[jax.Array],
+    channel_axes: tuple[int, ...],
+    beta: jax.Array | None = None,
+) -> jax.Array:
+    """Returns the norm of z. gamma and beta have its `channel_axes`."""
+    if norm.groups is None:
+        unit = _over_rms(z, norm, channel_axes)
+    else:
+        shape, axes = norm.grouped(z.shape, channel_axes)
+        unit = _over_rms(_centred(z.reshape(shape), axes), norm, axes).reshape(z.shape)
+    value = unit * placement.broadcast_like(gamma, jax.typeof(z), channel_axes)
+    if beta is None:
+        return value
+    return value + placement.broadcast_like(beta, jax.typeof(z), channel_axes)
+
+
+def inverse_root(
+    squares: jax.Array, norm: NormSpec, shrunk: jax.Array | None = None, count: int | None = None
+) -> jax.Array:
+    """Returns the factor that a row is multiplied by, before gamma.
+
+    Args:
+      squares: The sum of the row's squares.
+      shrunk: The same, of the row times `SHRINK`. It is read only if `squares` has overflowed.
+      count: The length of the row, if that is not the norm's channels.
+    """
+    share = 1 / (norm.channels if count is None else count)
+    plain = lax.rsqrt(_floored(squares * share, norm.floor, norm.clamp))
+    if shrunk is None:
+        return plain
+    factor = SHRINK[squares.dtype.name]
+    small = lax.rsqrt(_floored(shrunk * share, norm.floor * factor * factor, norm.clamp))
+    return jnp.where(squares == math.inf, small * factor, plain)
+
+
+def _floored(mean_square: jax.Array, floor: float, clamp: bool) -> jax.Array:
+    return jnp.maximum(mean_square, floor) if clamp else mean_square + floor
+
+
+def _count(z: jax.Array, axes: tuple[int, ...]) -> int:
+    return math.prod(z.shape[axis] for axis in axes)
+
+
+def _sum(z: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    return jnp.sum(z, axes, keepdims=True)
+
+
+def _mean(z: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    return _sum(z * (1 / _count(z, axes)), axes)  # In this order, it cannot overflow.
+
+
+def _centred(z: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """Returns z less its mean. A second mean removes the first's error, which grows with it."""
+    near = z - lax.stop_gradient(_mean(z, axes))
+    return near - _mean(near, axes)
+
+
+def _inverse_rms(z: jax.Array, norm: NormSpec, axes: tuple[int, ...]) -> jax.Array:
+    small = z * SHRINK[z.dtype.name]
+    return inverse_root(_sum(z * z, axes), norm, _sum(small * small, axes), _count(z, axes))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _over_rms(z: jax.Array, norm: NormSpec, axes: tuple[int, ...]) -> jax.Array:
+    return z * _inverse_rms(z, norm, axes)
+
+
+@_over_rms.defjvp
+def _(
+    norm: NormSpec, axes: tuple[int, ...], primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
+    """No power of the scale appears here, as one could overflow or underflow."""
     (z,), (dz,) = primals, tangents
-    scale = slope = _inverse_rms(z, norm, axes, in_order)
+    scale = _inverse_rms(z, norm, axes)
+    unit, share = z * scale, 1 / _count(z, axes)
+    along = _sum(unit * dz, axes) * share
     if norm.clamp:
-        slope = jnp.where(jnp.mean(z * z, axes, keepdims=True) < norm.floor, 0, scale)
-    # This is -scale**3 * mean(z * dz), in an order that does not overflow on a row of zeros.
-    return scale, -slope * (scale * jnp.mean(z * scale * dz, axes, keepdims=True))
-
-
-def _pairwise_sum(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """Returns the sum over adjacent `axes`, in a fixed order, with those axes kept."""
-    kept = [1 if axis in axes else size for axis, size in enumerate(terms.shape)]
-    count, axis = math.prod(terms.shape[axis] for axis in axes), axes[0]
-    terms = lax.collapse(terms, axis, axes[-1] + 1)
-    widths = [(0, 0)] * terms.ndim
-    widths[axis] = (0, (1 << (count - 1).bit_length()) - count)
-    terms = jnp.pad(terms, widths)
-    while terms.shape[axis] > 1:
-        first, second = jnp.split(terms, 2, axis)
-        terms = first + second
-    return terms.reshape(kept)
+        along = jnp.where(_sum(z * z, axes) * share < norm.floor, 0, along)
+    return unit, (dz - unit * along) * scale

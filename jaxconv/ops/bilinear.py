@@ -121,8 +121,13 @@ def _compute(
         return jnp.zeros(shape, dtype)
     if isinstance(spec, ContractSpec) or conv.is_needed(spec):
         problem = spec if isinstance(spec, ContractSpec) else conv.as_contraction(spec)
-        kernel = None
-        if isinstance(spec, ConvSpec) and across == Across():  # Devices add unrounded limbs.
+        if across != Across():  # Devices add unrounded limbs.
+            kernel = None
+        elif isinstance(spec, ContractSpec):
+            dtypes = {"x_dtype": a.dtype.name, "w_dtype": b.dtype.name}
+            own = spec.replace(sum=spec.sum.producing(produce), **dtypes)
+            kernel = request.contraction_kernel(own, platform)
+        else:
             kernel = _portable_kernel(spec, request, platform, a.dtype.name, b.dtype.name)
         total = contract.bilinear(
             a, b, produce, problem.replace(across=across), platform, 0, kernel
@@ -133,8 +138,8 @@ def _compute(
         spec = spec.replace(**{f"{produce}_dtype": spec.numerics.accumulator})
     elif across.mesh_axes:
         spec = spec.with_numerics(out_dtype=spec.numerics.accumulator)
-    own = passes.bilinear(IMPLEMENTATIONS[name], produce, a, b, spec, target)
-    return rounding.cast(jax.lax.psum(own, across.mesh_axes), dtype)
+    sums = passes.bilinear(IMPLEMENTATIONS[name], produce, a, b, spec, target)
+    return rounding.cast(jax.lax.psum(sums, across.mesh_axes), dtype)
 
 
 def _portable_kernel(spec: ConvSpec, request: Request, platform: str, *dtypes: str) -> KernelFor:

@@ -16,6 +16,7 @@ from jaxconv.ops.options import Pair
 from jaxconv.ops.packing import PackedWeights
 from jaxconv.sharding import manual, shards, signature
 from jaxconv.spec import checks, formats
+from jaxconv.spec.activation import split_per_channel
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.conv_arguments import build_causal_conv_spec
 from jaxconv.spec.formats import Shaped
@@ -62,18 +63,35 @@ def read(
     }
     optional = {"bias": bias} | {name: options.pop(name, None) for name in ("residual", "history")}
     given |= {name: accept(name, each) for name, each in optional.items() if each is not None}
-    given = _promoted_if_complex(given)
-    gamma = None
+    given, vectors = _promoted_if_complex(given), {}
     if isinstance(norm, Norm):
-        norm = dataclasses.replace(norm, gamma=(gamma := accept("gamma", norm.gamma)))
+        vectors["gamma"] = accept("gamma", norm.gamma)
+        norm = dataclasses.replace(norm, gamma=vectors["gamma"])
+    name, frequency = split_per_channel(options.get("activation"))
+    if frequency is not None:
+        vectors["frequency"] = accept("activation's alpha", frequency)
+        options["activation"] = name, vectors["frequency"]
     build = functools.partial(build_spec, norm=norm, packed=packed, **options)
     if axis_names is None:
-        return Operands(**given, gamma=gamma), build(**given)
-    layout = parse_layout(options.get("layout", "channels_last"))
+        spec = build(**given)
+        return Operands(**_with_whole_rank(given), **vectors), spec
+    layout, given = parse_layout(options.get("layout", "channels_last")), _with_whole_rank(given)
     names = manual.parse(axis_names, given["x"], layout)
     spec = build(**manual.whole_shapes(given, names, layout)).replace(axis_names=names)
     manual.check(spec, is_stream=build_spec is build_causal_conv_spec)
-    return Operands(**given, gamma=gamma), spec
+    return Operands(**given, **vectors), spec
+
+
+def _with_whole_rank(given: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arrays, with as many axes in the residual as in x."""
+    residual = given.get("residual", given["x"])
+    if (missing := given["x"].ndim - residual.ndim) <= 0:
+        return given
+    shape = (*[1] * missing, *residual.shape)
+    is_array = hasattr(residual, "reshape")
+    return given | {
+        "residual": residual.reshape(shape) if is_array else residual.update(shape=shape)
+    }
 
 
 def _promoted_if_complex(given: dict[str, Any]) -> dict[str, Any]:

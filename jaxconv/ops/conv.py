@@ -59,9 +59,10 @@ def conv(
       dilation: The spacing of the kernel's taps: one value, or one for each spatial axis.
       groups: How many independent groups the channels form.
       layout: "channels_last" or "channels_first".
-      residual: An array of the output's shape, added after the bias.
-      activation: "relu", "silu", "gelu" (with erf), "gelu_tanh", "leaky_relu" (slope 0.01), or
-        ("leaky_relu", slope).
+      residual: An array that broadcasts to the output's shape, added after the bias.
+      activation: "relu", "leaky_relu", "elu", "silu", "gelu" (with erf), "gelu_tanh", "tanh",
+        "sigmoid" or "snake". A pair sets the slope of "leaky_relu" (0.01), or the alpha of "elu" or
+        "snake" (1). With no norm, Snake's may be an array of (Cout,), which has a gradient.
       norm: `Norm(gamma)`, to apply `rms_norm` over the output channels before the activation.
       return_prenorm: Whether to return the value before the norm too, stored as the result is.
       numerics: Where to round, and to what.

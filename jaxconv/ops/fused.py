@@ -14,7 +14,7 @@ from jaxconv.dispatch.request import Request, supported
 from jaxconv.numerics import arithmetic, epilogue, placement
 from jaxconv.numerics.arithmetic import Arrays, BatchDims
 from jaxconv.ops import primitive, tangents
-from jaxconv.ops.rms_norm import norm_p
+from jaxconv.ops.norm_primitive import norm_p
 from jaxconv.ops.round_to import store
 from jaxconv.ops.rules import batching, checkpoint, mapped, transposition
 from jaxconv.ops.rules.batching import Merge
@@ -23,7 +23,7 @@ from jaxconv.sharding import explicit, shards, signature
 from jaxconv.sharding.lowering import Sharded
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec, Operands
-from jaxconv.spec.norm import RmsNormSpec
+from jaxconv.spec.norm import NormCallSpec
 
 _supported = functools.partial(supported, IMPLEMENTATIONS)
 
@@ -55,7 +55,7 @@ def _jvp(
 ) -> primitive.WithTangents:
     arrays, ops = _named(primals, spec), arithmetic.for_numerics(spec.numerics)
     nonzero = {name: t for name, t in _named(given, spec).items() if not isinstance(t, ad.Zero)}
-    dgamma = nonzero.pop("gamma", None)
+    dgamma, dfrequency = (nonzero.pop(name, None) for name in ("gamma", "frequency"))
     (y, *_), _ = conv_p.abstract_eval(*map(jax.typeof, primals), spec=spec, request=request)
     request, first = request.as_part_of(spec), _before_norm(spec)
     is_narrow = first.numerics.out_dtype != spec.epilogue_dtype
@@ -66,13 +66,21 @@ def _jvp(
         results = conv_p.bind(*primals, spec=spec, request=request)
         return results, [ops.convert_tangent(dz, spec.numerics.out_dtype)]
     # The derivatives of the norm and activation need their input, so the kernel stops there.
-    key, gamma = arrays.pop("key", None), arrays.pop("gamma", None)
+    key, gamma, frequency = (arrays.pop(name, None) for name in ("key", "gamma", "frequency"))
     (z,) = conv_p.bind(*arrays.values(), spec=first, request=request)
     z = placement.like(z, y)
     if is_narrow and dz is not None:
         dz = ops.convert_tangent(dz, first.numerics.out_dtype)
+    if frequency is not None:  # Wide and whole, so that its gradient is summed as the bias's is.
+        frequency = _along_channels(ops.convert(frequency, spec.epilogue_dtype), z, spec)
+    if dfrequency is not None:
+        dfrequency = placement.like(tangents.spread("frequency", dfrequency, y, spec, items), y)
     finish = functools.partial(_normalise_and_store, key=key, spec=spec, request=request)
-    return primitive.jvp_of(finish, (z, gamma), (dz, dgamma))
+    return primitive.jvp_of(finish, (z, gamma, frequency), (dz, dgamma, dfrequency))
+
+
+def _along_channels(vector: jax.Array, like: jax.Array, spec: ConvSpec) -> jax.Array:
+    return placement.broadcast_like(vector, jax.typeof(like), (spec.channel_axis,))
 
 
 def _before_norm(spec: ConvSpec) -> ConvSpec:
@@ -82,20 +90,30 @@ def _before_norm(spec: ConvSpec) -> ConvSpec:
     is_narrow = last == numerics.cotangents and last in formats.HALF_DTYPES
     is_narrow &= bool(spec.activation or spec.norm) and not numerics.is_portable
     numerics = numerics.unrounded(last if is_narrow else spec.epilogue_dtype)
-    return spec.replace(activation=None, norm=None, returns_prenorm=False, numerics=numerics)
+    return spec.without_norm_and_activation().replace(numerics=numerics)
 
 
 def _normalise_and_store(
-    z: jax.Array, gamma: jax.Array | None, key: jax.Array | None, spec: ConvSpec, request: Request
+    z: jax.Array,
+    gamma: jax.Array | None,
+    frequency: jax.Array | None,
+    key: jax.Array | None,
+    spec: ConvSpec,
+    request: Request,
 ) -> list[jax.Array]:
     numerics, wide = spec.numerics, spec.epilogue_dtype
     widened = z.astype(wide)
-    if spec.norm is None or numerics.is_portable or not request.has_norm_backward:
-        values = epilogue.normalise_and_activate(widened, gamma, (spec.channel_axis,), spec)
+    if spec.norm is None or not (numerics.is_portable or request.has_norm_backward):
+        channels = (spec.channel_axis,)
+        values = epilogue.normalise_and_activate(widened, gamma, channels, spec, frequency)
         return [store(value, key, numerics) for value in values]
+    if numerics.is_portable and spec.returns_prenorm:
+        z, widened = arithmetic.two_copies(z)
     stores = numerics == numerics.unrounded(numerics.out_dtype)
     dtype = numerics.out_dtype if stores else wide
-    norm = RmsNormSpec(z.shape, spec.layout, z.dtype.name, spec.norm, spec.activation, dtype)
+    norm = NormCallSpec(
+        z.shape, spec.layout, z.dtype.name, spec.norm, spec.activation, dtype, numerics.accumulate
+    )
     y = norm_p.bind(z, gamma, spec=norm, request=request.for_norm)
     prenorm = [store(widened, key, numerics)] if spec.returns_prenorm else []
     return [y if stores else store(y, key, numerics), *prenorm]
@@ -105,9 +123,9 @@ def _merge(arrays: Arrays, dims: BatchDims, spec: ConvSpec, request: Request) ->
     """Returns how one call can hold all of a `vmap`'s items, epilogue included, if it can."""
     names = spec.operand_names
     varied = {name for name, dim in zip(names, dims, strict=True) if dim is not None}
-    if "key" in names:  # Each item indexes its own random bits.
+    if "key" in names or spec.residual_broadcasts:  # Each item has its own indices in those.
         return None
-    if not varied & {"w", "bias", "gamma"}:
+    if not varied & {"w", "bias", "gamma", "frequency"}:
         sums = "xy"
     elif "w" in varied and spec.norm is None and spec.workspace_limit is None:
         sums = "xwy" if varied & {"x", "history"} else "wy"
@@ -133,10 +151,11 @@ def _for_items(arrays: Arrays, dims: BatchDims, *, spec: ConvSpec, request: Requ
         named = _named(operands, spec)
         bare = _before_norm(spec.with_numerics(cotangents=None)).without_epilogue()
         (total,) = conv_p.bind(*map(named.get, bare.operand_names), spec=bare, request=request)
-        if (bias := named.get("bias")) is not None:
-            bias = placement.broadcast_like(bias, jax.typeof(total), (spec.channel_axis,))
-        z = epilogue.add(total, bias, named.get("residual"), spec)
-        return _normalise_and_store(z, named.get("gamma"), named.get("key"), spec, request)
+        for name in named.keys() & {"bias", "frequency"}:
+            named[name] = _along_channels(named[name], total, spec)
+        z = epilogue.add(total, named.get("bias"), named.get("residual"), spec)
+        gamma, frequency, key = map(named.get, ("gamma", "frequency", "key"))
+        return _normalise_and_store(z, gamma, frequency, key, spec, request)
 
     return jax.vmap(unfused, tuple(dims))(*arrays)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
+from jaxconv.dispatch.request import Request
 from jaxconv.numerics import arithmetic, epilogue, placement
 from jaxconv.numerics.arithmetic import Arrays, BatchDims
 from jaxconv.ops import bilinear, primitive
@@ -27,12 +28,13 @@ def bind(arrays: dict[str, jax.Array], spec: ContractSpec) -> jax.Array:
 
 
 def _compute(
-    *arrays: jax.Array, names: tuple[str, ...], spec: ContractSpec, platform: str
+    *arrays: jax.Array, names: tuple[str, ...], spec: ContractSpec, request: Request, platform: str
 ) -> jax.Array:
-    return contract.contract(spec, platform, **dict(zip(names, arrays, strict=True)))
+    kernel = request.contraction_kernel(spec, platform)
+    return contract.contract(spec, platform, kernel, **dict(zip(names, arrays, strict=True)))
 
 
-def _sharded(names: tuple[str, ...], spec: ContractSpec) -> Sharded:
+def _sharded(names: tuple[str, ...], spec: ContractSpec, request: Request) -> Sharded:
     on_shard = functools.partial(shards.contraction, names=names, spec=spec)
     return Sharded(signature.of_contraction(names, spec), on_shard)
 

@@ -12,6 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxconv import jax_internals
+from jaxconv.dispatch.request import Request
 from jaxconv.numerics.arithmetic import Arrays
 from jaxconv.sharding import explicit, lowering
 from jaxconv.sharding.lowering import Sharded
@@ -26,10 +27,9 @@ type Typed = tuple[ShapedArray | Sequence[ShapedArray], frozenset[object]]  # Wi
 
 
 def _with_reason(params: dict[str, Any], why_portable: str | None) -> dict[str, Any]:
-    """Returns the parameters, with `why_portable` filled in if they have a request."""
-    if "request" not in params:
-        return params
-    return params | {"request": dataclasses.replace(params["request"], why_portable=why_portable)}
+    """Returns the parameters, with a request whose `why_portable` is filled in."""
+    request = params.get("request", Request())
+    return params | {"request": dataclasses.replace(request, why_portable=why_portable)}
 
 
 def define(

@@ -52,8 +52,7 @@ def before_norm(
     terms = [ops.convert(term, wide) for term in terms]
     for name in ("bias", "residual"):
         if name in tangents:
-            # Widening first makes the transpose sum the gradient in the wide type.
-            terms.append(_spread(name, ops.convert_tangent(tangents[name], wide), y, spec, items))
+            terms.append(spread(name, tangents[name], y, spec, items))
     total = functools.reduce(ops.add, (placement.like(term, y) for term in terms))
     known = spec.unrounded_cotangent_format
     return arithmetic.with_rounded_cotangent(total, spec.numerics.cotangents, known)
@@ -87,17 +86,22 @@ def _transposed_sums(
     return bilinear.bind(x, w, produce="x", spec=adjoint, request=request, narrow=narrow)
 
 
-def _spread(
+def spread(
     name: str, tangent: jax.Array, y: ShapedArray, spec: ConvSpec, items: Items
 ) -> jax.Array:
-    """Returns the bias's or residual's tangent, broadcast so that its transpose sums as asked."""
-    if name == "residual" and not (spec.numerics.is_portable and items.sharing(name)):
-        return tangent
-    if not spec.numerics.is_portable:
-        return placement.broadcast_like(tangent, y, (spec.channel_axis,))
+    """Returns a vector's or the residual's tangent, broadcast so its transpose sums as asked."""
+    # Widening first makes the transpose sum the gradient in the wide type.
+    tangent = arithmetic.for_numerics(spec.numerics).convert_tangent(tangent, spec.epilogue_dtype)
+    axes, is_portable = [spec.channel_axis], spec.numerics.is_portable
+    if name == "residual":
+        if not (spec.residual_broadcasts or (is_portable and items.sharing(name))):
+            return tangent
+        tangent = tangent.squeeze(spec.residual_broadcasts)
+        axes = [axis for axis in range(y.ndim) if axis not in spec.residual_broadcasts]
+    if not is_portable:
+        return placement.broadcast_like(tangent, y, axes)
     batch, *sizes, channels = spec.geometry.y_shape
     pointwise = Geometry(batch, tuple(map(Axis, sizes)), channels, channels)
     contraction = sums.as_contraction(spec.replace(geometry=pointwise))
-    labels = sums.channel_labels(contraction.sum) if name == "bias" else contraction.sum.y
     one = items.repeated(jnp.ones((), tangent.dtype), name)
-    return bilinear.spread(tangent, labels, one, y, contraction)
+    return bilinear.spread(tangent, [contraction.sum.y[axis] for axis in axes], one, y, contraction)

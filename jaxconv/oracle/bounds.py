@@ -14,7 +14,7 @@ from jaxconv.oracle.contraction import Contraction
 from jaxconv.oracle.convolution import Convolution
 from jaxconv.oracle.epilogues import Oracle
 from jaxconv.oracle.likely import Method
-from jaxconv.oracle.norm import RmsNorm
+from jaxconv.oracle.norm import NormCall
 from jaxconv.oracle.propagation import Bounded, after_rounding, sum_error
 from jaxconv.oracle.rounding import widen
 from jaxconv.oracle.terms import size_in
@@ -29,7 +29,11 @@ def forward(
     call: Oracle, method: Method | None = None, *, has_exact_sums: bool = False
 ) -> np.ndarray:
     """Returns a bound for each element of `call.result()`. It is zero where the bits are fixed."""
-    if call.spec.is_bitwise and not (isinstance(call, Contraction) and call.activation):
+    spec, activation = call.spec, getattr(call, "activation", None)
+    is_fixed = not activation or activation.is_bitwise(
+        spec.numerics.is_portable, spec.epilogue_dtype
+    )
+    if spec.is_bitwise and is_fixed:
         return np.zeros(epilogues.shape_of(call))
     y = epilogues.before_store(call, _rounded_sums(call, method or Method(), has_exact_sums))
     numerics, error = call.spec.numerics, y.error
@@ -44,8 +48,8 @@ def forward(
 def _rounded_sums(call: Oracle, method: Method, are_exact: bool) -> Bounded:
     """Returns the sums after `round_sum`, or a norm's input, and the most that each can be off."""
     numerics, wide = call.spec.numerics, call.spec.epilogue_dtype
-    if isinstance(call, RmsNorm) or numerics.is_portable or are_exact:
-        value = call.x if isinstance(call, RmsNorm) else call.rounded_sums
+    if isinstance(call, NormCall) or numerics.is_portable or are_exact:
+        value = call.x if isinstance(call, NormCall) else call.rounded_sums
         return Bounded(value, np.zeros(value.shape), wide)
     value, error = call.terms().total(), sum_errors.worst(call, method)
     return Bounded(value, after_rounding(error, value, numerics.round_sum), wide)
@@ -56,34 +60,34 @@ def gradients(call: Oracle, cotangent: np.ndarray) -> dict[str, np.ndarray]:
     """Returns a bound for each element of each of `call.gradients(cotangent)`."""
     if isinstance(call, Contraction):
         return _contraction_gradients(call, cotangent)
-    assert isinstance(call, Convolution | RmsNorm)
+    assert isinstance(call, Convolution | NormCall)
     dz, shares = upstream_gradients(call, cotangent)
     if isinstance(call, Convolution):
         bounds = _convolution_gradients(call, dz)
     else:
         bounds = {"x": call.as_output(after_rounding(dz.error, dz.value, call.spec.x_dtype))}
-    if call.norm is not None and shares is not None:
-        dgamma = shares.sum(0)
-        bounds["gamma"] = after_rounding(dgamma.error, dgamma.value, call.norm.spec.gamma_dtype)[0]
+    for name, each in shares.items():
+        total = each.sum(0)
+        bounds[name] = after_rounding(total.error, total.value, call.dtype_of(name))[0]
     return bounds
 
 
 @np.errstate(all="ignore")
 def upstream_gradients(
-    call: Convolution | Contraction | RmsNorm, cotangent: np.ndarray, name: str = ""
-) -> tuple[Bounded, Bounded | None]:
-    """Returns the gradient that the sums for `name` read, and each row's share of gamma's."""
+    call: Convolution | Contraction | NormCall, cotangent: np.ndarray, name: str = ""
+) -> tuple[Bounded, dict[str, Bounded]]:
+    """Returns the gradient that the sums for `name` read, and each row's share of the vectors'."""
     dy = Bounded(widen(cotangent), np.zeros(cotangent.shape), call.spec.epilogue_dtype)
-    shares, cotangents = None, call.spec.numerics.cotangents
+    shares: dict[str, Bounded] = {}
     if isinstance(call, Contraction):
         if name == "bias":
-            return dy, None
+            return dy, shares
         dy = dy if call.alpha == 1 else dy * dy.exactly(call.alpha)
     elif call.norm or call.spec.activation:
-        z, activation = _rounded_sums(call, Method(), False), call.spec.activation
+        z, activation = _rounded_sums(call, Method(), False), call.activation
         z = epilogues.with_addends(call, z)
         dy, shares = propagation.norm_and_activation_gradients(cotangent, z, call.norm, activation)
-    return dy.rounded_to(cotangents), shares
+    return dy.rounded_to(call.spec.numerics.cotangents), shares
 
 
 def _convolution_gradients(call: Convolution, dz: Bounded) -> dict[str, np.ndarray]:
@@ -94,7 +98,8 @@ def _convolution_gradients(call: Convolution, dz: Bounded) -> dict[str, np.ndarr
     copies = math.prod(axis.out for axis in spec.geometry.axes if axis.mode != "zeros")
     rows = len(call.positions)
     x_terms = spec.geometry.taps * spec.geometry.out_channels * copies
-    terms = {"x": x_terms, "w": rows, "bias": rows, "residual": 1}
+    repeats = math.prod(spec.out_shape[axis] for axis in spec.residual_broadcasts)
+    terms = {"x": x_terms, "w": rows, "bias": rows, "residual": repeats}
     wide = formats.widened(spec.numerics.accumulator)
     errors = {name: sum_error(each, terms[name] + 1, wide) for name, each in magnitudes.items()}
     for axes in winograd.axis_counts(spec):

@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxconv.ops import call
-from jaxconv.oracle.activations import activate, activation_slope, formula
+from jaxconv.oracle.activations import activate, cotangent_of_input, snake_alpha_slope
 from jaxconv.oracle.norm import Normalization
 from jaxconv.oracle.rounding import Key, finish, round_to, store, widen
 from jaxconv.oracle.sums import empty_sums, multiply
 from jaxconv.oracle.terms import Block, Elementwise, Terms
 from jaxconv.spec import conv_arguments
+from jaxconv.spec.activation import Activation
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Axis
 
@@ -50,6 +51,7 @@ class Convolution:
     norm: Normalization | None = None
     key: Key = None
     is_stream: bool = False
+    frequency: np.ndarray | None = None
 
     @classmethod
     def build(
@@ -66,7 +68,7 @@ class Convolution:
         arrays, spec = call.read(
             conv_arguments.BUILDERS[op], lambda _, array: np.asarray(array), x, w, bias, **options
         )
-        _, w, added, residual, gamma, history, _ = arrays
+        _, w, added, residual, gamma, history, frequency, _ = arrays
         x, residual, history = (
             None if each is None else np.moveaxis(each, spec.channel_axis, -1)
             for each in (arrays.x, residual, history)
@@ -80,9 +82,17 @@ class Convolution:
             rows = np.indices(extents).reshape(len(extents), math.prod(extents)).T
         else:
             rows = _checked_positions(positions, extents)
-        norm = None if spec.norm is None else Normalization(spec.norm, widen(gamma))
+        is_portable = spec.numerics.is_portable
+        norm = None if spec.norm is None else Normalization(spec.norm, widen(gamma), is_portable)
         sampled, is_stream = positions is not None, op == "causal_conv"
-        return cls(spec, x, w, rows, sampled, added, residual, norm, key, is_stream)
+        return cls(spec, x, w, rows, sampled, added, residual, norm, key, is_stream, frequency)
+
+    @property
+    def activation(self) -> Activation | None:
+        """The spec's, with Snake's alpha for each channel if it has those."""
+        if self.spec.activation is None or self.frequency is None:
+            return self.spec.activation
+        return dataclasses.replace(self.spec.activation, parameter=widen(self.frequency))
 
     @staticmethod
     def _weights_last(w: np.ndarray, groups: int) -> np.ndarray:
@@ -189,7 +199,9 @@ class Convolution:
         return sums.result()
 
     def addends(self) -> list[np.ndarray]:
-        residual = None if self.residual is None else self.residual[*self.positions.T]
+        residual = self.residual
+        if residual is not None:
+            residual = np.broadcast_to(residual, self.spec.geometry.y_shape)[*self.positions.T]
         return [widen(each) for each in (self.bias, residual) if each is not None]
 
     def with_addends(self, sums: np.ndarray) -> np.ndarray:
@@ -199,47 +211,64 @@ class Convolution:
                 sums = round_to(sums, self.spec.numerics.round_adds)
         return sums
 
+    def _normalised(self, z: np.ndarray) -> np.ndarray:
+        if self.norm is None:
+            return z
+        return round_to(self.norm(z), self.spec.epilogue_dtype if self.norm.is_portable else None)
+
     def result(self, sums: np.ndarray | None = None) -> np.ndarray:
         """Returns the stored result, from these rounded sums or else from its own."""
         wide, spec = self.spec.epilogue_dtype, self.spec
         z = self.with_addends(self.rounded_sums if sums is None else sums)
-        z = z if self.norm is None else self.norm(z)
+        z = self._normalised(z)
         coordinates = (*self.positions.T[:, :, None], np.arange(self.w.shape[-1]))
         index = np.ravel_multi_index(spec.layout.stored(coordinates), spec.out_shape)
         return finish(
-            round_to(activate(z, spec.activation, wide), wide), spec.numerics, self.key, index
+            round_to(activate(z, self.activation, wide), wide), spec.numerics, self.key, index
         )
 
     def gradients(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """Returns the gradients, in their arrays' dtypes, from the cotangent of the output."""
         spec, wide = self.spec, self.spec.epilogue_dtype
         z = self.with_addends(self.rounded_sums) if self.norm or spec.activation else rows
-        if spec.activation is not None:
-            slope = activation_slope(z if self.norm is None else self.norm(z), spec.activation)
-            if formula(spec.activation).masks_cotangent:
-                rows = np.where(slope == 0, 0, rows)
-            else:
-                rows = (
-                    multiply(rows, round_to(slope, wide), wide)
-                    if spec.numerics.is_portable
-                    else rows * slope
-                )
-        unrounded = {}
+        is_portable, unrounded = spec.numerics.is_portable, {}
+        if self.frequency is not None:
+            slope = round_to(snake_alpha_slope(z, widen(self.frequency), wide), wide)
+            terms = multiply(rows, slope, wide)
+            unrounded["frequency"] = self._portable_sum(terms) if is_portable else terms.sum(0)
+        rows = cotangent_of_input(rows, self._normalised(z), self.activation, wide, is_portable)
         if self.norm is not None:
-            rows, unrounded["gamma"] = self.norm.gradients(rows, z)
+            unrounded = self.norm.gradients(rows, z)
+            rows = round_to(unrounded.pop("x"), wide if is_portable else None)
         if spec.numerics.cotangents:
             rows = round_to(round_to(rows, wide), spec.numerics.cotangents)
-        unrounded |= (self._portable_adjoint if spec.numerics.is_portable else self.adjoint)(rows)
+        unrounded |= (self._portable_adjoint if is_portable else self.adjoint)(rows)
         return {name: store(value, self.dtype_of(name)) for name, value in unrounded.items()}
+
+    def _portable_sum(self, terms: np.ndarray) -> np.ndarray:
+        """Returns the sum of each column, as `accumulate` says."""
+        numerics = self.spec.numerics.for_tangents()
+        sums = empty_sums(
+            terms.shape[1:], dataclasses.replace(numerics, accumulator=self.spec.epilogue_dtype)
+        )
+        sums.add(sums.index, terms, np.ones(()))
+        return sums.result()
+
+    def by_residual_element(self, rows: np.ndarray) -> np.ndarray:
+        """Returns a column for each element of the residual, of the values that it is added to."""
+        axes = self.spec.residual_broadcasts
+        order = [a for a in self.spec.layout.data_axes(len(self.spec.out_shape)) if a in axes]
+        first = np.moveaxis(self.scatter(rows), order, range(len(order)))
+        return first.reshape(-1, math.prod(self.spec.residual_shape))
 
     def _portable_adjoint(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """As `adjoint`, but each sum follows `accumulate`, in the order that the manual gives."""
-        numerics = self.spec.numerics.for_tangents()
-        bias = empty_sums(
-            rows.shape[1:], dataclasses.replace(numerics, accumulator=self.spec.epilogue_dtype)
-        )
-        bias.add(bias.index, rows, np.ones(()))
-        return self._named_gradients(*self._portable_operand_gradients(rows), bias.result(), rows)
+        operands = self._portable_operand_gradients(rows)
+        gradients = self._named_gradients(*operands, self._portable_sum(rows), rows)
+        if self.spec.residual_broadcasts:
+            sums = self._portable_sum(self.by_residual_element(rows))
+            gradients["residual"] = sums.reshape(self.spec.residual_shape)
+        return gradients
 
     def _portable_operand_gradients(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         numerics = self.spec.numerics.for_tangents()
@@ -279,6 +308,8 @@ class Convolution:
             gradients["bias"] = bias
         if self.residual is not None:
             gradients["residual"] = self.scatter(rows)
+            if axes := self.spec.residual_broadcasts:
+                gradients["residual"] = gradients["residual"].sum(axes, keepdims=True)
         return gradients
 
     def _in_layout(self, array: np.ndarray) -> np.ndarray:

@@ -6,12 +6,12 @@ from jaxconv.oracle import propagation
 from jaxconv.oracle.contraction import Contraction
 from jaxconv.oracle.convolution import Convolution
 from jaxconv.oracle.gradient import Gradient
-from jaxconv.oracle.norm import RmsNorm
+from jaxconv.oracle.norm import NormCall
 from jaxconv.oracle.propagation import Bounded, after_rounding, sum_error
 from jaxconv.oracle.rounding import round_to
 
 type Summing = Convolution | Contraction | Gradient
-type Oracle = Summing | RmsNorm
+type Oracle = Summing | NormCall
 
 
 def shape_of(call: Oracle) -> tuple[int, ...]:
@@ -48,9 +48,8 @@ def before_store(call: Oracle, sums: Bounded) -> Bounded:
     z = with_addends(call, sums)
     if isinstance(call, Gradient):
         return z
-    if isinstance(call, Contraction):
-        return propagation.norm_and_activation(z, None, call.activation)
-    return propagation.norm_and_activation(z, call.norm, call.spec.activation)
+    norm = None if isinstance(call, Contraction) else call.norm
+    return propagation.norm_and_activation(z, norm, call.activation)
 
 
 @np.errstate(all="ignore")

@@ -9,11 +9,13 @@ import numpy as np
 
 from jaxconv.oracle.contraction import Contraction
 from jaxconv.oracle.convolution import Convolution
-from jaxconv.oracle.norm import RmsNorm
+from jaxconv.oracle.norm import NormCall
 from jaxconv.oracle.propagation import Bounded
 from jaxconv.oracle.rounding import finish, round_to
 from jaxconv.oracle.terms import Block, Terms
 from jaxconv.spec.numerics import Numerics
+
+VECTORS = ("bias", "gamma", "frequency")  # The arrays with one value for each channel.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Gradient:
     """
 
     spec: OutputSpec
-    call: Convolution | Contraction | RmsNorm
+    call: Convolution | Contraction | NormCall
     name: str
     cotangent: np.ndarray
     upstream: Bounded
@@ -77,9 +79,11 @@ class Gradient:
             if self.name == "bias":
                 return self._sums_of_rows(call.by_bias_element(rows)[None], self.elements)
             return call.gradient_terms(self.name, rows, self.elements)
-        if self.name in ("bias", "gamma"):
+        if self.name in VECTORS:
             return self._sums_of_rows(rows.T[None], self.elements)
-        if isinstance(call, RmsNorm) or self.name == "residual":
+        if self.name == "residual" and isinstance(call, Convolution):
+            return self._sums_of_rows(call.by_residual_element(rows).T[None], self.elements)
+        if isinstance(call, NormCall):
             numbers = call.as_output(np.arange(rows.size).reshape(rows.shape))
             return self._sums_of_rows(rows.reshape(1, -1, 1), numbers.ravel()[self.elements])
         x_format, w_format = call.spec.operand_formats

@@ -5,12 +5,12 @@ import math
 
 import numpy as np
 
-from jaxconv.oracle.activations import activate, activation_slope, formula
-from jaxconv.oracle.norm import Normalization, root_mean_square
+from jaxconv.oracle.activations import activate, activation_slope, formula, snake_alpha_slope
+from jaxconv.oracle.norm import Normalization
 from jaxconv.oracle.rounding import format_limits, least_normal, round_to
 from jaxconv.spec.activation import Activation
 
-# The error of an activation, in ULPs of its input.
+# The error of an activation, in ULPs of its input plus its value at zero.
 ACTIVATION_ULPS = 8
 # A norm's divisor has half the ULPs of its sum, and these for squares, mean, eps and rsqrt.
 _DIVISOR_ULPS = 5
@@ -75,10 +75,19 @@ class Bounded:
         return Bounded(value, error + own, self.dtype)
 
 
+def _centred(z: Bounded, norm: Normalization) -> Bounded:
+    return z if norm.spec.groups is None else z - _mean(z, norm)
+
+
+def _mean(z: Bounded, norm: Normalization) -> Bounded:
+    own = sum_error(norm.total(z.magnitude), norm.count + 1, z.dtype) / norm.count
+    return Bounded(norm.mean(z.value), norm.mean(z.error) + own, z.dtype)
+
+
 def _divisor_error(z: Bounded, norm: Normalization) -> np.ndarray:
     """Returns the error of a norm's divisor, which moves by at most the RMS of z's errors."""
-    divisor, inherited = norm.divisor(z.value), root_mean_square(z.error)
-    ulps = norm.spec.channels / 2 + _DIVISOR_ULPS
+    divisor, inherited = norm.divisor(z.value), norm.root_mean_square(z.error)
+    ulps = norm.count / 2 + _DIVISOR_ULPS
     own = math.expm1(ulps * math.log1p(ulp(z.dtype))) * (divisor + inherited)
     return inherited + own + 2 * least_normal(z.dtype) / divisor
 
@@ -88,12 +97,15 @@ def _scale_and_unit(z: Bounded, norm: Normalization) -> tuple[Bounded, Bounded]:
     least = np.maximum(divisor - error, norm.least_divisor * (1 - _DIVISOR_ULPS * ulp(z.dtype)))
     scale = Bounded(1 / divisor, np.maximum(1 / least - 1 / divisor, error / divisor**2), z.dtype)
     unit = z * scale
-    widest = 2.01 * math.sqrt(norm.spec.channels)  # Whatever z is, no quotient is past half this.
+    widest = 2.01 * math.sqrt(norm.count)  # Whatever z is, no quotient is past half this.
     return scale, dataclasses.replace(unit, error=np.fmin(unit.error, widest))
 
 
 def _normalized(z: Bounded, norm: Normalization | None) -> Bounded:
-    return z if norm is None else _scale_and_unit(z, norm)[1] * z.exactly(norm.gamma)
+    if norm is None:
+        return z
+    value = _scale_and_unit(_centred(z, norm), norm)[1] * z.exactly(norm.gamma)
+    return value if norm.beta is None else value - z.exactly(-norm.beta)
 
 
 def norm_and_activation(
@@ -102,34 +114,46 @@ def norm_and_activation(
     z = _normalized(z, norm)
     if activation is None:
         return z
-    steepest = max(formula(activation).steepest, abs(activation.negative_slope))
-    error = steepest * (z.error + ACTIVATION_ULPS * ulp(z.dtype) * z.magnitude)
+    size = z.magnitude + np.abs(activate(np.zeros(()), activation, z.dtype))
+    own = ACTIVATION_ULPS * ulp(z.dtype) * size
+    error = formula(activation).steepest(activation.parameter) * (z.error + own)
     return Bounded(activate(z.value, activation, z.dtype), error, z.dtype)
 
 
 def _slope(z: Bounded, activation: Activation | None) -> Bounded:
-    slope = activation_slope(z.value, activation)
+    slope = activation_slope(z.value, activation, z.dtype)
     if activation is None:
         return z.exactly(slope)
-    if (curvature := formula(activation).curvature) is not None:
-        error = curvature * z.error
-    else:  # Either side of the kink may be taken.
-        error = (np.abs(z.value) <= z.error) * (1 + abs(activation.negative_slope))
-    return Bounded(slope, error + ACTIVATION_ULPS * ulp(z.dtype) * (1 + np.abs(z.value)), z.dtype)
+    row, parameter = formula(activation), activation.parameter
+    curvature, is_near_zero = row.curvature(parameter), np.abs(z.value) <= z.error
+    inherited = curvature * z.error + is_near_zero * row.kink(
+        parameter
+    )  # Either side may be taken.
+    own = ACTIVATION_ULPS * ulp(z.dtype) * (1 + np.abs(z.value)) * np.maximum(curvature, 1)
+    return Bounded(slope, inherited + own, z.dtype)
+
+
+def _snake_alpha_slope(z: Bounded, alpha: np.ndarray) -> Bounded:
+    """Its size is at most 3z², and that of its derivative by z is at most 2|z|."""
+    error = z.magnitude * (2 * z.error + 3 * ACTIVATION_ULPS * ulp(z.dtype) * z.magnitude)
+    return Bounded(snake_alpha_slope(z.value, alpha, z.dtype), error, z.dtype)
 
 
 def norm_and_activation_gradients(
     cotangent: np.ndarray, z: Bounded, norm: Normalization | None, activation: Activation | None
-) -> tuple[Bounded, Bounded | None]:
-    """Returns the gradient of z and, with a norm, each row's share of the gradient of gamma."""
-    slope = _slope(_normalized(z, norm), activation)
+) -> tuple[Bounded, dict[str, Bounded]]:
+    """Returns the gradient of z, and each row's share of those of gamma, beta or Snake's alpha."""
+    slope, shares = _slope(_normalized(z, norm), activation), {}
+    if activation and np.ndim(activation.parameter):
+        shares["frequency"] = z.exactly(cotangent) * _snake_alpha_slope(z, activation.parameter)
     if norm is None:
-        return Bounded(cotangent * slope.value, np.abs(cotangent) * slope.error, z.dtype), None
-    inner = z.exactly(cotangent) * slope
+        return Bounded(cotangent * slope.value, np.abs(cotangent) * slope.error, z.dtype), shares
+    inner, z = z.exactly(cotangent) * slope, _centred(z, norm)
     (scale, unit), scaled = _scale_and_unit(z, norm), inner * z.exactly(norm.gamma)
     # Near the clamp, either side of it may be taken.
-    distance = np.abs(root_mean_square(z.value) - norm.least_divisor)
+    distance = np.abs(norm.root_mean_square(z.value) - norm.least_divisor)
     doubt = norm.spec.clamp & (distance <= _divisor_error(z, norm))
     share = Bounded(norm.is_unclamped(z.value), doubt + 4 * ulp(z.dtype), z.dtype)
-    along = (scaled * unit).sum(1) * share * z.exactly(np.array(1 / norm.spec.channels))
-    return scaled * scale - unit * along * scale, inner * unit
+    along = _mean(scaled * unit, norm) * share
+    shares = {"gamma": inner * unit} | ({} if norm.beta is None else {"bias": inner})
+    return _centred(scaled, norm) * scale - unit * along * scale, shares

@@ -7,7 +7,7 @@ import jax
 
 from jaxconv.pallas.tiling import Tiling
 from jaxconv.spec.conv import ConvSpec
-from jaxconv.spec.norm import RmsNormSpec
+from jaxconv.spec.norm import NormCallSpec
 from jaxconv.spec.target import Measurement, Target
 
 IS_RECORDED = "a tuning record shows the kernel right and faster"
@@ -22,14 +22,14 @@ def may_alias() -> bool:
 
 
 def recorded(
-    spec: ConvSpec | RmsNormSpec, target: Target, backward: bool = False
+    spec: ConvSpec | NormCallSpec, target: Target, backward: bool = False
 ) -> list[Measurement]:
     """Returns the tuning records that passed on this GPU, fastest first."""
     found = target.measurements(spec, backward)
     return [each for each in found if may_alias() or not (each.config and each.config.aliased)]
 
 
-def why_not_recorded(spec: ConvSpec | RmsNormSpec, target: Target, backward: bool) -> str | None:
+def why_not_recorded(spec: ConvSpec | NormCallSpec, target: Target, backward: bool) -> str | None:
     """Returns None if the kernel has been checked on this problem, and was faster than "xla"."""
     found = recorded(spec, target, backward)
     return None if found and found[0].beats_xla else NOT_RECORDED

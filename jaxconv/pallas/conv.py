@@ -42,6 +42,8 @@ def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
             "the kernel sums in the hardware's order, which is not accumulate="
             f"{spec.numerics.accumulate!r}; pass implementation='xla'"
         )
+    if spec.frequency_dtype:
+        return "the kernel's Snake has one alpha for all channels; pass implementation='xla'"
     if spec.numerics.rounding == "stochastic":
         return "the kernel has no rounding='stochastic'; pass implementation='xla'"
     dtypes = (spec.bias_dtype, spec.residual_dtype, spec.gamma_dtype, spec.epilogue_dtype)
@@ -169,6 +171,7 @@ def plan(spec: ConvSpec, target: Target) -> Plan:
         add_pass(name, _vector_shape(tiling), dtype or "", {"pad channels": padded})
     if spec.residual_dtype:
         work = {"transpose": transposed, "pad channels": uneven}
+        work["broadcast"] = bool(spec.residual_broadcasts)
         add_pass("residual", after.y_shape, spec.residual_dtype, work)
     work = {"drop padded channels": uneven, "transpose": transposed}
     for name in ("output", "prenorm")[: spec.results]:
@@ -191,6 +194,7 @@ def conv(given: Operands, spec: ConvSpec, target: Target) -> list[jax.Array]:
             array = operands.as_volume(array, spec, _is_written_out)
             return padded_to(array, (*array.shape[:-1], inner.geometry.in_channels))
         if name == "residual":
+            array = jax.numpy.broadcast_to(array, spec.out_shape)
             return padded_to(operands.as_volume(array, spec), inner.geometry.y_shape)
         if name != "w":
             return padded_to(array, _vector_shape(tiling))

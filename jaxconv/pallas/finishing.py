@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxconv.numerics import epilogue, norm
+from jaxconv.numerics import activations, epilogue, norm
 from jaxconv.pallas import fragments
 from jaxconv.pallas.fragments import Ref
 from jaxconv.pallas.hopper import CONSUMERS, WGMMA_ROWS
@@ -114,7 +114,7 @@ class Share:
             z = self._with_addends(sums, (pixel, channel))
             gamma = fragments.for_each_row(self.tile.inputs.gamma, channel, z.shape)
             value = z * lax.broadcast_in_dim(scale, z.shape, (0,)) * gamma.astype(z.dtype)
-            self._store(epilogue.activate(value, spec.activation), (pixel, channel), y)
+            self._store(activations.activate(value, spec.activation), (pixel, channel), y)
 
     def compute(self, *results: Ref) -> None:
         spec = self.tile.tiling.spec
@@ -129,4 +129,4 @@ class Share:
             return
         for piece in self.pieces:
             z = self._with_addends(sums, piece)
-            self._store(epilogue.activate(z, spec.activation), piece, *results)
+            self._store(activations.activate(z, spec.activation), piece, *results)

@@ -7,11 +7,13 @@ from jaxconv.pallas import hopper, operands
 from jaxconv.pallas.norm_config import WIDEST_NORM_ROW, choose_norm_config
 from jaxconv.spec import symbolic
 from jaxconv.spec.geometry import INDEX_LIMIT
-from jaxconv.spec.norm import RmsNormSpec
+from jaxconv.spec.norm import NormCallSpec
 from jaxconv.spec.target import Target
 
 
-def why_unsupported(spec: RmsNormSpec, target: Target) -> str | None:
+def why_unsupported(spec: NormCallSpec, target: Target) -> str | None:
+    if not spec.is_fast_rms:
+        return "the kernel is an RMS norm with fast sums; pass implementation='xla'"
     if spec.norm.channels > WIDEST_NORM_ROW:
         return (
             f"the kernel holds rows of at most {WIDEST_NORM_ROW} channels, not "
@@ -25,22 +27,22 @@ def why_unsupported(spec: RmsNormSpec, target: Target) -> str | None:
     return operands.why_not_types(*dtypes) or hopper.why_not(target)
 
 
-def _addressable(spec: RmsNormSpec) -> int:
+def _addressable(spec: NormCallSpec) -> int:
     return operands.addressable(spec.norm.channels, spec.x_dtype, spec.out_dtype)
 
 
-def _as_rows(array: jax.Array, spec: RmsNormSpec) -> jax.Array:
+def _as_rows(array: jax.Array, spec: NormCallSpec) -> jax.Array:
     rows = jnp.moveaxis(array, spec.channel_axis, -1).reshape(spec.rows, -1)
     return operands.padded_to(rows, (spec.rows, _addressable(spec)))
 
 
-def _from_rows(rows: jax.Array, spec: RmsNormSpec) -> jax.Array:
+def _from_rows(rows: jax.Array, spec: NormCallSpec) -> jax.Array:
     others = list(spec.out_shape)
     channels = others.pop(spec.channel_axis)
     return jnp.moveaxis(rows[:, :channels].reshape(*others, channels), -1, spec.channel_axis)
 
 
-def rms_norm(x: jax.Array, gamma: jax.Array, spec: RmsNormSpec, target: Target) -> jax.Array:
+def rms_norm(x: jax.Array, gamma: jax.Array, spec: NormCallSpec, target: Target) -> jax.Array:
     from jaxconv.pallas import norm_kernel  # Importing Pallas is slow.
 
     config = choose_norm_config(_addressable(spec))
@@ -50,7 +52,7 @@ def rms_norm(x: jax.Array, gamma: jax.Array, spec: RmsNormSpec, target: Target) 
 
 
 def backward(
-    x: jax.Array, gamma: jax.Array, dy: jax.Array, spec: RmsNormSpec, target: Target
+    x: jax.Array, gamma: jax.Array, dy: jax.Array, spec: NormCallSpec, target: Target
 ) -> list[jax.Array]:
     """Returns the cotangents of x and gamma."""
     from jaxconv.pallas import norm_kernel

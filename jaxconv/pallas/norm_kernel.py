@@ -16,12 +16,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxconv.numerics import epilogue, norm
+from jaxconv.numerics import activations, norm
 from jaxconv.pallas import fragments
 from jaxconv.pallas.fragments import Ref
 from jaxconv.pallas.norm_config import NormConfig
-from jaxconv.spec.activation import Activation
-from jaxconv.spec.norm import RmsNormSpec
+from jaxconv.spec.norm import NormCallSpec
 from jaxconv.spec.target import Interpreter
 
 type _Part = int | jax.Array  # The index of a range of channels.
@@ -94,35 +93,34 @@ class _WideRow:
 type _Rows = _NarrowRows | _WideRow
 
 
-def _squares(rows: _Rows, x: Ref) -> jax.Array:
-    parts = (rows.load(x, part) for part in range(rows.config.parts))
+def _squares(rows: _Rows, x: Ref, factor: float = 1.0) -> jax.Array:
+    parts = (rows.load(x, part) * factor for part in range(rows.config.parts))
     return rows.sum(each * each for each in parts)
 
 
-def _forward(rows: _Rows, spec: RmsNormSpec, gamma: Ref, x: Ref, y: Ref) -> None:
-    scale = norm.inverse_root(_squares(rows, x), spec.norm)
+def _scale(rows: _Rows, spec: NormCallSpec, x: Ref, squares: jax.Array) -> jax.Array:
+    shrunk = None if spec.x_dtype == "float16" else _squares(rows, x, norm.SHRINK["float32"])
+    return norm.inverse_root(squares, spec.norm, shrunk)
+
+
+def _forward(rows: _Rows, spec: NormCallSpec, gamma: Ref, x: Ref, y: Ref) -> None:
+    scale = _scale(rows, spec, x, _squares(rows, x))
 
     @pl.loop(np.int32(0), np.int32(rows.config.parts))
     def _(part: jax.Array) -> None:
         value = rows.load(x, part) * rows.spread(scale) * rows.gamma(gamma, part)
-        rows.store(y, part, epilogue.activate(value, spec.activation))
+        rows.store(y, part, activations.activate(value, spec.activation))
 
 
-def _activation_backward(dy: jax.Array, z: jax.Array, activation: Activation | None) -> jax.Array:
-    if activation is None:
-        return dy
-    return activation.definition.backward(dy, z, activation.negative_slope)
-
-
-def _backward(rows: _Rows, spec: RmsNormSpec, gamma: Ref, x: Ref, dy: Ref, dgamma: Ref) -> None:
+def _backward(rows: _Rows, spec: NormCallSpec, gamma: Ref, x: Ref, dy: Ref, dgamma: Ref) -> None:
     """Overwrites x with its cotangent."""
     squares, share = _squares(rows, x), 1 / spec.norm.channels
-    scale = norm.inverse_root(squares, spec.norm)
+    scale = _scale(rows, spec, x, squares)
 
     def terms(part: _Part) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Returns x over its root mean square, gamma, and the cotangent of their product."""
         unit, factor = rows.load(x, part) * rows.spread(scale), rows.gamma(gamma, part)
-        inner = _activation_backward(rows.load(dy, part), unit * factor, spec.activation)
+        inner = activations.backward(rows.load(dy, part), unit * factor, spec.activation)
         return unit, factor, inner
 
     along = rows.sum(functools.reduce(operator.mul, terms(p)) for p in range(rows.config.parts))
@@ -173,7 +171,7 @@ def _buffer(config: NormConfig, dtype: jax.typing.DTypeLike) -> object:
 def rms_norm(
     x: jax.Array,
     gamma: jax.Array,
-    spec: RmsNormSpec,
+    spec: NormCallSpec,
     config: NormConfig,
     interpreter: Interpreter | None,
 ) -> jax.Array:
@@ -197,7 +195,7 @@ def rms_norm_backward(
     x: jax.Array,
     gamma: jax.Array,
     dy: jax.Array,
-    spec: RmsNormSpec,
+    spec: NormCallSpec,
     config: NormConfig,
     interpreter: Interpreter | None,
 ) -> list[jax.Array]:

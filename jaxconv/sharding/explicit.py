@@ -1,6 +1,6 @@
 """Explicit and manual mesh axes, which JAX shows in the types of a primitive's arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -58,3 +58,17 @@ def run(on_shard: OnShard, signature: Signature, arrays: Arrays, split: Split) -
             axis_names=set(mesh.explicit_axes),
             check_vma=False,
         )(aligned(signature, arrays, split))
+
+
+def left_to_xla(
+    function: Callable[..., Arrays], signature: Signature, arrays: Arrays, split: Split
+) -> Arrays:
+    """Runs a function of whole arrays, with any explicit mesh axes made automatic."""
+    mesh = placement.mesh_of(*map(jax.typeof, arrays))
+    if not mesh.explicit_axes:
+        return function(*arrays)
+    wanted = [jax.NamedSharding(mesh, split.spec(labels)) for labels in signature.results]
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(
+            lambda *each: list(function(*each)), axes=mesh.explicit_axes, out_sharding=wanted
+        )(*arrays)

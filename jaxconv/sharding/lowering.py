@@ -17,10 +17,13 @@ from jaxconv.spec.target import EXPORTED
 
 
 class Sharded(NamedTuple):
-    """How one call of a primitive is split. `on_shard` is a function of `shards`."""
+    """How one call of a primitive is split.
+
+    `on_shard` is a function of `shards`, or None to leave plain JAX code to XLA's partitioner.
+    """
 
     signature: Signature
-    on_shard: Callable[..., Arrays]
+    on_shard: Callable[..., Arrays] | None
     hint: explicit.Hint = ()
 
 
@@ -42,9 +45,11 @@ def rule(
         whole = functools.partial(compute, **params)
 
         def on_shard(arrays: Arrays, split: Split) -> Arrays:
-            return shard(whole, arrays, split) if split.axes else whole(*arrays)
+            return shard(whole, arrays, split) if shard and split.axes else whole(*arrays)
 
         def run(*arrays: jax.Array) -> Arrays:
+            if shard is None:
+                return explicit.left_to_xla(whole, signature, arrays, split)
             if devices > 1:
                 version = importlib.import_module("jaxconv").__version__
                 identity = f"{version} {context.primitive} {params}"
@@ -56,7 +61,7 @@ def rule(
 
         mesh = placement.mesh_of(*context.avals_in)
         split = explicit.split_of(signature, context.avals_in, hint)
-        devices = _automatic_devices(context)
+        devices = _automatic_devices(context) if shard else 1
         # Loops start from constants, which JAX would refuse to mix with values that vary.
         invariant = jax.sharding.ManualAxisType()
         types = [each.update(manual_axis_type=invariant) for each in context.avals_in]

@@ -55,7 +55,11 @@ def whole_shapes(
     )
     return {
         name: jax.ShapeDtypeStruct(
-            [a * b for a, b in zip(each.shape, counts, strict=True)], each.dtype
+            [
+                size if name == "residual" and size == 1 else size * count  # That broadcasts.
+                for size, count in zip(each.shape, counts, strict=True)
+            ],
+            each.dtype,
         )
         if name in ("x", "residual", "history") and each.ndim == len(counts)
         else each

@@ -14,7 +14,7 @@ from jaxconv.sharding.split import Arrays, Split
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Axis
-from jaxconv.spec.norm import RmsNormSpec
+from jaxconv.spec.norm import NormCallSpec
 from jaxconv.spec.summation import OPERANDS, Across
 
 
@@ -69,10 +69,12 @@ class _TransposedShard:
             array = halos.fetch(array, place, short.outputs, self.split, label)
         return array
 
-    def embed(self, array: jax.Array) -> jax.Array:
+    def embed(self, residual: jax.Array) -> jax.Array:
         for _, place, label, short in self.axes:
-            array = halos.shifted(array, place, -short.starts, short.axis.size, self.split, label)
-        return array
+            if place not in self.spec.residual_broadcasts:
+                size = short.axis.size
+                residual = halos.shifted(residual, place, -short.starts, size, self.split, label)
+        return residual
 
     def own_rows(self, array: jax.Array) -> jax.Array:
         for i, place, label, short in self.axes:
@@ -174,7 +176,7 @@ def norm(
     arrays: Arrays,
     split: Split,
     *,
-    spec: RmsNormSpec,
+    spec: NormCallSpec,
     backward: bool = False,
 ) -> Arrays:
     """Returns a shard of `rms_norm`, or with `backward` maps (x, gamma, dy) to (dx, dgamma)."""

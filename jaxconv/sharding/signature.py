@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.layout import Layout
-from jaxconv.spec.norm import RmsNormSpec
+from jaxconv.spec.norm import NormCallSpec
 from jaxconv.spec.numerics import mode_of
 from jaxconv.spec.summation import OPERANDS
 
@@ -55,8 +55,9 @@ def _conv_labels(spec: ConvSpec) -> dict[str, Labels]:
         "w": spec.weight_layout.stored_weights(w),
         "y": y,
         "bias": (outputs,),
-        "residual": y,
+        "residual": tuple(None if i in spec.residual_broadcasts else a for i, a in enumerate(y)),
         "gamma": (outputs,),
+        "frequency": (outputs,),
         "history": x,
         "key": (None,),
     }
@@ -105,7 +106,7 @@ def of_bilinear(produce: str, spec: ConvSpec | ContractSpec) -> Signature:
     return _in_order(Signature(operands, (labels[produce],), groups), spec)
 
 
-def of_norm(spec: RmsNormSpec, operands: str, results: str) -> Signature:
+def of_norm(spec: NormCallSpec, operands: str, results: str) -> Signature:
     """Returns a norm's signature. "x" in a string is an array like x, and "g" one like gamma."""
     axes = range(len(spec.out_shape))
     rows = tuple(None if axis == spec.channel_axis else f"row {axis}" for axis in axes)

@@ -21,6 +21,7 @@ class Operands(NamedTuple):
     residual: Any = None
     gamma: Any = None
     history: Any = None
+    frequency: Any = None  # Snake's alpha for each channel.
     key: Any = None
 
 
@@ -36,6 +37,7 @@ class ConvSpec:
       axis_names: If the arrays are shards, the manual mesh axes that split each spatial axis.
       has_padding: Whether zero padding is multiplied. If not, a read outside x is no term at all.
       has_own_numerics: Whether the caller set any, so that `with_numerics` leaves them.
+      residual_broadcasts: The axes along which the residual has size 1, and the output more.
     """
 
     geometry: Geometry
@@ -55,12 +57,20 @@ class ConvSpec:
     axis_names: tuple[tuple[str, ...], ...] = ()
     has_padding: bool = True
     has_own_numerics: bool = False
+    residual_broadcasts: tuple[int, ...] = ()
+    frequency_dtype: str | None = None
 
     @property
     def operand_names(self) -> tuple[str, ...]:
         """The fields of `Operands` that are present."""
         optional = (self.bias_dtype, self.residual_dtype, self.norm, self.has_history)
-        flags = (True, True, *optional, self.numerics.rounding == "stochastic")
+        flags = (
+            True,
+            True,
+            *optional,
+            self.frequency_dtype,
+            self.numerics.rounding == "stochastic",
+        )
         return tuple(name for name, flag in zip(Operands._fields, flags, strict=True) if flag)
 
     @property
@@ -93,14 +103,20 @@ class ConvSpec:
         """The type that the bias, residual, norm and activation are applied in."""
         if self.numerics.accumulator not in formats.FLOAT_DTYPES:
             return self.numerics.accumulator
-        others = (self.bias_dtype, self.residual_dtype, self.gamma_dtype)
+        others = (self.bias_dtype, self.residual_dtype, self.gamma_dtype, self.frequency_dtype)
         return formats.promote("float32", self.numerics.accumulator, *filter(None, others))
+
+    @property
+    def has_bitwise_epilogue(self) -> bool:
+        """Whether the same sums give the same output on every backend."""
+        is_portable, activation = self.numerics.is_portable, self.activation
+        is_fixed = activation is None or activation.is_bitwise(is_portable, self.epilogue_dtype)
+        return is_fixed and (is_portable or self.norm is None)
 
     @property
     def is_bitwise(self) -> bool:
         """Whether the output has the same bits on every backend, for any data."""
-        is_fixed = self.activation is None or self.activation.definition.is_bitwise
-        return self.numerics.has_one_sum and is_fixed and self.norm is None
+        return self.numerics.has_one_sum and self.has_bitwise_epilogue
 
     @property
     def next_rounding(self) -> str | None:
@@ -127,6 +143,11 @@ class ConvSpec:
     @property
     def out_shape(self) -> tuple[int, ...]:
         return self.layout.stored(self.geometry.y_shape)
+
+    @property
+    def residual_shape(self) -> tuple[int, ...]:
+        sizes = enumerate(self.out_shape)
+        return tuple(1 if axis in self.residual_broadcasts else size for axis, size in sizes)
 
     @property
     def channel_axis(self) -> int:
@@ -164,9 +185,11 @@ class ConvSpec:
 
     def without_epilogue(self) -> "ConvSpec":
         """Returns a copy without bias, residual, norm or activation."""
-        return self.replace(
-            bias_dtype=None, residual_dtype=None, activation=None, norm=None, returns_prenorm=False
-        )
+        bare = self.replace(bias_dtype=None, residual_dtype=None, residual_broadcasts=())
+        return bare.without_norm_and_activation()
+
+    def without_norm_and_activation(self) -> "ConvSpec":
+        return self.replace(activation=None, frequency_dtype=None, norm=None, returns_prenorm=False)
 
     def joined(self) -> "ConvSpec":
         """Returns the spec for the history and the chunk concatenated into one array."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from jaxconv.spec import checks, formats, geometry, stream, symbolic, transposed
-from jaxconv.spec.activation import parse_activation
+from jaxconv.spec.activation import parse_activation, split_per_channel
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.formats import Shaped
 from jaxconv.spec.geometry import INDEX_LIMIT, Axis, Geometry
@@ -135,7 +135,8 @@ def _build_spec(
     alike = (x_dtype,) if is_integer or is_complex else formats.FLOAT_DTYPES
     w_dtype = formats.array_dtype("w", w, alike)
     addends = formats.INTEGER_DTYPES if is_integer else alike
-    parsed_activation = parse_activation(activation)
+    named, frequency = split_per_channel(activation) if norm is None else (activation, None)
+    parsed_activation = parse_activation(named)
     for name, value in (("activation", activation), ("norm", norm)):
         if is_complex and value is not None:
             raise ValueError(
@@ -148,19 +149,34 @@ def _build_spec(
             "to a floating-point type and apply it then."
         )
     channels, out_shape = shape.out_channels, data_layout.stored(shape.y_shape)
+    why = "one value for each output channel"
     spec = ConvSpec(
         shape,
         check_numerics(numerics).resolved(x_dtype, w_dtype),
         x_dtype,
         w_dtype,
-        addend_dtype("bias", bias, (channels,), "one value for each output channel", addends),
-        addend_dtype("residual", residual, out_shape, "the output's shape", addends),
+        addend_dtype("bias", bias, (channels,), why, addends),
+        None if residual is None else formats.array_dtype("residual", residual, addends),
         parsed_activation,
         *layouts,
         workspace_limit,
         has_own_numerics=sets_roundings(check_numerics(numerics)),
+        residual_broadcasts=() if residual is None else _broadcast_axes(residual.shape, out_shape),
+        frequency_dtype=addend_dtype("activation's alpha", frequency, (channels,), why, alike),
     )
     return _with_norm(spec, norm, checks.boolean("return_prenorm", return_prenorm))
+
+
+def _broadcast_axes(shape: Sequence[int], out_shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns the output's axes that a residual of this shape is repeated along."""
+    whole = (*[1] * (len(out_shape) - len(shape)), *shape)
+    pairs = list(zip(whole, out_shape, strict=False))
+    if len(shape) > len(out_shape) or any(own not in (1, size) for own, size in pairs):
+        raise ValueError(
+            f"residual has shape {tuple(shape)}; pass shape {out_shape}, the output's shape, or "
+            "one that broadcasts to it."
+        )
+    return tuple(axis for axis, (own, size) in enumerate(pairs) if own != size)
 
 
 def _with_norm(spec: ConvSpec, norm: object, return_prenorm: bool) -> ConvSpec:

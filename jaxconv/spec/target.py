@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from jaxconv.spec.conv import ConvSpec
-from jaxconv.spec.norm import RmsNormSpec
+from jaxconv.spec.norm import NormCallSpec
 
 H100_MULTIPROCESSORS = 132
 EXPORTED = "this call is being exported"
@@ -37,7 +37,7 @@ class Measurement(Protocol):
     def beats_xla(self) -> bool: ...
 
 
-def _none(spec: ConvSpec | RmsNormSpec, backward: bool) -> Sequence[Measurement]:
+def _none(spec: ConvSpec | NormCallSpec, backward: bool) -> Sequence[Measurement]:
     return ()  # Not a lambda, because `tune` sends a Target between processes.
 
 
@@ -57,5 +57,5 @@ class Target:
     compute_capability: str | None = None
     device_kind: str | None = None
     multiprocessors: int = H100_MULTIPROCESSORS
-    measurements: Callable[[ConvSpec | RmsNormSpec, bool], Sequence[Measurement]] = _none
+    measurements: Callable[[ConvSpec | NormCallSpec, bool], Sequence[Measurement]] = _none
     why_portable: str | None = None

@@ -23,6 +23,7 @@ from jaxconv.xla.tiles import Box
 def contract(
     spec: ContractSpec,
     platform: str,
+    kernel: KernelFor = None,
     *,
     x: jax.Array | None = None,
     w: jax.Array | None = None,
@@ -37,7 +38,7 @@ def contract(
         return jnp.zeros(spec.out_shape, numerics.out_dtype)
     if spec.every is not None and spec.sum.is_symbolic:  # The samples' places are not known yet.
         arrays = {"x": x, "w": w, "c": c, "alpha": alpha, "beta": beta, "key": key}
-        whole = contract(spec.replace(every=None), platform, **arrays)
+        whole = contract(spec.replace(every=None), platform, kernel, **arrays)
         return storage.rearranged(functools.partial(sampling.every_nth, every=spec.every), whole)
     if x is not None and w is not None and c is None and alpha is None:
         y = fast.library_dot(spec, x, w, platform)
@@ -61,7 +62,7 @@ def contract(
         value = epilogue.scale_and_add(total, alpha, beta, addend, numerics)
         return [epilogue.store(value, numerics, None if key is None else noise.at(key, index))]
 
-    loop = Loop.of(looped, platform, reserved)
+    loop = Loop.of(looped, platform, reserved, kernel=kernel)
     loop.plan().within(spec.workspace_limit)
     (y,) = loop.run(
         x, w, finish, None if alpha is None else for_numerics(numerics).comparable(alpha) == 0

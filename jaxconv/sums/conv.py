@@ -91,29 +91,33 @@ def plan(spec: ConvSpec, platform: str, kernel: KernelFor) -> Plan:
 
 
 def conv(operands: Operands, spec: ConvSpec, platform: str, kernel: KernelFor) -> list[jax.Array]:
-    x, w, bias, residual, gamma, _, key = operands
+    x, w, bias, residual, gamma, _, frequency, key = operands
     loop = _loop(spec, platform, kernel)
     problem, shape = loop.spec.sum, loop.spec.whole_shape
     channels = tuple(map(problem.y.index, channel_labels(problem)))
     others = [axis for axis in range(len(shape)) if axis not in channels]
     # Reshaped out here, where it costs nothing: in the loop XLA might copy them for each tile.
     x, w = x.reshape(problem.shape(problem.x)), w.reshape(problem.shape(problem.w))
-    bias, gamma = (
+    bias, gamma, frequency = (
         None if each is None else each.reshape([shape[axis] for axis in channels])
-        for each in (bias, gamma)
+        for each in (bias, gamma, frequency)
     )
-    residual = None if residual is None else residual.reshape(shape)
+    if residual is not None:
+        place = spec.channel_axis
+        split = [1 if place in spec.residual_broadcasts else shape[axis] for axis in channels]
+        residual = residual.reshape(*residual.shape[:place], *split, *residual.shape[place + 1 :])
 
     def finish(total: jax.Array, box: Box) -> list[jax.Array]:
         own = Box(*(tuple(each[axis] for axis in channels) for each in (box.starts, box.sizes)))
         return epilogue.apply(
             total,
             None if bias is None else lax.expand_dims(own.of(bias), others),
-            None if residual is None else box.of(residual),
+            None if residual is None else box.of_broadcast(residual),
             gamma,
             channels,
             spec,
             None if key is None else noise.at(key, box.flat_index(shape)),
+            None if frequency is None else lax.expand_dims(own.of(frequency), others),
         )
 
     return [y.reshape(spec.out_shape) for y in loop.run(x, w, finish)]

@@ -214,7 +214,9 @@ class Run:
             y = self._call(self._arrays, numerics=numerics)
         for item in range(self._spec.geometry.batch):
             single = {
-                key: array[item : item + 1] if key in ("x", "residual") else array
+                key: array[item : item + 1]
+                if key in ("x", "residual") and len(array) > 1
+                else array
                 for key, array in self._arrays.items()
             }
             alone = self._call(single, numerics=numerics)

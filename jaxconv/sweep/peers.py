@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxconv.check.problems import Arrays, ContractionProblem, Problem
-from jaxconv.numerics import arithmetic
+from jaxconv.numerics import activations
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.layout import Layout
-from jaxconv.spec.norm import RmsNormSpec
+from jaxconv.spec.norm import NormCallSpec
 from jaxconv.xla import padding
 
 
@@ -21,7 +21,7 @@ def is_plain_layer(problem: Problem) -> bool:
     return not isinstance(problem, ContractionProblem) and not problem.spec().numerics.has_one_sum
 
 
-def operand_dtype(spec: ConvSpec | RmsNormSpec) -> str:
+def operand_dtype(spec: ConvSpec | NormCallSpec) -> str:
     operands = spec.operand_formats if isinstance(spec, ConvSpec) else [spec.x_dtype]
     return formats.promote(*operands)
 
@@ -98,19 +98,24 @@ def _plain_conv(x: jax.Array, w: jax.Array, spec: ConvSpec) -> jax.Array:
 
 
 def _plain_norm_and_activation(
-    y: jax.Array, arrays: Arrays, spec: ConvSpec | RmsNormSpec
+    y: jax.Array, arrays: Arrays, spec: ConvSpec | NormCallSpec
 ) -> jax.Array:
     if norm := spec.norm:
         y, axes = y.astype(spec.epilogue_dtype), (spec.channel_axis,)
-        mean = jnp.mean(y * y, axes, keepdims=True)
-        y = y * lax.rsqrt(jnp.maximum(mean, norm.floor) if norm.clamp else mean + norm.eps)
-        y = y * lax.broadcast_in_dim(arrays["gamma"], y.shape, axes)
-    if activation := spec.activation:
-        y = activation.definition.forward(y, activation.negative_slope, arithmetic.NATIVE)
+        shape, spanned = norm.grouped(y.shape, axes)
+        z = y.reshape(shape)
+        z = z if norm.groups is None else z - jnp.mean(z, spanned, keepdims=True)
+        mean = jnp.mean(z * z, spanned, keepdims=True)
+        z = z * lax.rsqrt(jnp.maximum(mean, norm.floor) if norm.clamp else mean + norm.eps)
+        y = z.reshape(y.shape) * lax.broadcast_in_dim(arrays["gamma"], y.shape, axes)
+        y = y + lax.broadcast_in_dim(arrays["bias"], y.shape, axes) if norm.beta_dtype else y
+    if (frequency := arrays.get("frequency")) is not None:
+        frequency = lax.broadcast_in_dim(frequency, y.shape, (spec.channel_axis,))
+    y = activations.activate(y, spec.activation, frequency=frequency)
     return y.astype(spec.numerics.out_dtype)
 
 
-def plain_lax(spec: ConvSpec | RmsNormSpec) -> Callable[[Arrays], jax.Array]:
+def plain_lax(spec: ConvSpec | NormCallSpec) -> Callable[[Arrays], jax.Array]:
     """Returns the layer as people write it: a convolution in the operands' type, and so on."""
 
     def layer(arrays: Arrays) -> jax.Array:
@@ -118,7 +123,7 @@ def plain_lax(spec: ConvSpec | RmsNormSpec) -> Callable[[Arrays], jax.Array]:
         if isinstance(spec, ConvSpec):
             dtype = operand_dtype(spec)
             y = _plain_conv(y.astype(dtype), arrays["w"].astype(dtype), spec)
-        if "bias" in arrays:
+        if isinstance(spec, ConvSpec) and spec.bias_dtype:
             y = y + lax.broadcast_in_dim(arrays["bias"], y.shape, (spec.channel_axis,))
         if "residual" in arrays:
             y = y + arrays["residual"]

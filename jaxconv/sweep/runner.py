@@ -15,7 +15,13 @@ import numpy as np
 
 import jaxconv
 from jaxconv.check import user_function
-from jaxconv.check.problems import ConvProblem, GradientProblem, NormProblem, Problem
+from jaxconv.check.problems import (
+    ConvProblem,
+    GradientProblem,
+    NormProblem,
+    Problem,
+    RmsNormProblem,
+)
 from jaxconv.check.report import ValidationReport
 from jaxconv.check.verdict import Verdict
 from jaxconv.sweep import benchmark
@@ -183,7 +189,7 @@ def _must_interpret(problem: Problem, name: str) -> bool:
         return False
     with interpret_pallas():
         reason = problem.why_unsupported(name)
-    if reason or not (isinstance(problem, ConvProblem | NormProblem) and problem.interpret):
+    if reason or not (isinstance(problem, ConvProblem | RmsNormProblem) and problem.interpret):
         raise NotImplementedError(
             reason or "it needs a Hopper GPU, or interpret = true in the config"
         )

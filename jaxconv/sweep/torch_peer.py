@@ -52,12 +52,20 @@ def normalize(x: torch.Tensor, gamma: torch.Tensor, norm: Layer) -> torch.Tensor
     return x.movedim(-1, 1)
 
 
+def activate(name: str, z: torch.Tensor, *parameter: float) -> torch.Tensor:
+    if name == "snake":
+        return z + torch.sin(parameter[0] * z) ** 2 / parameter[0]
+    return F.gelu(z, approximate="tanh") if name == "gelu_tanh" else getattr(F, name)(z, *parameter)
+
+
 def input_shapes(layer: Layer) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {}
     if layer["norm"]:
         shapes["gamma"] = (layer["norm"]["channels"],)
+        if layer["norm"]["beta_dtype"]:
+            shapes["beta"] = shapes["gamma"]
     if "axes" not in layer:
-        return shapes | {"x": (layer["rows"], *shapes["gamma"])}
+        return shapes | {"x": (layer["rows"], *shapes["gamma"], *layer["spanned"])}
     whole, grouped = layer["out_channels"], layer["in_channels"]
     if layer["transposed"]:
         whole, grouped = grouped, whole
@@ -84,10 +92,12 @@ def prepare(
             y = convolve(y, inputs["w"], inputs.get("bias"), layer)
         if "residual" in inputs:
             y = y + inputs["residual"]
-        if layer["norm"]:
+        if (norm := layer["norm"]) and norm["groups"]:
+            y = F.group_norm(y, norm["groups"], inputs["gamma"], inputs.get("beta"), norm["eps"])
+        elif norm:
             y = normalize(y, inputs["gamma"], layer["norm"])
         if layer["activation"]:
-            y = getattr(F, layer["activation"])(y, *layer["slope"])
+            y = activate(layer["activation"], y, *layer["parameter"])
         return y
 
     cotangent = tensor(forward().shape).detach()

@@ -3,26 +3,29 @@
 import dataclasses
 import functools
 import json
+import math
 import pathlib
 import subprocess
 from collections.abc import Callable
 from typing import Any
 
 from jaxconv.spec.conv import ConvSpec
-from jaxconv.spec.norm import RmsNormSpec
+from jaxconv.spec.norm import NormCallSpec
 
 
-def _layer(spec: ConvSpec | RmsNormSpec) -> dict[str, Any]:
+def _layer(spec: ConvSpec | NormCallSpec) -> dict[str, Any]:
     activation = spec.activation
+    has_parameter = activation and activation.definition.default_parameter is not None
     epilogue = {
         "norm": spec.norm and dataclasses.asdict(spec.norm),
         "activation": activation and activation.name,
-        "slope": [activation.negative_slope]
-        if activation and activation.definition.takes_slope
-        else [],
+        "parameter": [activation.parameter] if activation and has_parameter else [],
     }
-    if isinstance(spec, RmsNormSpec):
-        return epilogue | {"rows": spec.rows}
+    if isinstance(spec, NormCallSpec):
+        if spec.norm.groups is None:
+            return epilogue | {"rows": spec.rows, "spanned": []}
+        spanned = [spec.out_shape[axis] for axis in spec.norm.axes]
+        return epilogue | {"rows": spec.rows // math.prod(spanned), "spanned": spanned}
     return dataclasses.asdict(spec.geometry) | {
         "sizes": spec.geometry.x_shape[1:-1],
         "transposed": spec.is_transposed,
@@ -44,7 +47,7 @@ class Torch:
         self.version, self.has_cuda = self._read()
 
     def timer(
-        self, spec: ConvSpec | RmsNormSpec, dtype: str, device: str, backward: bool
+        self, spec: ConvSpec | NormCallSpec, dtype: str, device: str, backward: bool
     ) -> Callable[[], float]:
         """Prepares a layer, and returns a function that times it. It replaces one of that dtype."""
         self._ask(dtype=dtype, device=device, backward=backward, layer=_layer(spec))

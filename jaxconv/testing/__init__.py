@@ -2,7 +2,12 @@
 
 from jaxconv.check.report import CheckError, ValidationReport
 from jaxconv.testing import oracle
-from jaxconv.testing.bounds import contraction_error_bound, error_bound, rms_norm_error_bound
+from jaxconv.testing.bounds import (
+    contraction_error_bound,
+    error_bound,
+    group_norm_error_bound,
+    rms_norm_error_bound,
+)
 from jaxconv.testing.interpreter import interpret_pallas
 from jaxconv.testing.matching import assert_matches_reference
 from jaxconv.testing.verdicts import assert_verified, verify
@@ -14,6 +19,7 @@ __all__ = [
     "assert_verified",
     "contraction_error_bound",
     "error_bound",
+    "group_norm_error_bound",
     "interpret_pallas",
     "oracle",
     "rms_norm_error_bound",

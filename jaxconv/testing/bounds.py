@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from jaxconv.oracle import bounds
 from jaxconv.oracle.contraction import Contraction
-from jaxconv.oracle.norm import RmsNorm
+from jaxconv.oracle.norm import NormCall
 from jaxconv.oracle.transposed import convolution_of
 from jaxconv.spec.conv_arguments import OpName
 
@@ -38,5 +38,13 @@ def contraction_error_bound(
 
 def rms_norm_error_bound(x: ArrayLike, gamma: ArrayLike, **options: Any) -> np.ndarray:
     """Returns how far a correct result may lie from each element of `oracle.rms_norm`."""
-    call = RmsNorm.build(x, gamma, **options)
+    call = NormCall.of_rms_norm(x, gamma, **options)
+    return call.as_output(bounds.forward(call))
+
+
+def group_norm_error_bound(
+    x: ArrayLike, gamma: ArrayLike | None, beta: ArrayLike | None, **options: Any
+) -> np.ndarray:
+    """Returns how far a correct result may lie from each element of `oracle.group_norm`."""
+    call = NormCall.of_group_norm(x, gamma, beta, **options)
     return call.as_output(bounds.forward(call))

@@ -12,8 +12,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from jaxconv.oracle import activations
 from jaxconv.oracle.contraction import Contraction
+from jaxconv.oracle.elementary import elementary
 from jaxconv.oracle.im2col import Patches
-from jaxconv.oracle.norm import RmsNorm
+from jaxconv.oracle.norm import NormCall
 from jaxconv.oracle.rounding import format_limits, round_to, store, widen
 from jaxconv.oracle.transposed import convolution_of
 from jaxconv.spec.activation import Activation, ActivationLike, parse_activation
@@ -26,7 +27,10 @@ __all__ = [
     "contract_gradients",
     "conv",
     "conv_gradients",
+    "elementary",
     "format_limits",
+    "group_norm",
+    "group_norm_gradients",
     "im2col",
     "rms_norm",
     "rms_norm_gradients",
@@ -68,9 +72,12 @@ def conv_gradients(
     """Returns the gradients of those of "x", "w", "bias", "residual", "gamma" and "history" given.
 
     `cotangent` has the shape that `conv` returns. With `positions`, it is zero everywhere else.
+    The gradient of Snake's alpha for each channel is "frequency".
     """
     call = convolution_of(x, w, bias, positions, op, **options)
     gradients = call.gradients(call.as_rows(cotangent))
+    if "residual" in gradients:
+        gradients["residual"] = gradients["residual"].reshape(np.shape(options["residual"]))
     if options.get("history") is not None:
         time = call.spec.time_axis
         length = np.shape(options["history"])[time]
@@ -102,7 +109,7 @@ def contract_gradients(
 
 def rms_norm(x: ArrayLike, gamma: ArrayLike, **options: Any) -> np.ndarray:
     """Returns the result of `jaxconv.rms_norm`, computed in float64."""
-    call = RmsNorm.build(x, gamma, **options)
+    call = NormCall.of_rms_norm(x, gamma, **options)
     return call.as_output(call.result())
 
 
@@ -110,8 +117,29 @@ def rms_norm_gradients(
     cotangent: ArrayLike, x: ArrayLike, gamma: ArrayLike, **options: Any
 ) -> dict[str, np.ndarray]:
     """Returns the gradients of "x" and "gamma"."""
-    call = RmsNorm.build(x, gamma, **options)
+    call = NormCall.of_rms_norm(x, gamma, **options)
     return call.gradients(call.as_rows(cotangent))
+
+
+def group_norm(
+    x: ArrayLike, gamma: ArrayLike | None, beta: ArrayLike | None, **options: Any
+) -> np.ndarray:
+    """Returns the result of `jaxconv.group_norm`, computed in float64."""
+    call = NormCall.of_group_norm(x, gamma, beta, **options)
+    return call.as_output(call.result())
+
+
+def group_norm_gradients(
+    cotangent: ArrayLike,
+    x: ArrayLike,
+    gamma: ArrayLike | None,
+    beta: ArrayLike | None,
+    **options: Any,
+) -> dict[str, np.ndarray]:
+    """Returns the gradients of "x", "gamma" and, if it is given, "beta"."""
+    call = NormCall.of_group_norm(x, gamma, beta, **options)
+    gradients = call.gradients(call.as_rows(cotangent))
+    return {"beta" if name == "bias" else name: each for name, each in gradients.items()}
 
 
 def im2col(
@@ -131,7 +159,7 @@ def im2col(
 
 
 def activate(z: ArrayLike, activation: ActivationLike, dtype: DTypeLike) -> np.ndarray:
-    """Returns an activation of z in float64. A negative slope is first rounded to `dtype`."""
+    """Returns an activation of z in float64. Its slope or alpha is first rounded to `dtype`."""
     return activations.activate(widen(z), _parsed(activation), np.dtype(dtype).name)
 
 

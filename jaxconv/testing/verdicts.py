@@ -12,10 +12,12 @@ from jaxconv.check.judge import Judge
 from jaxconv.check.problems import OPS
 from jaxconv.check.verdict import Verdict
 from jaxconv.spec import checks, formats
+from jaxconv.spec.activation import split_per_channel
 from jaxconv.spec.norm import Norm
 
-_OTHER_ARRAYS = ("residual", "gamma", "history", "c", "dy")
-_OPERANDS = {OPS["contract"]: ("a", "b"), OPS["rms_norm"]: ("x", "gamma")}
+_OTHER_ARRAYS = ("residual", "gamma", "frequency", "history", "c", "dy")
+_OPERANDS = {OPS["contract"]: ("a", "b")}
+_OPERANDS |= dict.fromkeys((OPS["rms_norm"], OPS["group_norm"]), ("x", "gamma"))
 
 
 def verify(x: Any, w: Any, y: Any, bias: Any = None, **options: Any) -> Verdict:
@@ -26,11 +28,11 @@ def verify(x: Any, w: Any, y: Any, bias: Any = None, **options: Any) -> Verdict:
 
     Args:
       x, w: The operands: a and b for a contraction, and x and gamma for a norm. One that the pass
-        does not read may be None.
+        does not read may be None. A group norm's beta is `bias`.
       y: The kernel's output. In a backward pass, that is the gradient.
       options: Those of the function, and any flag of `jaxconv verify`. Among them:
-        op: "conv", "conv_transpose", "causal_conv", "rms_norm", "im2col" or "contract". By default
-          it is "conv", or a matrix product if x and w have two axes.
+        op: "conv", "conv_transpose", "causal_conv", "rms_norm", "group_norm", "im2col" or
+          "contract". By default it is "conv", or a matrix product if x and w have two axes.
         gradient: The array whose gradient y is, such as "x", "w" or "bias". It needs `dy`.
         samples: How many positions to check. By default all, if that is quick.
 
@@ -39,6 +41,8 @@ def verify(x: Any, w: Any, y: Any, bias: Any = None, **options: Any) -> Verdict:
     """
     if isinstance(norm := options.get("norm"), Norm):
         options |= {"gamma": norm.gamma, "norm": {"eps": norm.eps, "clamp": norm.clamp}}
+    options["activation"], frequency = split_per_channel(options.get("activation"))
+    options.setdefault("frequency", frequency)
     options = {name: value for name, value in options.items() if value is not None}
     if (key := options.pop("key", None)) is not None:
         high, low = map(int, jax.random.key_data(key))

@@ -176,6 +176,7 @@ RULES: dict[str, Callable[..., Arrays]] = {
     "custom_vjp_call": _custom_vjp,
     "closed_call": _call,
     "eval_jaxpr": _call,
+    "jaxconv_portable": lambda bodies, operands, keys, **_: bodies.bind(*operands),
 }
 # Their rules are traced later, and may hold operations that the function itself does not.
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")

@@ -78,6 +78,11 @@ class Selection:
     options: Options
     where: Callable[[Operation], object] | None
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether every other floating-point primitive is to be made portable too."""
+        return self.options.numerics.is_portable and self.where is None
+
     def describe(self, equation: JaxprEqn, place: Place, obstacle: str | None = None) -> Operation:
         """Returns the operation of an equation. An `obstacle` keeps jaxconv from running it."""
         kind, name = replacements.kind_of(equation), place.inside(equation).name

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -38,32 +39,48 @@ def trace[T](function: Callable[[], T]) -> tuple[Jaxpr, Callable[[Arrays], T]]:
     return jax.make_jaxpr(computed)(), build
 
 
-def evaluate(
-    jaxpr: Jaxpr, selection: Selection, place: Place, keys: Keys, *inputs: jax.Array
+def interpret(
+    jaxpr: Jaxpr, inputs: Arrays, apply: Callable[[JaxprEqn, Arrays], Arrays]
 ) -> list[jax.Array]:
-    values: dict[Var, Any] = dict(
-        zip((*jaxpr.constvars, *jaxpr.invars), (*jaxpr.consts, *inputs), strict=True)
-    )
+    """Returns a jaxpr's results, with `apply` run for each equation. Its constants come first."""
+    values: dict[Var, Any] = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs, strict=True))
 
     def read(atom: Var | Literal) -> Any:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
     readers = {a: each for each in jaxpr.eqns for a in each.invars if isinstance(a, Var)}
-    kept, seen = {each for each in jaxpr.outvars if isinstance(each, Var)}, 0
+    kept = {each for each in jaxpr.outvars if isinstance(each, Var)}
     for equation in jaxpr.eqns:
         names = source_info_util.current_name_stack() + equation.source_info.name_stack
-        step = _Equation(equation, selection, place.after(seen))
         with (
             source_info_util.user_context(equation.source_info.traceback, name_stack=names),
             jax_internals.settings_of(equation),
         ):
-            results = step.apply(list(map(read, equation.invars)), keys, seen)
+            results = apply(equation, list(map(read, equation.invars)))
         values.update(zip(equation.outvars, results, strict=True))
         for each in equation.invars:  # An eager call frees each array after its last use.
             if isinstance(each, Var) and readers[each] is equation and each not in kept:
                 values.pop(each, None)
-        seen += operations.count_in(equation)
     return list(map(read, jaxpr.outvars))
+
+
+def bind(equation: JaxprEqn, *operands: Any, **changes: Any) -> Arrays:
+    """Applies an equation's primitive, with any parameters changed."""
+    results = jax_internals.bind(equation.primitive, operands, equation.params | changes)
+    return list(results) if equation.primitive.multiple_results else [results]
+
+
+def evaluate(
+    jaxpr: Jaxpr, selection: Selection, place: Place, keys: Keys, inputs: Arrays
+) -> list[jax.Array]:
+    """As `interpret`, with the chosen convolutions and dots replaced."""
+    counts = itertools.accumulate(map(operations.count_in, jaxpr.eqns), initial=0)
+
+    def apply(equation: JaxprEqn, operands: Arrays) -> Arrays:
+        seen = next(counts)
+        return _Equation(equation, selection, place.after(seen)).apply(operands, keys, seen)
+
+    return interpret(jaxpr, inputs, apply)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +97,7 @@ class _Equation:
             return self.bind(*operands)
         if obstacle := operations.obstacle_of(equation):
             for each in selection.operations([equation], self.place):
-                if each.why_left == obstacle:
+                if each.why_left == obstacle and not selection.is_whole:  # That raises instead.
                     fix = "Leave it out with where= to silence this."
                     warnings.warn(f"with_numerics left {each}: {obstacle}. {fix}", stacklevel=1)
             return self.bind(*operands)
@@ -93,9 +110,7 @@ class _Equation:
         return replacements.replace(equation, operands, selection.options, key)
 
     def bind(self, *operands: Any, **changes: Any) -> Arrays:
-        primitive = self.equation.primitive
-        results = jax_internals.bind(primitive, operands, self.equation.params | changes)
-        return list(results) if primitive.multiple_results else [results]
+        return bind(self.equation, *operands, **changes)
 
     def rewritten(self, jaxpr: Jaxpr) -> Callable[..., Arrays]:
         bodies = operations.bodies(self.equation)
@@ -106,7 +121,8 @@ class _Equation:
 
     def derived[T](self, function: Callable[[], T], keys: Keys) -> T:
         jaxpr, build = trace(function)
-        return build(evaluate(jaxpr, self.selection, self.place.inside(self.equation), keys))
+        place = self.place.inside(self.equation)
+        return build(evaluate(jaxpr, self.selection, place, keys, jaxpr.consts))
 
 
 @functools.lru_cache(maxsize=256)
@@ -116,7 +132,8 @@ def _rewritten(
     """Returns the same function for the same jaxpr, so that JAX traces and compiles it once."""
 
     def rewritten(keys: Keys, *inputs: jax.Array) -> Arrays:
-        return evaluate(jaxpr, selection, place.after(earlier), keys.after(earlier), *inputs)
+        given = [*jaxpr.consts, *inputs]
+        return evaluate(jaxpr, selection, place.after(earlier), keys.after(earlier), given)
 
     return rewritten
 

@@ -16,6 +16,7 @@ from jaxconv.transforms import modules, rewriter
 from jaxconv.transforms.keys import Keys
 from jaxconv.transforms.operations import Operation, Place, Report, Selection
 from jaxconv.transforms.options import Options
+from jaxconv.transforms.portable.call import portably
 
 
 class Rewritten[**P, R]:
@@ -27,7 +28,9 @@ class Rewritten[**P, R]:
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         jaxpr, build = rewriter.trace(lambda: self._call_traced(args, kwargs))
-        result, changes = build(rewriter.evaluate(jaxpr, self._selection, Place(), self._keys))
+        run = functools.partial(rewriter.evaluate, jaxpr, self._selection, Place())
+        given = self._keys, list(jaxpr.consts)
+        result, changes = build(portably(run, *given) if self._selection.is_whole else run(*given))
         modules.update(self._f, args, kwargs, changes)
         return result
 
@@ -84,6 +87,9 @@ def with_numerics[**P, R](
     It finds them inside `jit`, `scan`, `while_loop`, `cond`, `checkpoint`, `shard_map` and custom
     derivatives. jaxconv's own calls get `numerics` too, unless they have set their own.
 
+    In a portable mode, and with no `where`, it gives every other floating-point operation fixed
+    bits too. The results and their derivatives are then the same on every backend.
+
     Args:
       f: A function or a model that `jax.jit` could trace. Its arguments may be any objects.
       numerics: Where to round, and to what. By default, only the kernels change.
@@ -93,6 +99,7 @@ def with_numerics[**P, R](
 
     Returns:
       A function like f. Its `report` method takes the same arguments, and lists the operations.
+      In a portable mode it raises NotImplementedError for an operation with no portable form.
     """
     if not callable(f):
         raise TypeError(

@@ -40,7 +40,7 @@ def plan(spec: ConvSpec, platform: str, strategy: Strategy) -> Plan:
 
 
 def conv(operands: Operands, spec: ConvSpec, platform: str, strategy: Strategy) -> list[jax.Array]:
-    x, w, bias, residual, gamma, _, key = operands
+    x, w, bias, residual, gamma, _, frequency, key = operands
     geometry, method = spec.geometry, strategy.forward(spec, platform)
     if workspace.is_untiled(spec, method, _reserved_bytes(spec)):
         return untiled.conv(operands, spec, method)
@@ -71,11 +71,12 @@ def conv(operands: Operands, spec: ConvSpec, platform: str, strategy: Strategy) 
             parts = epilogue.apply(
                 total,
                 None if block_bias is None else lax.broadcast(block_bias, positions.sizes),
-                None if residual is None else windows.read(residual, box, spec.layout),
+                None if residual is None else stored.of_broadcast(residual).transpose(data_axes),
                 gamma,
                 (total.ndim - 1,),
                 spec,
                 None if key is None else noise.at(key, index.transpose(data_axes)),
+                None if frequency is None else channels.of(frequency),
             )
             parts = [windows.in_stored_order(each, spec.out_shape, spec.layout) for each in parts]
             return outputs.write(ys, parts, stored)

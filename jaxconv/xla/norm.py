@@ -1,4 +1,4 @@
-"""`rms_norm` in pure JAX."""
+"""`rms_norm` and `group_norm` in pure JAX."""
 
 import functools
 import operator
@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxconv.numerics import arithmetic, epilogue, norm
+from jaxconv.numerics import activations, arithmetic, norm
 from jaxconv.numerics.arithmetic import Arrays
+from jaxconv.numerics.portable import norm as portable_norm
 from jaxconv.spec import symbolic
-from jaxconv.spec.norm import RmsNormSpec
+from jaxconv.spec.norm import NormCallSpec
 from jaxconv.xla import tiles, workspace
 
 # A row this short cannot fill a vector, so the sum is vectorised across rows.
@@ -18,33 +19,61 @@ _MOST_UNROLLED_CHANNELS = 32
 _TILE_ELEMENTS = 2**19
 
 
-def _unrounded(x: jax.Array, gamma: jax.Array, spec: RmsNormSpec) -> jax.Array:
-    value = norm.normalise(x, gamma, spec.norm, (spec.channel_axis,))
-    return epilogue.activate(value, spec.activation)
+def _unrounded(x: jax.Array, gamma: jax.Array, *beta: jax.Array, spec: NormCallSpec) -> jax.Array:
+    value = norm.normalise(x, gamma, spec.norm, (spec.channel_axis,), *beta)
+    return activations.activate(value, spec.activation)
 
 
-def straight_through(*operands: jax.Array, spec: RmsNormSpec) -> jax.Array:
-    """Returns the norm of (x, gamma) in the form that JAX differentiates."""
+def straight_through(*operands: jax.Array, spec: NormCallSpec) -> jax.Array:
+    """Returns the norm in the form that JAX differentiates."""
     convert = arithmetic.NATIVE.convert_tangent
-    x, gamma = (convert(each, spec.epilogue_dtype) for each in operands)
-    return convert(_unrounded(x, gamma, spec), spec.out_dtype)
+    wide = (convert(each, spec.epilogue_dtype) for each in operands)
+    return convert(_unrounded(*wide, spec=spec), spec.out_dtype)
 
 
-def derivative(*arrays: jax.Array, backward: bool, spec: RmsNormSpec) -> list[jax.Array]:
-    """Returns the JVP from (x, gamma, dx, dgamma), or the VJP from (x, gamma, dy)."""
-    value = functools.partial(straight_through, spec=spec)
+def derivative(*arrays: jax.Array, backward: bool, spec: NormCallSpec) -> list[jax.Array]:
+    """Returns the JVP from the operands and their tangents, or the VJP from them and dy."""
+    value, count = functools.partial(straight_through, spec=spec), len(spec.operand_names)
     if backward:
-        return list(jax.vjp(value, *arrays[:2])[1](arrays[2]))
-    return [jax.jvp(value, arrays[:2], arrays[2:])[1]]
+        return list(jax.vjp(value, *arrays[:count])[1](arrays[count]))
+    return [jax.jvp(value, arrays[:count], arrays[count:])[1]]
 
 
-def plain(x: jax.Array, gamma: jax.Array, spec: RmsNormSpec) -> jax.Array:
-    wide = spec.epilogue_dtype
-    value = _unrounded(x.astype(wide), gamma.astype(wide), spec)
+def plain(*operands: jax.Array, spec: NormCallSpec) -> jax.Array:
+    if spec.numerics.is_portable:
+        return _finish_portably(_normalise_portably(operands, spec), spec)
+    value = _unrounded(*(each.astype(spec.epilogue_dtype) for each in operands), spec=spec)
     return arithmetic.NATIVE.convert(value, spec.out_dtype)
 
 
-def _tile(spec: RmsNormSpec, platform: str) -> tuple[int, ...]:
+def _normalise_portably(operands: Arrays, spec: NormCallSpec) -> jax.Array:
+    channels, wide = (spec.channel_axis,), spec.epilogue_dtype
+    return portable_norm.normalise(operands[0], operands[1:], spec.norm, channels, wide)
+
+
+def _finish_portably(value: jax.Array, spec: NormCallSpec) -> jax.Array:
+    activated = activations.activate(value, spec.activation, arithmetic.PORTABLE)
+    return arithmetic.convert(activated, spec.out_dtype)
+
+
+def portable_derivative(
+    *arrays: jax.Array, backward: bool, spec: NormCallSpec, mesh_axes: tuple[str, ...]
+) -> Arrays:
+    """As `derivative`, with fixed bits. The gradients of gamma and beta span `mesh_axes` too."""
+    count, channels, wide = len(spec.operand_names), (spec.channel_axis,), spec.epilogue_dtype
+    (x, *vectors), given = arrays[:count], arrays[count:]
+    value = (
+        _normalise_portably(arrays[:count], spec) if spec.activation else jnp.zeros_like(x, wide)
+    )
+    finish = functools.partial(_finish_portably, spec=spec)
+    if backward:
+        (dy,) = jax.vjp(finish, value)[1](given[0])
+        return portable_norm.gradients(x, vectors, dy, spec.norm, channels, mesh_axes)
+    tangent = portable_norm.tangent(x, vectors[0], given, spec.norm, channels, wide)
+    return [jax.jvp(finish, (value,), (tangent,))[1]]
+
+
+def _tile(spec: NormCallSpec, platform: str) -> tuple[int, ...]:
     """Returns the shape of the rows to take at once. Only a CPU stores the values in between."""
     if platform != "cpu" or symbolic.is_any(*spec.out_shape):
         return spec.out_shape
@@ -56,9 +85,9 @@ def _tile(spec: RmsNormSpec, platform: str) -> tuple[int, ...]:
     return tuple(tile)
 
 
-def tuned(x: jax.Array, gamma: jax.Array, spec: RmsNormSpec, platform: str) -> jax.Array:
+def tuned(x: jax.Array, gamma: jax.Array, spec: NormCallSpec, platform: str) -> jax.Array:
     if platform != "cpu":
-        return plain(x, gamma, spec)
+        return plain(x, gamma, spec=spec)
     outputs = tiles.Outputs(spec.out_shape, spec.out_dtype)
 
     def one_tile(box: tiles.Box, ys: list[jax.Array]) -> list[jax.Array]:
@@ -69,7 +98,7 @@ def tuned(x: jax.Array, gamma: jax.Array, spec: RmsNormSpec, platform: str) -> j
 
 
 def tuned_backward(
-    x: jax.Array, gamma: jax.Array, dy: jax.Array, spec: RmsNormSpec, platform: str
+    x: jax.Array, gamma: jax.Array, dy: jax.Array, spec: NormCallSpec, platform: str
 ) -> list[jax.Array]:
     """Returns the gradients of x and gamma. Each tile of x's is written over x's own."""
     wide_gamma = gamma.astype(spec.epilogue_dtype)
@@ -86,7 +115,7 @@ def tuned_backward(
     return [dx, arithmetic.NATIVE.convert(dgamma, gamma.dtype.name)]
 
 
-def _in_two_passes(x: jax.Array, gamma: jax.Array, spec: RmsNormSpec) -> jax.Array:
+def _in_two_passes(x: jax.Array, gamma: jax.Array, spec: NormCallSpec) -> jax.Array:
     """Returns the norm, in the form that avoids XLA's wide copies on a CPU."""
     wide, axis = spec.epilogue_dtype, spec.channel_axis
     if spec.norm.channels <= _MOST_UNROLLED_CHANNELS:
@@ -94,6 +123,11 @@ def _in_two_passes(x: jax.Array, gamma: jax.Array, spec: RmsNormSpec) -> jax.Arr
         squares = functools.reduce(operator.add, (c.astype(wide) ** 2 for c in channels))
     else:
         squares = jnp.sum(x.astype(wide) ** 2, axis, keepdims=True)
-    x, scale = lax.optimization_barrier((x, norm.inverse_root(squares, spec.norm)))
+
+    def shrunk_squares() -> jax.Array:
+        return jnp.sum((x.astype(wide) * norm.SHRINK[wide]) ** 2, axis, keepdims=True)
+
+    shrunk = lax.cond(jnp.isinf(squares).any(), shrunk_squares, lambda: squares)
+    x, scale = lax.optimization_barrier((x, norm.inverse_root(squares, spec.norm, shrunk)))
     value = x.astype(wide) * scale * lax.broadcast_in_dim(gamma.astype(wide), x.shape, (axis,))
-    return arithmetic.NATIVE.convert(epilogue.activate(value, spec.activation), spec.out_dtype)
+    return arithmetic.NATIVE.convert(activations.activate(value, spec.activation), spec.out_dtype)

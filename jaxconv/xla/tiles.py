@@ -38,6 +38,12 @@ class Box:
 
         return storage.read(copy, array, self.starts)
 
+    def of_broadcast(self, array: jax.Array) -> jax.Array:
+        """As `of`, for an array whose axes of size 1 stand for any size, and stay as they are."""
+        pairs = zip(self.starts, self.sizes, array.shape, strict=True)
+        parts = [(np.int32(0), 1) if whole == 1 else (start, size) for start, size, whole in pairs]
+        return Box(*zip(*parts, strict=True)).of(array)
+
     def stored(self, layout: Layout) -> "Box":
         """Returns this box of (N, *S, C), with its axes in the layout's order."""
         return Box(layout.stored(self.starts), layout.stored(self.sizes))

@@ -68,15 +68,15 @@ def plan(phases: Sequence[Plan], spec: ConvSpec, adjoint: ConvSpec) -> Plan:
 
 def finish(total: jax.Array, operands: Operands, spec: ConvSpec, platform: str) -> list[jax.Array]:
     """Returns the results, given the sums of the whole output."""
-    _, _, bias, residual, gamma, _, key = operands
+    _, _, bias, residual, gamma, _, frequency, key = operands
     shape, channels = spec.out_shape, (spec.channel_axis,)
-    if bias is not None:
-        bias = jnp.expand_dims(bias, [axis for axis in range(len(shape)) if axis not in channels])
+    others = [axis for axis in range(len(shape)) if axis not in channels]
+    bias, frequency = (None if a is None else jnp.expand_dims(a, others) for a in (bias, frequency))
     as_lax, wide = hardware.follows_lax(spec.numerics, platform), formats.widened(total.dtype.name)
     if spec.numerics.is_portable or (total.dtype != wide and not as_lax):
         total = lax.optimization_barrier(total)
     bits = noise.for_array(key, shape)
     results = epilogue.apply(
-        total.astype(wide).reshape(shape), bias, residual, gamma, channels, spec, bits
+        total.astype(wide).reshape(shape), bias, residual, gamma, channels, spec, bits, frequency
     )
     return results if as_lax else list(map(storage.written_out, results))

@@ -35,9 +35,11 @@ def conv(operands: Operands, spec: ConvSpec, method: Method) -> list[jax.Array]:
     w = operands.w.transpose(spec.weight_layout.weight_axes(x.ndim))
     w = rounding.round_operand(w, spec.numerics.operands[1], method.arithmetic.dtype_of(1))
     total = _stored(method.run(x, method.lowering.prepare(w), geometry), spec)
-    bias, residual, channels = operands.bias, operands.residual, (spec.channel_axis,)
-    if bias is not None:
-        bias = placement.broadcast_like(bias, jax.typeof(total), channels)
+    residual, channels = operands.residual, (spec.channel_axis,)
+    bias, frequency = (
+        None if each is None else placement.broadcast_like(each, jax.typeof(total), channels)
+        for each in (operands.bias, operands.frequency)
+    )
     if method.arithmetic.rounded_to:
         spec = spec.with_numerics(round_sum=None)
         total = total if spec.numerics.precision else lax.optimization_barrier(total)
@@ -51,8 +53,8 @@ def conv(operands: Operands, spec: ConvSpec, method: Method) -> list[jax.Array]:
     activation = spec.activation
     if activation and (formula := activation.definition.for_cudnn) and not spec.norm:
         z = epilogue.add(total, bias, residual, spec)
-        return [epilogue.store(formula(z, activation.negative_slope), spec.numerics, bits)]
-    return epilogue.apply(total, bias, residual, operands.gamma, channels, spec, bits)
+        return [epilogue.store(formula(z, activation.parameter), spec.numerics, bits)]
+    return epilogue.apply(total, bias, residual, operands.gamma, channels, spec, bits, frequency)
 
 
 def _adds_as_lax_does(spec: ConvSpec, dtype: str) -> bool:

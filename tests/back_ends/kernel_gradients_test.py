@@ -13,7 +13,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxconv
-from jaxconv.check.problems import CausalProblem, NormProblem
+from jaxconv.check.problems import CausalProblem, RmsNormProblem
 from jaxconv.numerics import rounding
 from jaxconv.pallas import gradients
 from jaxconv.pallas.weight_tiling import WeightTiling
@@ -95,7 +95,8 @@ class RunTest(harness.TestCase):
     )
     def test_norm(self, **fields):
         self.check(
-            NormProblem(name="test", checks=["gradients"], patterns=["normal"], **fields), "pallas"
+            RmsNormProblem(name="test", checks=["gradients"], patterns=["normal"], **fields),
+            "pallas",
         )
 
     def test_norm_under_vmap_jvp_and_second_derivatives(self):
@@ -171,7 +172,7 @@ class CompileTest(harness.TestCase):
     @harness.sampled(4)
     def test_norm(self, channels):
         fields = {"out_dtype": "bfloat16", "activation": "silu", "eps": 1e-12, "clamp": True}
-        self.assemble(NormProblem(name="test", size=[999], channels=channels, **fields))
+        self.assemble(RmsNormProblem(name="test", size=[999], channels=channels, **fields))
 
 
 if __name__ == "__main__":

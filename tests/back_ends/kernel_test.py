@@ -13,7 +13,7 @@ from absl.testing import absltest, parameterized
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jaxconv
-from jaxconv.check.problems import CausalProblem, NormProblem, TransposedProblem
+from jaxconv.check.problems import CausalProblem, RmsNormProblem, TransposedProblem
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.jax_internals import Private
 from jaxconv.pallas import choice, cost, tiling
@@ -89,7 +89,7 @@ def with_history(case):
 
 def norm_case(channels, **fields):
     defaults = {"name": "test", "size": [4, 60, 104], "dtype": "bfloat16", "activation": "silu"}
-    return NormProblem(channels=channels, **defaults | fields)
+    return RmsNormProblem(channels=channels, **defaults | fields)
 
 
 def shape_case(name):

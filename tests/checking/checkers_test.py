@@ -9,7 +9,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxconv
-from jaxconv.check.problems import CausalProblem, NormProblem, TransposedProblem
+from jaxconv.check.problems import CausalProblem, RmsNormProblem, TransposedProblem
 from jaxconv.dispatch import implementations
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.sweep.checks import Checks
@@ -126,13 +126,13 @@ class PlantedFaultTest(harness.TestCase):
         self.assertEqual(self.failures("prenorm", norm=True), ["normal prenorm"])
 
     def test_the_norm_bounds_see_one_part_in_ten_thousand(self):
-        case = NormProblem(name="test", size=[5], channels=96, checks=["forward", "gradients"])
+        case = RmsNormProblem(name="test", size=[5], channels=96, checks=["forward", "gradients"])
         honest = jaxconv.rms_norm
         with mock.patch.object(jaxconv, "rms_norm", lambda **a: honest(**a) * 1.0001):
             self.assertLen(self.failures_of(case), 3)
 
     def test_a_norm_that_rounds_twice(self):
-        case = NormProblem(
+        case = RmsNormProblem(
             name="test", size=[50], channels=96, out_dtype="bfloat16", checks=["fused"]
         )
         honest = jaxconv.rms_norm

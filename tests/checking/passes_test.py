@@ -13,7 +13,7 @@ from absl.testing import absltest, parameterized
 
 from jaxconv.check import user_function
 from jaxconv.check.judge import Judge
-from jaxconv.check.problems import CausalProblem, GradientProblem, NormProblem, TransposedProblem
+from jaxconv.check.problems import CausalProblem, GradientProblem, RmsNormProblem, TransposedProblem
 from jaxconv.testing import oracle, verify
 
 LAYER = {"size": [5, 6], "batch": 2, "in_channels": 4, "out_channels": 6, "kernel": [2, 3]}
@@ -35,7 +35,7 @@ class GradientTest(parameterized.TestCase):
         (harness.case(**LAYER | {"kernel": 3}, numerics={"accumulate": "winograd"}),),
         (harness.case(TransposedProblem, **LAYER, **FIRST, stride=2, groups=2, bias=True),),
         (harness.case(CausalProblem, **LAYER, padding_mode="replicate"),),
-        (NormProblem(name="norm", size=[5], channels=6, **FIRST, activation="gelu"),),
+        (RmsNormProblem(name="norm", size=[5], channels=6, **FIRST, activation="gelu"),),
         (harness.contraction("bik,kj->bij", [2, 3, 4], [4, 5], alpha=0.3, bias=True),),
         (harness.contraction("...ikl,...kj->...ji", [2, 3, 4, 2], [1, 4, 5], dtype="float16"),),
     )

@@ -19,7 +19,7 @@ from absl.testing import absltest, parameterized
 from jax.experimental import io_callback
 
 import jaxconv
-from jaxconv.check.problems import NormProblem
+from jaxconv.check.problems import RmsNormProblem
 from jaxconv.dispatch import records, target
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.pallas import choice
@@ -218,7 +218,7 @@ class DispatchTest(commands.TestCase):
         self.assertEqual(self.chosen(), "xla")
 
     def test_gradients_and_norms_follow_their_own_records(self):
-        norm = NormProblem(name="norm", size=[9], channels=16)
+        norm = RmsNormProblem(name="norm", size=[9], channels=16)
         problems = (records.problem_of(self.case.spec(), True), records.problem_of(norm.spec()))
         arguments = (self.case.gradient_function(None), self.case.shapes(), self.case.output_type())
         self.save({})

@@ -54,7 +54,8 @@ class LongSumsTest(TestCase):
     @parameterized.parameters(16384, 65536)
     def test_a_dropped_tail_is_named(self, terms):
         a, b = gemm(terms)
-        self.expect(verify(a, b, (wide(a) @ wide(b)).astype(BF16)), None, text="100.0% equal")
+        right = (np.float64(a) @ np.float64(b)).astype("float32").astype(BF16)
+        self.expect(verify(a, b, right), None, text="100.0% equal")
         y = (wide(a)[:, :-32] @ wide(b)[:-32]).astype(BF16)
         self.assertTrue(
             (abs(wide(y) - wide(a) @ wide(b)) < contraction_error_bound("ik,kj", a, b)).all()

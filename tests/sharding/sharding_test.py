@@ -10,7 +10,7 @@ import random_cases
 from absl.testing import absltest, parameterized
 from meshes import MODES, conv_specs
 
-from jaxconv.check.problems import CausalProblem, NormProblem, TransposedProblem
+from jaxconv.check.problems import CausalProblem, RmsNormProblem, TransposedProblem
 from jaxconv.spec.geometry import PADDING_MODES
 from jaxconv.testing import hopper
 
@@ -165,7 +165,7 @@ class OtherOpsTest(meshes.TestCase):
     @parameterized.product(mode=MODES, implementation=["reference", "xla"])
     @harness.sampled(3)
     def test_rms_norm(self, mode, implementation):
-        problem = NormProblem(name="test", batch=2, size=[8], channels=24, **WITH_GRADIENTS)
+        problem = RmsNormProblem(name="test", batch=2, size=[8], channels=24, **WITH_GRADIENTS)
         specs = {"x": P("a", "b"), "gamma": P(), "y": P("a", "b")}
         found = self.check_sharded(problem, specs, mode, implementation=implementation)
         self.assertContainsSubset([kind for kind, _ in found], ["all-reduce"])
@@ -204,7 +204,7 @@ class KernelTest(meshes.TestCase):
     @parameterized.parameters(*MODES)
     @harness.sampled(3)
     def test_interpreted_norm(self, mode):
-        problem = NormProblem(name="test", batch=2, size=[3], channels=24, **WITH_GRADIENTS)
+        problem = RmsNormProblem(name="test", batch=2, size=[3], channels=24, **WITH_GRADIENTS)
         self.check_sharded(problem, {"x": P("a"), "gamma": P(), "y": P("a")}, mode, (2,), "pallas")
 
     @parameterized.parameters(*MODES)

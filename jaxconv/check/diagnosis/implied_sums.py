@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxconv.check.expectation import ELEMENT_DEVIATIONS, Expectation
 from jaxconv.oracle import epilogues
-from jaxconv.oracle.activations import activate
+from jaxconv.oracle.activations import activate, formula
 from jaxconv.oracle.contraction import Contraction
 from jaxconv.oracle.propagation import ACTIVATION_ULPS, ulp
 from jaxconv.oracle.rounding import format_limits, widen
@@ -47,9 +47,11 @@ class ImpliedSums:
             return None
         is_contraction = isinstance(oracle, Contraction)
         activation = getattr(oracle if is_contraction else oracle.spec, "activation", None)
+        if activation and not formula(activation).follows_input:
+            return None
         if activation and (wrong & (y < _least_value(activation))).any():
             return None  # No sum gives such a value, so the fault lies after the activation.
-        # Every activation rises wherever it is positive.
+        # The activation rises wherever it is positive.
         is_usable = wrong & np.isfinite(y) & np.isfinite(stated.sums) & ((y > 0) | (not activation))
         if not (places := _sample(is_usable, y, stated.problem.terms)).size:
             return None
@@ -175,7 +177,7 @@ def _before(activation: Activation | None, y: np.ndarray, dtype: str) -> np.ndar
     """Returns the positive input that gives y, by bisection."""
     if activation is None or dtype == "int32":
         return y
-    low, high = y, 2 * y + 1  # No activation of z is above z, or below z / 2.
+    low, high = y, 2 * y + 1  # As `Formula.follows_input` promises.
     for _ in range(60):
         middle = (low + high) / 2
         is_above = activate(middle, activation, dtype) > y

@@ -39,7 +39,7 @@ _TRUNCATIONS = (0, 1 / 16, 1 / 4, 1)
 def diagnose(stated: Expectation, output: np.ndarray, found: Comparison) -> list[Cause]:
     """Returns no cause, one, or one and a fault of rounding."""
     problem = stated.problem
-    if found.failed_test and (cause := unwritten.find(problem, output, stated.chosen, found.wrong)):
+    if found.failed_test and (cause := unwritten.find(stated, output, found.wrong)):
         return [cause]
     if problem.sums_products and (stated.numerics.is_portable or problem.is_bitwise):
         accumulator = formats.widened(stated.numerics.accumulator)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxconv.check.diagnosis.hypothesis import Cause
+from jaxconv.check.expectation import Expectation
 from jaxconv.check.problems import Problem
 from jaxconv.oracle import rounding
 
@@ -22,18 +23,19 @@ def _runs(problem: Problem) -> dict[str, tuple[int, ...]]:
     return runs | {"elements in memory": in_memory}
 
 
-def find(
-    problem: Problem, output: np.ndarray, chosen: np.ndarray, wrong: np.ndarray
-) -> Cause | None:
+def find(stated: Expectation, output: np.ndarray, wrong: np.ndarray) -> Cause | None:
     """Returns the cause if the wrong elements are in a tile or a tail that holds one value."""
-    values = problem.rows.gather(output, chosen)[wrong]
+    problem, chosen = stated.problem, stated.chosen
+    values, expected = problem.rows.gather(output, chosen)[wrong], stated.expected[wrong]
     fill = rounding.widen(values[0])
 
     def holds_fill(array: np.ndarray) -> np.ndarray:
         return array != array if np.isnan(fill) else array == values[0]
 
     is_blank = fill == 0 or not np.isfinite(fill)
-    if not holds_fill(values).all() or (len(values) < 4 and not is_blank):
+    # Few values may be equal by chance, and any fault gives equal ones where the right ones are.
+    is_chance = len(values) < 4 or (expected == expected[0]).all()
+    if not holds_fill(values).all() or (is_chance and not is_blank):
         return None
     filled = holds_fill(np.atleast_1d(output))
     if len(values) < 4 and fill == 0 and getattr(problem, "activation", None) == "relu":

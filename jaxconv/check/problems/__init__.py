@@ -7,7 +7,7 @@ from jaxconv.check.problems.conv import ConvProblem
 from jaxconv.check.problems.conv_transpose import TransposedProblem
 from jaxconv.check.problems.gradient import GradientProblem
 from jaxconv.check.problems.im2col import Im2colProblem
-from jaxconv.check.problems.rms_norm import NormProblem
+from jaxconv.check.problems.norms import GroupNormProblem, NormProblem, RmsNormProblem
 
 __all__ = [
     "KINDS",
@@ -17,10 +17,12 @@ __all__ = [
     "ContractionProblem",
     "ConvProblem",
     "GradientProblem",
+    "GroupNormProblem",
     "Im2colProblem",
     "Keywords",
     "NormProblem",
     "Problem",
+    "RmsNormProblem",
     "SumProblem",
     "TransposedProblem",
 ]
@@ -30,7 +32,8 @@ KINDS: dict[str, type[Problem]] = {
     "case": ConvProblem,
     "conv_transpose": TransposedProblem,
     "causal_conv": CausalProblem,
-    "rms_norm": NormProblem,
+    "rms_norm": RmsNormProblem,
+    "group_norm": GroupNormProblem,
     "contraction": ContractionProblem,
     "im2col": Im2colProblem,
 }

@@ -86,6 +86,8 @@ class CausalProblem(ConvProblem):
     ) -> list[Arrays]:
         """Returns each chunk's x and residual. `cut` takes an array, a start and a stop."""
         steps = {"x": 1, "residual": self.spec().geometry.axes[0].stride}
+        if self.spec().time_axis in self.spec().residual_broadcasts:
+            del steps["residual"]
         return [
             {n: cut(arrays[n], start // s, stop // s) for n, s in steps.items() if n in arrays}
             for start, stop in itertools.pairwise(itertools.accumulate(chunks, initial=0))

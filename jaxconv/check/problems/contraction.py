@@ -14,7 +14,7 @@ import jaxconv
 from jaxconv.check import exactness, user_function
 from jaxconv.check.problems.base import Arrays, Keywords, PerAxis, SumProblem, shaped, sizes
 from jaxconv.check.rows import Rows
-from jaxconv.numerics import arithmetic, epilogue, noise
+from jaxconv.numerics import activations, arithmetic, epilogue, noise
 from jaxconv.oracle.contraction import Contraction
 from jaxconv.spec import checks, formats
 from jaxconv.spec.activation import Activation, parse_activation
@@ -159,7 +159,10 @@ class ContractionProblem(SumProblem[ContractSpec]):
 
     @property
     def has_bitwise_epilogue(self) -> bool:
-        return (activation := self.parsed_activation) is None or activation.definition.is_bitwise
+        spec, activation = self.spec(), self.parsed_activation
+        return not activation or activation.is_bitwise(
+            spec.numerics.is_portable, spec.epilogue_dtype
+        )
 
     def has_exact_sums(
         self, *, with_epilogue: bool, magnitude: Callable[[], float] | None = None
@@ -265,7 +268,7 @@ class ContractionProblem(SumProblem[ContractSpec]):
         if numerics.rounding == "stochastic":
             bits = noise.for_array(jnp.asarray(self.key), spec.whole_shape)
             bits = bits.ravel()[:: options["every"]] if bits is not None and z.ndim == 1 else bits
-        z = epilogue.activate(z, self.parsed_activation, ops)
+        z = activations.activate(z, self.parsed_activation, ops)
         return epilogue.straight_through_store(z, bits, spec.numerics)
 
 

@@ -27,12 +27,13 @@ _CHECKS = ("forward", "gradients", "fused", "repeat", "batch", "im2col", "prenor
 _GEOMETRY_OPTIONS = ("stride", "padding", "padding_mode", "dilation", "layout")
 _ORDERED_LIKE = {"residual": "y", "history": "x"}
 _PATCH_ELEMENTS = 2**24
+PER_CHANNEL = ("snake", "per_channel")  # The `activation` whose alpha is the array "frequency".
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ConvProblem(SumProblem[ConvSpec]):
     NOUN: ClassVar = "a convolution"
-    ARRAYS: ClassVar[tuple[str, ...]] = ("x", "w", "bias", "residual", "gamma")
+    ARRAYS: ClassVar[tuple[str, ...]] = ("x", "w", "bias", "residual", "gamma", "frequency")
     CHECKS: ClassVar[tuple[str, ...]] = _CHECKS
     IMPLEMENTATIONS: ClassVar = tuple(IMPLEMENTATIONS)
     OP: ClassVar[OpName] = "conv"
@@ -58,6 +59,7 @@ class ConvProblem(SumProblem[ConvSpec]):
     w_order: str | None = None
     y_order: str | None = None
     fft: bool | None = None
+    residual_shape: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         for key in ("batch", "in_channels", "out_channels", "groups"):
@@ -83,11 +85,16 @@ class ConvProblem(SumProblem[ConvSpec]):
         return {key: getattr(self, key) for key in _GEOMETRY_OPTIONS}
 
     @property
+    def _has_frequency(self) -> bool:
+        return isinstance(self.activation, list | tuple) and tuple(self.activation) == PER_CHANNEL
+
+    @property
     def options(self) -> Keywords:
         """The keyword arguments that are not arrays."""
+        activation = "snake" if self._has_frequency else self.activation
         return self.geometry_options | {
             "groups": self.groups,
-            "activation": None if self.activation == "none" else self.activation,
+            "activation": None if activation == "none" else activation,
             "numerics": self.parsed_numerics,
             "workspace_limit": self.workspace_limit,
         }
@@ -106,6 +113,8 @@ class ConvProblem(SumProblem[ConvSpec]):
         if "gamma" in arrays:
             fields = {key: value for key, value in self._norm_table.items() if key != "dtype"}
             arguments["norm"] = jaxconv.Norm(arguments.pop("gamma"), **fields)
+        if "frequency" in arrays:
+            arguments["activation"] = "snake", arguments.pop("frequency")
         return arguments
 
     def _weight_shape(self, kernel: tuple[int, ...]) -> tuple[int, ...]:
@@ -124,11 +133,16 @@ class ConvProblem(SumProblem[ConvSpec]):
             "w": shaped("weight_dtype", self._weight_shape(kernel), w_dtype),
         }
         out_shape = conv_arguments.BUILDERS[self.OP](**shapes, **self.options).out_shape
+        if self.residual_shape is not None:
+            given = sizes("residual_shape", self.residual_shape)
+            out_shape = (*[1] * (len(out_shape) - len(given)), *given)
         for key, shape in (("bias", (self.out_channels,)), ("residual", out_shape)):
             if (value := getattr(self, key)) is not False:
                 shapes[key] = shaped(key, shape, dtype if value is True else value)
         if self.norm is not False:
             shapes["gamma"] = shaped("norm.dtype", (self.out_channels,), self._norm_table["dtype"])
+        if self._has_frequency:
+            shapes["frequency"] = shaped("dtype", (self.out_channels,), dtype)
         return shapes
 
     def _build_spec(self) -> ConvSpec:
@@ -199,7 +213,7 @@ class ConvProblem(SumProblem[ConvSpec]):
 
     @property
     def has_bitwise_epilogue(self) -> bool:
-        return self.spec().with_numerics(accumulate="exact").is_bitwise
+        return self.spec().has_bitwise_epilogue
 
     def gradient_names(self) -> list[str]:
         return [] if self.spec().numerics.accumulator == "int32" else list(self.shapes())
@@ -226,7 +240,7 @@ class ConvProblem(SumProblem[ConvSpec]):
         sums: list[exactness.Terms] = [
             (geometry.taps * self.out_channels * math.prod(copies), [*scaled, self.arrays["w"]]),
             (len(cotangent), [*scaled, self.arrays["x"]]),
-            (len(cotangent), [*scaled]),
+            (cotangent.size if spec.residual_broadcasts else len(cotangent), [*scaled]),
         ]
         is_exact = self.has_bitwise_epilogue and self.has_exact_sums(with_epilogue=False)
         return is_exact and all(

@@ -12,16 +12,16 @@ import numpy as np
 from jaxconv.check import data, exactness, user_function
 from jaxconv.check.problems.base import Arrays, Keywords, Problem
 from jaxconv.check.problems.contraction import ContractionProblem
-from jaxconv.check.problems.rms_norm import NormProblem
+from jaxconv.check.problems.norms import NormProblem
 from jaxconv.check.rows import Rows
 from jaxconv.oracle import bounds, winograd
-from jaxconv.oracle.gradient import Gradient, OutputSpec
+from jaxconv.oracle.gradient import VECTORS, Gradient, OutputSpec
 from jaxconv.oracle.likely import Method
 from jaxconv.oracle.rounding import widen
 from jaxconv.spec import checks, formats
 from jaxconv.spec.numerics import Numerics
 
-NAMES = ("x", "w", "bias", "residual", "gamma", "a", "b")
+NAMES = ("x", "w", "residual", *VECTORS, "a", "b")
 _OPERANDS = {"x": ("dy", "w"), "w": ("x", "dy"), "a": ("dy", "b"), "b": ("a", "dy")}
 _OWN_ROUNDINGS = ("round_sum", "round_result", "rounding", "out_dtype")
 _WEIGHT_AXES = {"o": "output channel", "i": "input channel", "d": "frame tap", "h": "row tap"}
@@ -110,7 +110,7 @@ class GradientProblem(Problem[OutputSpec]):
             order = self.layout_orders["w"]
             last = "column tap" if "h" in order else "tap"
             return Rows(shape, order.index("o"), tuple(_WEIGHT_AXES.get(a, last) for a in order))
-        if self.of in ("bias", "gamma"):
+        if self.of in VECTORS:
             return Rows(shape, None, ("channel",))
         if self.of in ("a", "b"):
             names = tuple(f"axis {axis} value" for axis in range(max(len(shape), 1)))
@@ -119,14 +119,15 @@ class GradientProblem(Problem[OutputSpec]):
 
     @property
     def terms(self) -> int:
-        if self.of == "residual" or (self.of == "x" and not self.layer):
+        if self.of == "residual":
+            return math.prod(self.forward.spec().out_shape) // math.prod(self.spec().out_shape)
+        if self.of == "x" and not self.layer:
             return 1
         if self.of in ("a", "b"):
             return self.forward.spec().sum.producing("x" if self.of == "a" else "w").terms
         if self.of != "x":
-            return self.forward.rows.count // (
-                1 if self.layer or self.of == "gamma" else self.rows.count
-            )
+            is_gemm = isinstance(self.forward, ContractionProblem)
+            return self.forward.rows.count // (self.rows.count if is_gemm else 1)
         geometry = self.layer.spec().geometry
         copies = math.prod(axis.copies for axis in geometry.axes)
         return geometry.taps * copies * geometry.out_channels // geometry.groups
@@ -191,7 +192,7 @@ class GradientProblem(Problem[OutputSpec]):
         call: Any = self.forward.with_arrays(inputs).oracle(every)
         dy = widen(rows.gather(self.arrays["dy"], every))
         dz, shares = bounds.upstream_gradients(call, dy, self.of)
-        upstream = shares if self.of == "gamma" and shares else dz
+        upstream = shares.get(self.of, dz)
         elements = (np.ravel_multi_index(self.rows.indices(p), self.rows.shape) for p in parts)
         return [Gradient(self.spec(), call, self.of, dy, upstream, e, self.terms) for e in elements]
 

@@ -29,7 +29,15 @@ class Im2colProblem(ConvProblem):
     IS_COMPILED: ClassVar = False
     UNUSED_KEYS: ClassVar = (
         *("out_channels", "groups", "weight_dtype", "packed", "bias", "residual", "norm"),
-        *("activation", "interpret", "w_order", "y_order", "workspace_limit", "gradients"),
+        *(
+            "activation",
+            "residual_shape",
+            "interpret",
+            "w_order",
+            "y_order",
+            "workspace_limit",
+            "gradients",
+        ),
         *("allow_tf32", "workspace_dtype", "atomic_adds", "fft"),
     )
 

@@ -1,5 +1,6 @@
 """Finds a problem's sizes from the shapes of its arrays."""
 
+import math
 from collections.abc import Mapping
 
 from jaxconv.check import orders
@@ -7,7 +8,7 @@ from jaxconv.check.problems.base import Keywords, Problem
 from jaxconv.check.problems.contraction import ContractionProblem
 from jaxconv.check.problems.conv_transpose import TransposedProblem
 from jaxconv.check.problems.im2col import Im2colProblem
-from jaxconv.check.problems.rms_norm import NormProblem
+from jaxconv.check.problems.norms import NormProblem
 from jaxconv.spec import checks
 from jaxconv.spec.layout import Layout, parse_layout
 
@@ -22,9 +23,12 @@ def with_sizes(kind: type[Problem], shapes: Shapes, keys: Keywords) -> Keywords:
         if "subscripts" not in keys:
             raise ValueError("a contraction needs its indices; pass --subscripts='ik,kj->ij'.")
         return {"a_shape": shapes["a"], "b_shape": shapes["b"]} | keys
+    if {"residual", "y"} <= shapes.keys() and "y_order" not in keys:
+        is_repeated = math.prod(shapes["residual"]) < math.prod(shapes["y"])
+        keys = {"residual_shape": shapes["residual"]} | keys if is_repeated else keys
     if "size" in keys:
         return keys
-    if kind is NormProblem and "x" in shapes:
+    if issubclass(kind, NormProblem) and "x" in shapes:
         x = [1] * (2 - len(shapes["x"])) + shapes["x"]
         batch, *size, channels = (x[axis] for axis in _layout(keys).data_axes(len(x)))
         return {"batch": batch, "size": size, "channels": channels} | keys

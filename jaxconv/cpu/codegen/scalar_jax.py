@@ -35,6 +35,8 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "rsqrt": lambda x: 1.0 / x.intrinsic("sqrt"),
     "logistic": elementary.logistic,
     "erf": elementary.erf,
+    "tanh": elementary.tanh,
+    "sin": elementary.sin,
 }
 
 
@@ -48,6 +50,8 @@ def _primitive(equation: Any, values: Sequence[Value]) -> Value:
         return first.compare(prefix + name, values[1])
     if name in ("min", "max"):
         return first.intrinsic(f"{name}imum" if kind == "f" else prefix + name, values[1])
+    if name == "abs" and kind == "f":
+        return first.intrinsic("fabs")
     element = _ELEMENTS.get(result.name)
     if name == "bitcast_convert_type" and element:
         return first.cast("bitcast", element)

@@ -71,7 +71,7 @@ class Merge:
             )
         if self.axis == ("out" if name == "x" else "in"):
             return None
-        return 0 if name == "bias" else spec.channel_axis, groups
+        return 0 if name in ("bias", "frequency") else spec.channel_axis, groups
 
     def join(self, name: str, array: jax.Array, dim: int | None) -> jax.Array:
         """Returns an operand of the merged call. It copies a shared one that needs items."""

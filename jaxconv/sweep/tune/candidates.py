@@ -10,8 +10,8 @@ from jaxconv.check.problems import (
     Arrays,
     CausalProblem,
     ConvProblem,
-    NormProblem,
     Problem,
+    RmsNormProblem,
     TransposedProblem,
 )
 from jaxconv.dispatch import records
@@ -23,7 +23,7 @@ from jaxconv.spec.plan import Cost
 from jaxconv.spec.target import Target
 from jaxconv.testing import interpret_pallas
 
-Tunable = ConvProblem | NormProblem
+Tunable = ConvProblem | RmsNormProblem
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Candidate:
     @property
     def key(self) -> str:
         """The description that its record shares with a call."""
-        if isinstance(self.problem, NormProblem):
+        if isinstance(self.problem, RmsNormProblem):
             return records.problem_of(self.problem.spec())
         spec = spec_of(self.problem)
         return records.problem_of(spec.joined() if self.backward else spec, self.backward)
@@ -91,7 +91,7 @@ def _varied(ranked: list[Tiling]) -> list[Tiling]:
 
 def of(problem: Tunable, target: Target, most: int) -> list[Candidate]:
     """Returns the default, the backward pass if gradients are checked, and then other configs."""
-    if isinstance(problem, NormProblem):
+    if isinstance(problem, RmsNormProblem):
         return [Candidate(problem)]
     if isinstance(problem, CausalProblem):
         problem = dataclasses.replace(problem, chunks=None)

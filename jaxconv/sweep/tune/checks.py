@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxconv.check import judge
-from jaxconv.check.problems import Arrays, ConvProblem, NormProblem
+from jaxconv.check.problems import Arrays, ConvProblem, RmsNormProblem
 from jaxconv.check.report import ValidationReport
 from jaxconv.sweep.checks import Checks
 from jaxconv.sweep.tune import candidates
@@ -54,7 +54,7 @@ class DeviceChecks:
     @functools.cached_property
     def _exact_output(self) -> jax.Array:
         """The output on dyadic data, by a matmul: cuDNN may use Winograd's method, which rounds."""
-        name = "reference" if isinstance(self.problem, NormProblem) else "im2col"
+        name = "reference" if isinstance(self.problem, RmsNormProblem) else "im2col"
         return jax.jit(self.function(name))(self.operands("dyadic"))
 
     @functools.cached_property

@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from jaxconv.check.problems import NormProblem
+from jaxconv.check.problems import RmsNormProblem
 from jaxconv.dispatch.records import STATUSES, Record
 from jaxconv.sweep import table
 from jaxconv.sweep.tune import attempt
@@ -44,7 +44,7 @@ class Best:
 
     @property
     def kind(self) -> str:
-        if isinstance(self.candidate.problem, NormProblem):
+        if isinstance(self.candidate.problem, RmsNormProblem):
             return "rms_norm"
         return "forward and backward" if self.candidate.backward else "forward"
 

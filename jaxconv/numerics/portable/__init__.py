@@ -1,0 +1,1 @@
+"""Elementary functions, exact sums and norms with the same bits on every backend."""
