@@ -1,6 +1,7 @@
 """Times exact and sequential sums beside fast ones, on a 96 to 96 channel 3x3x3 layer at 4x60x104.
 
-The cost of an exact sum follows the range of its data, so the worst case is timed too.
+The cost of an exact sum follows the range of its data, so the worst case is timed too. It also
+times a whole portable ResNet-18.
 """
 
 import functools
@@ -11,6 +12,8 @@ import ml_dtypes
 import numpy as np
 
 import jaxconv
+from benchmarks import portable_models
+from examples import resnet18
 from jaxconv.sweep import benchmark
 
 SHAPES = (1, 4, 60, 104, 96), (3, 3, 3, 96, 96)
@@ -62,8 +65,25 @@ def seconds_to_compile(layers: int) -> float:
     return time.perf_counter() - start
 
 
+def resnet18_seconds() -> dict[str, float]:
+    """Returns the time of the example on one 224x224 image, as it is and with every bit fixed."""
+    arguments = portable_models.resnet18_weights(), portable_models.normal(1, 3, 224, 224)
+    models = {
+        "plain": resnet18.resnet18,
+        "portable": jaxconv.with_numerics(resnet18.resnet18, portable_models.EXACT),
+    }
+    arguments = jax.device_put(arguments)
+    compiled = {name: jax.jit(each).lower(*arguments).compile() for name, each in models.items()}
+    timer = functools.partial(functools.partial, benchmark.seconds_per_call)
+    return benchmark.interleaved_medians({k: timer(v, *arguments) for k, v in compiled.items()}, 9)
+
+
 def main() -> None:
     print(f"50 exact layers compile in {seconds_to_compile(50):.1f} s", flush=True)
+    plain, portable = resnet18_seconds().values()
+    print(
+        f"ResNet-18: {portable:.3f} s, {portable / plain:.1f}x the plain {plain:.3f} s", flush=True
+    )
     for dtype in ("float16", "bfloat16", "float32"):
         usual = {mode: timer(mode, gaussian(dtype)) for mode in ("fast", "exact")}
         usual["exact kernel"] = timer("exact", gaussian(dtype), "cpu")

@@ -119,27 +119,35 @@ def main(folder, *flags):
         )
         if not stages.passed["gpu"]:
             return f"JAX sees no Hopper GPU; see {folder / 'gpu.log'}."
+    # The whole models take minutes to compile, so they start now, and share the CPUs with the rest.
+    models = {
+        f"{name} digest": ("benchmarks.portable_models", "--help" if flags else name)
+        for name in ("wan", "resnet18", "adam")[: 1 if flags else 3]
+    }
+    whole = concurrent.futures.ThreadPoolExecutor(1).submit(stages.together, 330, models)
     # What every user gets comes first, and then whether the kernels run at all.
     names = ("the_plain_kernel_runs", "aliasing", "weight_gradient_aliasing", "clusters")
     first = {name: (*PYTEST, *tests, *paths) for name, paths in DEFAULT_PATH.items()}
     stages.together(90, first | {name: (*PYTEST, ASSUMPTIONS + name) for name in names})
     timings = folder / "against_lax.jsonl"
     timings.touch()
-    models = configs[:1] if flags else ()
-    stages.run("against lax", 150, "benchmarks.against_lax", timings, "120", *models)
+    layers = configs[:1] if flags else ()
+    stages.run("against lax", 150, "benchmarks.against_lax", timings, "120", *layers)
     if not (stages.passed["aliasing"] and stages.passed["weight_gradient_aliasing"]):
         print("Going on with JAXCONV_NO_ALIASING=1, which you should set on this GPU too.")
         stages.environment["JAXCONV_NO_ALIASING"] = "1"
     checks = {name: (*PYTEST, *tests, path) for name, path in TESTS.items()}
-    stages.together(120, checks | {"digests": ("jaxconv", "sweep", *digests)})
+    checks["digests"] = ("jaxconv", "sweep", *digests)
+    stages.together(120, checks)
+    whole.result()
     options = ["--interpret", "--rounds=1", "--candidates=1"] if flags else ["--rounds=5"]
-    for kind, layers, share in zip(("fused", "plain"), configs, (0.5, 1), strict=True):
+    for kind, name, share in zip(("fused", "plain"), configs, (0.5, 1), strict=True):
         seconds = share * stages.seconds_left
         budget = f"--budget={max(int(seconds) - _LAST_CANDIDATE_SECONDS, 1)}"
-        command = ("jaxconv", "tune", layers, budget, f"--out={record}", *options)
+        command = ("jaxconv", "tune", name, budget, f"--out={record}", *options)
         stages.run(f"{kind} tuning", seconds, *command)
 
-    results = [tuned(record, layers) for layers in configs]
+    results = [tuned(record, name) for name in configs]
     lines = [table.render(each, each[0][1].device) + "\n" for each in results if each]
     for name, goal, reached in targets(timings.read_text().splitlines(), *results):
         lines.append(f"{name}: {f'{reached:.4g}' if reached else 'not measured'}, of {goal}")

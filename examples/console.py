@@ -4,8 +4,6 @@ import argparse
 import logging
 import sys
 
-import tqdm
-
 from jaxconv.cli import parser
 
 
@@ -25,6 +23,8 @@ class Parser(parser.Parser):
 
 def progress(items, **options):
     """Yields the items, with a progress bar on stderr if that is a terminal."""
+    import tqdm
+
     return tqdm.tqdm(items, file=sys.stderr, disable=None, **options)
 
 

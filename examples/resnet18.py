@@ -9,15 +9,13 @@ import functools
 import pathlib
 import sys
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from jax import lax
 
 import jaxconv
-from examples import console, photograph
+from examples import console
 
 MODEL = "timm/resnet18.a1_in1k"
 TOLERANCE = 1e-3
@@ -58,6 +56,11 @@ def resnet18(weights, x, implementation=None, accumulate="fast"):
 
 
 def main(argv=None):
+    import huggingface_hub  # `resnet18` itself needs none of these.
+    import safetensors.numpy
+
+    from examples import photograph
+
     parser = console.Parser(description=__doc__)
     parser.add_argument("image", nargs="?", help="a photograph")
     parser.add_argument("--implementation", help="the convolutions' implementation")

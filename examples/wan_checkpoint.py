@@ -3,10 +3,8 @@
 import json
 import pathlib
 
-import huggingface_hub
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 
 PUBLISHED = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 _WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -21,6 +19,8 @@ def _folder(model):
     """Returns the VAE's folder, given that or its pipeline's, or a hub name to download."""
     root = pathlib.Path(model)
     if not root.is_dir():
+        import huggingface_hub
+
         wanted = [f"{sub}{name}" for sub in ("", "vae/") for name in ("config.json", _WEIGHTS)]
         try:
             root = pathlib.Path(huggingface_hub.snapshot_download(model, allow_patterns=wanted))
@@ -83,6 +83,8 @@ def _check_weights(weights, required, path):
 
 def load(model, dtype="float32"):
     """Returns the weights by diffusers' names, without the prefix "decoder."."""
+    import safetensors
+
     folder, weights = _folder(model), {}
     required = _required_layers(folder / "config.json")
     try:

@@ -13,16 +13,17 @@ from absl.testing import absltest, parameterized
 
 import jaxconv
 from jaxconv.dispatch import implementations
+from jaxconv.numerics import activations
 from jaxconv.spec import activation, conv_arguments
 from jaxconv.spec.accumulate import ACCUMULATE_MODES, AccumulateName
-from jaxconv.spec.activation import ACTIVATIONS, Activation, Definition
+from jaxconv.spec.activation import ACTIVATIONS, Activation, Definition, parse_activation
 from jaxconv.sums import loop
 from jaxconv.testing import oracle
 
 SQUARED_RELU = Definition(
     lambda z, slope, ops: jnp.where(z <= 0, slope * z, z * z),
-    lambda dy, z, slope: dy * jnp.where(z <= 0, slope, 2 * z),
-    takes_slope=True,
+    lambda z, slope, ops: jnp.where(z <= 0, slope, 2 * z),
+    default_parameter=0.01,
 )
 X, W = harness.dyadic((1, 10, 8)), harness.dyadic((3, 8, 8), seed=1)
 
@@ -44,7 +45,7 @@ class ActivationTest(harness.TestCase):
 
     @parameterized.parameters(name for name in ("xla", "cpu", "pallas") if name in harness.ALL)
     def test_a_new_row_runs_forward_and_backward(self, implementation):
-        """With a norm, "pallas" uses the row's `backward` in a kernel."""
+        """With a norm, "pallas" uses the row's `slope` in a kernel."""
         self.enter_context(mock.patch.dict(ACTIVATIONS, squared_relu=SQUARED_RELU))
         gamma = np.linspace(0.5, 2, 8, dtype="float32")
 
@@ -67,11 +68,10 @@ class ActivationTest(harness.TestCase):
 
     @parameterized.parameters(False, True)
     def test_the_properties_come_from_the_row(self, flag):
-        row = dataclasses.replace(ACTIVATIONS["relu"], is_bitwise=flag, only_masks=flag)
+        row = dataclasses.replace(ACTIVATIONS["relu"], is_piecewise_linear=flag, only_masks=flag)
         self.enter_context(mock.patch.dict(ACTIVATIONS, new=row))
         build = functools.partial(conv_arguments.build_conv_spec, activation="new")
-        exact = jaxconv.Numerics(accumulate="exact")
-        self.assertEqual(build(X, W, numerics=exact).is_bitwise, flag)
+        self.assertEqual(build(X, W).has_bitwise_epilogue, flag)
         if not flag:
             with self.assertRaisesRegex(ValueError, "no integer form"):
                 build(X.astype("int8"), W.astype("int8"))
@@ -80,22 +80,22 @@ class ActivationTest(harness.TestCase):
 
     @harness.needs_cpu_kernels
     def test_a_formula_that_the_cpu_kernels_cannot_translate_runs_in_xla(self):
-        row = Definition(lambda z, *_: jnp.sin(z), lambda dy, z, _: dy * jnp.cos(z))
-        self.enter_context(mock.patch.dict(ACTIVATIONS, sine=row))
-        explanation = jaxconv.explain(X, W, activation="sine")
+        row = Definition(lambda z, *_: jnp.cos(z), lambda z, *_: -jnp.sin(z))
+        self.enter_context(mock.patch.dict(ACTIVATIONS, cosine=row))
+        explanation = jaxconv.explain(X, W, activation="cosine")
         self.assertEqual(explanation.implementation, "xla")
-        self.assertIn("no rule for JAX's 'sin'", explanation.why_not["cpu"])
+        self.assertIn("no rule for JAX's 'cos'", explanation.why_not["cpu"])
 
     @parameterized.parameters(*ACTIVATIONS)
     def test_backward_is_the_derivative_of_forward(self, name):
-        z, chosen = np.linspace(-6, 6, 49, dtype="float32"), Activation(name)
-        actual = chosen.definition.backward(np.ones_like(z), z, chosen.negative_slope)
+        z, chosen = np.linspace(-6, 6, 49, dtype="float32"), parse_activation(name)
+        actual = activations.backward(np.ones_like(z), z, chosen)
         expected = oracle.activation_slope(np.float64(z), chosen)
         np.testing.assert_allclose(actual, expected, atol=1e-5)
 
     def test_an_unknown_name_raises(self):
-        with self.assertRaisesRegex(ValueError, "activation='elu' is unknown"):
-            Activation("elu")
+        with self.assertRaisesRegex(ValueError, "activation='mish' is unknown"):
+            Activation("mish")
 
 
 class OtherTablesTest(harness.TestCase):

@@ -18,6 +18,8 @@ class Batch:
         if value is None:
             return None
         array, count = arrays.as_array(name, value), len(self.shape)
+        if name == "residual" and math.prod(array.shape[: -self.item_ndim]) == 1:
+            return array.reshape(array.shape[-self.item_ndim :])  # It broadcasts over the batch.
         if array.ndim != count + self.item_ndim or array.shape[:count] != self.shape:
             raise ValueError(
                 f"{name} has shape {array.shape}; pass the batch axes of inputs, {self.shape}, "

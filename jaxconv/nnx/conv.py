@@ -61,7 +61,7 @@ class Conv(ConvLayer):
           inputs: (*batch, *S, in_features), with any number of batch axes.
           out_sharding: What to reshard the result to, on explicit mesh axes. As in Flax, it is for
             the result with its batch axes merged into one.
-          residual: An array of the result's shape.
+          residual: An array that broadcasts to the result, with all of its batch axes or none.
           return_prenorm: Whether to return the pair (result, value before the norm).
           key: A key for stochastic rounding, in place of the next from the layer's stream.
         """

@@ -1,4 +1,4 @@
-"""Loads a PyTorch state dict into jaxconv's layers."""
+"""Loads a PyTorch state dict into jaxconv's layers and Flax's norms."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -14,6 +14,14 @@ from jaxconv.nnx.layer import ConvLayer
 from jaxconv.nnx.rms_norm import RMSNorm
 from jaxconv.spec import checks
 
+_NORMS = (RMSNorm, nnx.RMSNorm, nnx.LayerNorm, nnx.GroupNorm, nnx.InstanceNorm, nnx.BatchNorm)
+_NORM_NAMES = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
+# The names of a weight's magnitude and direction, in PyTorch's two forms of weight norm.
+_WEIGHT_NORM = (
+    ("weight_g", "weight_v"),
+    ("parametrizations.weight.original0", "parametrizations.weight.original1"),
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class _Parameter:
@@ -27,12 +35,13 @@ class _Parameter:
 def load_torch_state_dict(
     model: nnx.Module, state_dict: Mapping[str, object], *, skip: str | Collection[str] = ()
 ) -> None:
-    """Sets the parameters of a model's jaxconv layers from PyTorch's, all of them or none.
+    """Sets the parameters of a model's jaxconv layers and Flax norms from PyTorch's: all or none.
 
     The layer at `model.blocks[0].conv` takes "blocks.0.conv.weight" and "blocks.0.conv.bias". The
     members of an `nnx.Sequential` are numbered as in PyTorch, with no "layers". Each value is
     rearranged, rounded to its parameter's dtype and given its sharding. A state dict holds no
-    strides or padding, so the layers must be built with the right ones.
+    strides or padding, so the layers must be built with the right ones. A weight that is
+    stored with weight norm, as a magnitude and a direction, is multiplied out.
 
     Args:
       model: A layer, or a module that holds some at any depth. It may come from `nnx.eval_shape`.
@@ -61,17 +70,28 @@ def load_torch_state_dict(
     def is_wanted(name: str) -> bool:
         return not any(_is_under(name, path) for path in skipped)
 
-    extra = [name for name in state_dict if name not in parameters and is_wanted(name)]
+    sources = {name: _entries_for(name, state_dict) for name in parameters}
+    known = {entry for entries in sources.values() for entry in entries}
+    # A batch norm's count of batches has no use without PyTorch's `momentum=None`.
+    known |= {name.replace("running_mean", "num_batches_tracked") for name in parameters}
+    extra = [name for name in state_dict if name not in known and is_wanted(name)]
     values = []
     for name in filter(is_wanted, parameters):
         if (target := parameters[name]) is None:
-            problems.append(f"{name!r} is not in a jaxconv layer; skip its layer, and set it after")
-        elif name not in state_dict:
+            problems.append(
+                f"{name!r} is not in a jaxconv layer or a norm; skip it, and set it after"
+            )
+        elif not sources[name]:
             guess = checks.nearest(name, [str(each) for each in extra])
             problems.append(f"{name!r} is missing" + (f" (is it {guess!r}?)" if guess else ""))
         else:
             try:
-                values.append((target.variable, _converted(state_dict[name], target)))
+                values.append(
+                    (
+                        target.variable,
+                        _converted([state_dict[each] for each in sources[name]], target),
+                    )
+                )
             except (TypeError, ValueError) as error:
                 problems.append(f"{name!r} cannot be used: {error}")
     problems += [f"{name!r} has no place in the model; rename or skip it" for name in extra]
@@ -87,8 +107,15 @@ def _is_under(name: str, path: str) -> bool:
     return f"{name}.".startswith(f"{path}.")
 
 
+def _entries_for(name: str, state_dict: Mapping[str, object]) -> list[str]:
+    """Returns a parameter's own entry, or those of its magnitude and direction, or none."""
+    pairs = _WEIGHT_NORM if name.rpartition(".")[2] == "weight" else ()
+    options = [[name], *([name.removesuffix("weight") + part for part in pair] for pair in pairs)]
+    return next((each for each in options if all(entry in state_dict for entry in each)), [])
+
+
 def _parameters(model: nnx.Module) -> Iterator[tuple[str, _Parameter | None]]:
-    """Yields PyTorch's name for each parameter, with None if it is not in a jaxconv layer."""
+    """Yields PyTorch's name for each parameter, with None if its layer cannot be loaded."""
     nodes = dict(nnx.iter_graph(model))
     for path, node in nodes.items():
         if not isinstance(node, nnx.Param | nnx.BatchStat):
@@ -104,8 +131,8 @@ def _parameters(model: nnx.Module) -> Iterator[tuple[str, _Parameter | None]]:
                 own, target = "weight", _kernel_parameter(layer)
             case ConvLayer() as layer, "bias":
                 target = _Parameter(node, (layer.out_features,))
-            case RMSNorm() as norm, "scale":
-                own, target = "weight", _Parameter(node, (norm.num_features,))
+            case norm, _ if isinstance(norm, _NORMS) and own in _NORM_NAMES:
+                own, target = _NORM_NAMES[own], _Parameter(node, node.get_value().shape[-1:])
             case _:
                 target = None
         yield ".".join([*parents, own]), target
@@ -123,13 +150,25 @@ def _kernel_parameter(layer: ConvLayer) -> _Parameter:
     return _Parameter(layer.kernel, (whole, split // groups, *layer.kernel_size), arrange)
 
 
-def _converted(value: object, target: _Parameter) -> jax.Array:
-    array, old = _as_numpy(value), target.variable.get_value()
-    if not jnp.issubdtype(array.dtype, jnp.floating):
-        raise TypeError(
-            f"it has dtype {array.dtype}; pass floating-point values, and view raw bfloat16 bits "
-            "with .view(ml_dtypes.bfloat16)"
-        )
+def _multiplied_out(magnitude: np.ndarray, direction: np.ndarray) -> np.ndarray:
+    """Returns weight norm's weight. Its norm is over each axis where the magnitude has one value."""
+    shape = magnitude.shape or (1,) * direction.ndim
+    pairs = list(zip(shape, direction.shape, strict=False))
+    if len(shape) != direction.ndim or any(own not in (1, size) for own, size in pairs):
+        raise ValueError(f"its magnitude is {magnitude.shape} and its direction {direction.shape}")
+    wide, axes = direction.astype(float), tuple(i for i, size in enumerate(shape) if size == 1)
+    return wide * (magnitude.astype(float) / np.linalg.vector_norm(wide, axis=axes, keepdims=True))
+
+
+def _converted(values: list[object], target: _Parameter) -> jax.Array:
+    arrays, old = list(map(_as_numpy, values)), target.variable.get_value()
+    for array in arrays:
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            raise TypeError(
+                f"it has dtype {array.dtype}; pass floating-point values, and view raw bfloat16 "
+                "bits with .view(ml_dtypes.bfloat16)"
+            )
+    array = _multiplied_out(*arrays) if arrays[1:] else arrays[0]
     if array.shape != target.shape:
         raise ValueError(f"it has shape {array.shape}, but the layer takes {target.shape}")
     array = target.arrange(array)

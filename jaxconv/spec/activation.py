@@ -232,6 +232,6 @@ def parse_activation(value: object) -> Activation | None:
             "with no norm; pass one number for all channels, or apply it afterwards."
         )
     raise ValueError(
-        f"activation={value!r:.60} is not understood; pass a name, or (name, a finite number) for "
-        f"the slope or alpha of {', '.join(map(repr, names))}."
+        f"activation={value!r:.60} is not understood; pass a name, or a pair such as "
+        f"('leaky_relu', slope), with a finite number for one of {', '.join(map(repr, names))}."
     )

@@ -8,6 +8,7 @@ import pathlib
 import re
 import tempfile
 from collections.abc import Callable
+from typing import Any
 from unittest import mock
 
 import jax
@@ -99,6 +100,19 @@ def lower_for(gpu: str, function: Callable[..., object], *arguments: object) -> 
         lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=whole), arguments
     )
     return jax.jit(function).lower(*shapes)
+
+
+def float_instructions(function: Callable[..., object], *arguments: object) -> set[str]:
+    """Returns the PTX instructions on floats, and the library calls on them, that an H100 runs."""
+    with tempfile.TemporaryDirectory() as folder:
+        options: Any = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"}
+        hlo = lower_for("h100", function, *arguments).compile(options).as_text() or ""
+        ptx = "".join(path.read_text() for path in pathlib.Path(folder).glob("*.ptx"))
+    if not ptx:
+        raise RuntimeError("XLA wrote no PTX. It may have taken this program from a cache.")
+    names = re.findall(r"^\s*(?:@!?%\w+\s+)?([a-z][\w.:]*)\s", ptx, re.MULTILINE)
+    calls = re.findall(r'= \(?(?:b?f|c)\d+\[.*custom_call_target="(__cu[^"]+)"', hlo)
+    return {name for name in names if re.search(r"\.(b?f|tf)\d\d", name)} | {*calls}
 
 
 def compile_for_hopper(

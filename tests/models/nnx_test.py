@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
-from fixtures import torch_cases, torch_layers, torch_model
+from fixtures import torch_cases, torch_layers, torch_model, torch_norms
 from flax import nnx
 
 import jaxconv
@@ -463,6 +463,22 @@ class TorchTest(harness.TracingTestCase):
             load_torch_state_dict(model, state_dict)
             self.assertEqual(model.blocks[0].conv.kernel.dtype, np.float32)
             np.testing.assert_allclose(apply(model, call["x"].mT).mT, call["y"], 1e-5, 2e-5)
+
+    def test_weight_norm_and_flax_s_norms(self):
+        state, call = (harness.recorded(torch_norms, name) for name in ("state", "call"))
+        options = {"epsilon": 1e-5, "rngs": nnx.Rngs(0)}
+        model = nnx.Sequential(
+            make(Conv, 3, 4, 3),
+            nnx.GroupNorm(4, 2, **options),
+            make(Conv, 4, 4, 3),
+            nnx.BatchNorm(4, use_running_average=True, **options),
+            make(ConvTranspose, 4, 2, 2, strides=2, padding="VALID"),
+            nnx.InstanceNorm(2, **options),
+        )
+        load_torch_state_dict(model, state)
+        np.testing.assert_allclose(apply(model, call["x"].mT).mT, call["y"], atol=1e-4)
+        with self.assertRaisesRegex(ValueError, r"magnitude is \(3, 1, 1\) and its direction"):
+            load_torch_state_dict(model, state | {"0.weight_g": state["0.weight_g"][:3]})
 
     def test_every_problem_is_named_and_nothing_is_loaded(self):
         model, state = Model(), harness.recorded(torch_model, "state")

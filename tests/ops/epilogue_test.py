@@ -51,9 +51,7 @@ class ActivationTest(harness.TestCase):
         value, slope = jax.jit(lambda z: jax.jvp(apply, (z,), (jnp.ones_like(z),)))(z)
         expected = oracle.activate(z, activation, "float32")
         self.assert_bitwise(arithmetic.convert(value, "float32"), oracle.store(expected, "float32"))
-        slopes = activation_slope(
-            widen(z), parse_activation(activation), "float32"
-        )
+        slopes = activation_slope(widen(z), parse_activation(activation), "float32")
         self.assert_values(slope, oracle.store(slopes, "float32"))
 
     @parameterized.product(name=("elu", "tanh", "sigmoid", "snake"), implementation=harness.ALL[2:])

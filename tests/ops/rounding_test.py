@@ -10,7 +10,7 @@ from absl.testing import absltest, parameterized
 
 import jaxconv
 from jaxconv import Numerics
-from jaxconv.numerics import epilogue, rounding
+from jaxconv.numerics import activations, rounding
 from jaxconv.oracle import propagation
 from jaxconv.spec.activation import Activation
 from jaxconv.testing import oracle
@@ -58,7 +58,7 @@ class RoundNearestTest(harness.TestCase):
         )
         for device in harness.devices():
             with jax.default_device(device):
-                actual = jax.jit(lambda z: epilogue.activate(z, Activation(name)))(z)
+                actual = jax.jit(lambda z: activations.activate(z, Activation(name)))(z)
             error = np.abs(
                 np.asarray(actual) - oracle.activate(z.astype(float), Activation(name), "float32")
             )

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
+from flax import nnx
 from jax import lax
 
 import jaxconv
+from benchmarks import portable_models
 from jaxconv.testing import oracle
 
 EXACT = jaxconv.Numerics(accumulate="exact")
@@ -224,6 +226,42 @@ class TransformationsTest(harness.TracingTestCase):
         )
         x = harness.normal((7,))
         self.assert_bitwise(exported.call(x), function(x))
+
+
+class CompileTest(harness.TestCase):
+    @harness.exhaustive
+    def test_an_h100_gets_only_ieee_instructions(self):
+        def block(x, w):
+            y = jaxconv.conv(x, w, w[0, 0], norm=jaxconv.Norm(w[0, 0]), activation="gelu")
+            return jax.nn.softmax(jnp.sin(y) ** y / jnp.sqrt(y)).astype("bfloat16")
+
+        harness.require_compiler(self)
+        arguments = harness.normal((1, 5, 4)), harness.normal((1, 4, 4))
+        self.assertEmpty(portable_models.unportable_instructions(portable(block), *arguments))
+        plain = portable_models.unportable_instructions(jax.nn.softmax, arguments[0])
+        self.assertTrue(any(".approx" in each for each in plain), plain)
+
+
+class OptaxTest(harness.TracingTestCase):
+    @harness.exhaustive
+    def test_a_step_of_a_flax_model_with_dropout_batch_norm_and_pooling(self):
+        import optax
+
+        def step(x):
+            rngs = nnx.Rngs(0)
+            pool = functools.partial(nnx.max_pool, window_shape=(2,), strides=(2,))
+            layers = nnx.BatchNorm(2, rngs=rngs), nnx.Dropout(0.2, rngs=rngs), pool, nnx.elu
+            model = nnx.Sequential(nnx.Linear(2, 2, rngs=rngs), *layers)
+            rule = optax.chain(optax.clip_by_global_norm(1), optax.adamw(0.1, eps=0.01))
+            optimiser = nnx.Optimizer(model, rule, wrt=nnx.Param)
+            optimiser.update(model, nnx.grad(lambda model: (model(x) ** 2).mean())(model))
+            return nnx.state(model, nnx.Param)
+
+        x, close = (
+            harness.normal((3, 4, 2)),
+            functools.partial(np.testing.assert_allclose, atol=1e-5),
+        )
+        jax.tree.map(close, jax.jit(portable(step))(x), jax.jit(step)(x))
 
 
 class RefusalsTest(harness.TestCase):

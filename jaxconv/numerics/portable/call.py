@@ -52,7 +52,11 @@ def _lower(
 ) -> Any:
     def run(*arrays: jax.Array) -> Arrays:
         may_be_flushed = any(each.dtype == "float64" for each in arrays)
-        with jax.enable_x64(), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        with (
+            jax.enable_x64(),
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+        ):
             machine = Hardware() if has_float64 and not may_be_flushed else Integers()
             return body(machine, *arrays, **dict(static))
 

@@ -27,7 +27,7 @@ OPTIONS = {
 KEYS = (*OPTIONS, "batch", "kernel", "out_channels", "in_channels", "channels", "index", "size")
 _PER_AXIS = ("size", "kernel", "stride", "dilation", "output_padding")
 # A PROBLEM's values for these suit only its own sizes.
-_TIED_TO_SIZES = ("chunks", "history_length", "samples")
+_TIED_TO_SIZES = ("chunks", "history_length", "samples", "residual_shape")
 # Longer than any kernel, and a multiple of every usual stride, as a stream's length must be.
 _LONG_AXIS = 720720 * 16
 
@@ -80,7 +80,7 @@ class Space:
         self.factors = [each for each in factors if len(each) > 1]
         defaults = {field.name: field.default for field in dataclasses.fields(self.kind)}
         reset = [key for key in (*OPTIONS, *_TIED_TO_SIZES) if key in keys]
-        self._fixed = {key: defaults[key] for key in reset} | fixed
+        self._fixed = {key: 1 if key == "groups" else defaults[key] for key in reset} | fixed
         with located("--groups"):
             self._groups = checks.integer("groups", fixed.get("groups", 1), least=1)
 
@@ -98,7 +98,7 @@ class Space:
         for key, values in reversed(entries.items()):
             if key == "padding":
                 keys[key] = [values[i : i + 2] for i in range(0, len(values), 2)]
-            elif key in ("in_channels", "out_channels"):
+            elif key in ("in_channels", "out_channels", "channels"):
                 keys[key] = values[0] * shape.get(("groups", 0), self._groups)
             else:
                 keys[key] = values if key in _PER_AXIS else values[0]
