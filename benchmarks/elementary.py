@@ -62,9 +62,10 @@ def main(count=10**8):
             errors += [ulps(name, *row) for row in rows]
         wrong = [each for each in errors if not each <= 0.5]
         worst = np.max([worst, *wrong])
+        counts = f"{len(seconds) * CHUNK:12}{len(errors):12}{len(wrong):12}"
         most, each = f"{max(wrong):.9f}" if wrong else "", np.median(seconds) / CHUNK * 1e9
         print(
-            f"{name:10}{len(seconds) * CHUNK:12}{len(errors):12}{len(wrong):12}{most:>14}{each:7.1f}",
+            f"{name:10}{counts}{most:>14}{each:7.1f}",
             flush=True,
         )
     return int(not worst <= 1)

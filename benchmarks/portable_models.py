@@ -105,7 +105,7 @@ def resnet18_weights():
 
 
 def loss(weights, x, labels):
-    """A convolution, group norm, attention and a classifier, in `lax` and `jnp` where they can be."""
+    """A convolution, group norm, attention and a classifier, mostly in `lax` and `jnp`."""
     x = lax.conv_general_dilated(
         x, weights["conv"], (1,), "SAME", None, None, ("NWC", "WIO", "NWC")
     )

@@ -151,13 +151,13 @@ def _kernel_parameter(layer: ConvLayer) -> _Parameter:
 
 
 def _multiplied_out(magnitude: np.ndarray, direction: np.ndarray) -> np.ndarray:
-    """Returns weight norm's weight. Its norm is over each axis where the magnitude has one value."""
+    """Returns weight norm's weight. Its norm is over the axes where the magnitude has size 1."""
     shape = magnitude.shape or (1,) * direction.ndim
     pairs = list(zip(shape, direction.shape, strict=False))
     if len(shape) != direction.ndim or any(own not in (1, size) for own, size in pairs):
         raise ValueError(f"its magnitude is {magnitude.shape} and its direction {direction.shape}")
     wide, axes = direction.astype(float), tuple(i for i, size in enumerate(shape) if size == 1)
-    return wide * (magnitude.astype(float) / np.linalg.vector_norm(wide, axis=axes, keepdims=True))
+    return wide * (magnitude.astype(float) / np.sqrt((wide * wide).sum(axes, keepdims=True)))
 
 
 def _converted(values: list[object], target: _Parameter) -> jax.Array:

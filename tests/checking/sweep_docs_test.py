@@ -58,9 +58,12 @@ class ManualTest(parameterized.TestCase):
     @parameterized.parameters(*KINDS)
     def test_keys(self, heading):
         own_sections = {"case": "Configs", "rms_norm": "Norms", "contraction": "Contractions"}
-        documented = listed(section("sweeps", own_sections.get(heading, "Configs")), "Key")
+        base, changes = "Configs", "Streams, transposed layers and im2col"
+        if heading == "group_norm":
+            base = changes = "Norms"
+        documented = listed(section("sweeps", own_sections.get(heading, base)), "Key")
         if heading not in own_sections:
-            table = rows(section("sweeps", "Streams, transposed layers and im2col"), "Table")
+            table = rows(section("sweeps", changes), "Table")
             (row,) = (row for row in table if names(row[0]) == {heading})
             adds, lacks = " ".join(row[1:-1]), row[-1]
             documented = documented - names(lacks) | names(adds)

@@ -31,7 +31,7 @@ def portable(name):
 
 
 def inputs(dtype, seed):
-    """Every value of a half type. In float32: each pair of special values, any bits, and usual ones."""
+    """Every value of a half type. In float32: special pairs, usual values and any bits."""
     source = data.stream(seed)
     if dtype != "float32":
         every = np.arange(COUNT, dtype="uint16").view(dtype)
