@@ -68,6 +68,22 @@ class ExactKernelTest(harness.TestCase):
     def test_sums_that_float64_would_round_to_a_tie(self, round_sum):
         self.assert_bitwise(*self.near_ties(round_sum=round_sum))
 
+    def test_a_half_precision_sum_just_too_wide_for_float64(self):
+        x = np.array(
+            [[[2.0**e, 2.0 ** (e - 24), 2.0 ** (e - n)] for e in (0, 40) for n in range(44, 60)]]
+        )
+        x, w = x.astype("bfloat16"), np.array([[[1, 1], [1, 1], [1, 2**-3]]], "bfloat16")
+        numerics = dataclasses.replace(EXACT, out_dtype="float32")
+        self.assert_bitwise(
+            jaxconv.conv(x, w, numerics=numerics), oracle.conv(x, w, numerics=numerics)
+        )
+
+    def test_contractions_use_it_unless_they_are_exported(self):
+        function = jax.jit(lambda a: jaxconv.contract("ik,jk->ij", a, a, numerics=EXACT))
+        a = harness.normal((5, 9))
+        self.assertIn("@jaxconv_cpu_", function.lower(a).as_text())
+        self.assert_bitwise(jax.export.export(function)(a).call(a), function(a))
+
     def test_those_sums_are_wrong_without_the_error_bound(self):
         self.addCleanup(runtime._registered.cache_clear)
         runtime._registered.cache_clear()

@@ -82,6 +82,8 @@ class _Blocks:
             "w": self.size("w") * self.lines.pitch,
             "norms of x": self.size("x"),
             "norms of w": self.size("w"),
+            "least of x": self.size("x"),
+            "least of w": self.size("w"),
             "sums": self.size("x") * self.size("w"),
         }
 
@@ -122,6 +124,23 @@ def _lane_sum(vector: Value) -> Value:
     return vector.lane(0) + vector.lane(1)
 
 
+def _least_binade(line: Pointer, count: int, lanes: int, before: Value) -> Value:
+    """Returns the least exponent field of a line's values that are not zero, negated.
+
+    It is negated so that the least is a maximum, and cleared scratch means that there is none.
+    """
+    f = line.address.function
+    most = f.variable(before.broadcast(2 * lanes), Type("i32", 2 * lanes))
+    for i in f.range(count, step=lanes):
+        words = (line + i).to("i32").load(2 * lanes)
+        # Zero stays zero. The odd lanes, which are the upper words, hold the exponents.
+        most.set(most.get().intrinsic("umax", 0 - (words & 0x7FF00000)))
+    upper = most.get().shuffle(range(1, 2 * lanes, 2))
+    while (half := upper.type.lanes // 2) > 1:
+        upper = upper.shuffle(range(half)).intrinsic("umax", upper.shuffle(range(half, 2 * half)))
+    return upper.lane(0).intrinsic("umax", upper.lane(1))
+
+
 def _accumulate(place: Pointer, value: Value) -> None:
     place.store(place.load() + value)
 
@@ -137,6 +156,20 @@ class _Task:
     scratch: Mapping[str, Pointer]
     batch: Int
     first: Mapping[str, Int]
+
+    @property
+    def _has_short_products(self) -> bool:
+        """Whether many sums are exact in float64. Those are often ties, which no bound settles."""
+        return "float32" not in self.blocks.lines.spec.operand_formats
+
+    def _unit(self, side: str, line: Int) -> Value | float:
+        """Returns a power of two that each of a line's values is a multiple of."""
+        own = formats.FORMATS[self.blocks.lines.spec.operand_formats["xw".index(side)]]
+        if not self._has_short_products:
+            return own.smallest
+        field = 0 - (self.scratch[f"least of {side}"] + line).to("i32").load()
+        least = (field.cast("zext", "i64") << 32).cast("bitcast", "double")
+        return (least * 2.0**-own.fraction_bits).intrinsic("maximum", own.smallest)
 
     def _count(self, side: str) -> Int:
         return ir.minimum(self.blocks.lines.count(side) - self.first[side], self.blocks.size(side))
@@ -170,6 +203,9 @@ class _Task:
             # Two vectors at once, as one chain of FMAs would wait for itself.
             (squares,) = _dots([place], [place], lines.chunk_terms, min(2 * self.lanes, 8))
             _accumulate(self.scratch[f"norms of {side}"] + line + i, squares)
+            if self._has_short_products:
+                least = (self.scratch[f"least of {side}"] + line + i).to("i32")
+                least.store(_least_binade(place, lines.chunk_terms, self.lanes, least.load()))
         return [start + i * lines.pitch for i in range(count)]
 
     def _add_chunk(self, chunk: Sequence[Int]) -> None:
@@ -213,7 +249,7 @@ class _Task:
         size = norms[0].load() * norms[1].load()
         # Each product meets this many additions. Twice their error covers the bound's own.
         additions = lines.chunk_terms // self.lanes + 4 + math.prod(lines.chunk_grid)
-        unit = math.prod(formats.FORMATS[name].smallest for name in lines.spec.operand_formats)
+        unit = self._unit("x", row) * self._unit("w", column)
         return ir.select(size < 2.0**52 * unit, 0, size * (additions * 2.0**-52))
 
     def _store(self, row: Int, column: Int) -> None:
@@ -235,7 +271,7 @@ class _Task:
 
     def write(self) -> None:
         f = self.f
-        for name in ("norms of x", "norms of w", "sums"):
+        for name in ("norms of x", "norms of w", "least of x", "least of w", "sums"):
             self.scratch[name].clear(self.blocks.scratch[name])
         for chunk in f.grid(self.blocks.lines.chunk_grid):
             self._add_chunk(chunk)
