@@ -30,7 +30,7 @@ EXACT = jaxconv.Numerics(accumulate="exact")
 BATCH, ADAM_STEPS = 4, 20
 # Without ".rn", the assembler may fuse a product and a sum.
 IEEE = re.compile(
-    r"((add|sub|mul|div|rcp|sqrt|cvt)\.rn|cvt|abs|neg|mov|selp|setp\.\w+|(ld|st)\.[\w.:]+)(\.[bfsu]+\d+)+"
+    r"((add|sub|mul|div|rcp|sqrt|cvt)\.rn|cvt(\.r.i)?|abs|neg|mov|selp|setp\.\w+|(ld|st)\.[\w.:]+)(\.[bfsu]+\d+)+"
 )
 
 

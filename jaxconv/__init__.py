@@ -9,10 +9,10 @@ from jaxconv.ops.contract import contract
 from jaxconv.ops.conv import conv
 from jaxconv.ops.conv_transpose import conv_transpose
 from jaxconv.ops.explain import Explanation, explain
-from jaxconv.ops.group_norm import group_norm
 from jaxconv.ops.im2col import im2col
+from jaxconv.ops.norms.group_norm import group_norm
+from jaxconv.ops.norms.rms_norm import rms_norm
 from jaxconv.ops.packing import PackedWeights, pack_weights
-from jaxconv.ops.rms_norm import rms_norm
 from jaxconv.ops.round_to import round_to
 from jaxconv.spec.norm import Norm
 from jaxconv.spec.numerics import Numerics

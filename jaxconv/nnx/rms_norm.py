@@ -11,7 +11,7 @@ from jaxconv.dispatch.implementations import NormImplementationName
 from jaxconv.nnx import arguments
 from jaxconv.nnx.arguments import NO_METADATA, Metadata
 from jaxconv.ops import arrays
-from jaxconv.ops.rms_norm import rms_norm
+from jaxconv.ops.norms.rms_norm import rms_norm
 from jaxconv.spec import checks
 from jaxconv.spec.activation import ActivationLike, parse_activation
 from jaxconv.spec.norm import Norm

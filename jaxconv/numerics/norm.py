@@ -44,12 +44,13 @@ def inverse_root(
       count: The length of the row, if that is not the norm's channels.
     """
     share = 1 / (norm.channels if count is None else count)
-    plain = lax.rsqrt(_floored(squares * share, norm.floor, norm.clamp))
+    floored = _floored(squares * share, norm.floor, norm.clamp)
     if shrunk is None:
-        return plain
-    factor = SHRINK[squares.dtype.name]
-    small = lax.rsqrt(_floored(shrunk * share, norm.floor * factor * factor, norm.clamp))
-    return jnp.where(squares == math.inf, small * factor, plain)
+        return lax.rsqrt(floored)
+    factor, overflows = SHRINK[squares.dtype.name], squares == math.inf
+    small = _floored(shrunk * share, norm.floor * factor * factor, norm.clamp)
+    scale = lax.rsqrt(jnp.where(overflows, small, floored))
+    return jnp.where(overflows, scale * factor, scale)
 
 
 def _floored(mean_square: jax.Array, floor: float, clamp: bool) -> jax.Array:
@@ -76,7 +77,8 @@ def _centred(z: jax.Array, axes: tuple[int, ...]) -> jax.Array:
 
 def _inverse_rms(z: jax.Array, norm: NormSpec, axes: tuple[int, ...]) -> jax.Array:
     small = z * SHRINK[z.dtype.name]
-    return inverse_root(_sum(z * z, axes), norm, _sum(small * small, axes), _count(z, axes))
+    count = None if norm.groups is None else _count(z, axes)
+    return inverse_root(_sum(z * z, axes), norm, _sum(small * small, axes), count)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))

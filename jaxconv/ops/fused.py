@@ -14,7 +14,7 @@ from jaxconv.dispatch.request import Request, supported
 from jaxconv.numerics import arithmetic, epilogue, placement
 from jaxconv.numerics.arithmetic import Arrays, BatchDims
 from jaxconv.ops import primitive, tangents
-from jaxconv.ops.norm_primitive import norm_p
+from jaxconv.ops.norms.fused import norm_p
 from jaxconv.ops.round_to import store
 from jaxconv.ops.rules import batching, checkpoint, mapped, transposition
 from jaxconv.ops.rules.batching import Merge

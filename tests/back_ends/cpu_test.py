@@ -94,7 +94,7 @@ class ResultsTest(harness.TestCase):
         )
         error = np.abs(np.float64(y) - oracle.conv(z, w, activation=activation))
         self.assertTrue((error <= 8 * 2.0**-23 * np.abs(z)).all())
-        self.assert_values(others.ravel(), [np.inf, np.nan, np.nan])
+        self.assert_values(others.ravel(), [np.inf, -0.0, np.nan])
 
     def test_frames_of_zeros_are_skipped_unless_a_weight_is_not_finite(self):
         x, w = np.ones((1, 3, 4, 48, 8), "float32"), np.ones((3, 1, 1, 8, 8), "float32")

@@ -169,7 +169,7 @@ class FlagsTest(OnTheCpu):
         cut = mock.patch.object(planes.Planes, "cut", autospec=True, side_effect=planes.Planes.cut)
         cut, exact = self.enter_context(cut), jaxconv.Numerics(accumulate="exact")
         arguments = "ik,kj", harness.normal((2, terms)), harness.normal((terms, 3))
-        actual = jaxconv.contract(*arguments, numerics=exact)
+        actual = jaxconv.contract(*arguments, numerics=exact, workspace_limit=2**30)  # Pure JAX.
         self.assert_bitwise(actual, oracle.contract(*arguments, numerics=exact))
         self.assertEqual({call.args[0] for call in cut.call_args_list}, {kind})
 

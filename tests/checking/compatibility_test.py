@@ -46,7 +46,7 @@ class StoredFilesTest(commands.InFolder):
             self.assertEqual((new["case"], new["digest"]), (old["case"] | added, old["digest"]))
 
     @parameterized.parameters(
-        *(pair for pair in KINDS.items() if pair[0] != "im2col")
+        *(pair for pair in KINDS.items() if pair[0] not in ("im2col", "group_norm"))
     )  # None is stored.
     def test_a_new_key_leaves_digests_alone(self, heading, kind):
         fields = [("flag", bool, False), ("table", dict, dataclasses.field(default_factory=dict))]

@@ -273,7 +273,9 @@ class BoundTest(parameterized.TestCase):
         self.assertFalse(contraction_error_bound("ik,kj", a, a, numerics=exact).any())
         self.assertTrue(contraction_error_bound("ik,kj", a, a).all())
         self.assertFalse(error_bound(a[None], a[None], numerics=exact).any())
-        self.assertTrue(error_bound(a[None], a[None], numerics=exact, activation="silu").all())
+        self.assertFalse(error_bound(a[None], a[None], numerics=exact, activation="silu").any())
+        wide = np.float64(a[None])
+        self.assertTrue(error_bound(wide, wide, numerics=exact, activation="silu").all())
 
 
 if __name__ == "__main__":

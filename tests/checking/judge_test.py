@@ -139,10 +139,10 @@ class OracleActivationTest(parameterized.TestCase):
         np.testing.assert_allclose(oracle.activation_slope([-1, 2], activation), slopes, 1e-6)
 
     def test_an_unknown_name_raises(self):
-        with self.assertRaisesRegex(ValueError, "activation='elu' is unknown"):
-            oracle.activate([1], "elu", "float32")
-        with self.assertRaisesRegex(ValueError, "activation='elu' is unknown"):
-            oracle.activation_slope([1], "elu")
+        with self.assertRaisesRegex(ValueError, "activation='mish' is unknown"):
+            oracle.activate([1], "mish", "float32")
+        with self.assertRaisesRegex(ValueError, "activation='mish' is unknown"):
+            oracle.activation_slope([1], "mish")
 
 
 if __name__ == "__main__":

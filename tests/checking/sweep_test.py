@@ -342,9 +342,9 @@ class DigestTest(commands.TestCase):
         self.assertEqual(status, 2)
         self.assertIn(message, printed)
 
-    def test_a_norm_is_named_as_a_reason_for_having_no_digests(self):
-        _, printed = self.from_the_oracle(CASE + "numerics.accumulate = 'exact'\nnorm = true")
-        self.assertIn("no norm", printed)
+    def test_a_smooth_activation_in_float64_has_no_digests(self):
+        keys = "numerics.accumulate = 'exact'\nactivation = 'silu'\nweight_dtype = 'float64'"
+        self.assertIn("float64 activations", self.from_the_oracle(CASE + keys)[1])
 
     def test_what_cannot_be_shared_is_not_written(self):
         status, printed = self.from_the_oracle(CONTRACTION)

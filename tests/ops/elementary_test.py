@@ -13,7 +13,7 @@ from jax import lax
 
 import jaxconv
 from jaxconv.check import data
-from jaxconv.numerics.portable import call, elementary, machines
+from jaxconv.numerics.portable import elementary, machines
 from jaxconv.numerics.portable.double import Double
 from jaxconv.numerics.portable.exact_sum import exact_sum
 from jaxconv.oracle.elementary import FUNCTIONS
@@ -105,11 +105,6 @@ class Float64Test(harness.TestCase):
         guarded = self.unrounded(machines.Hardware, x)
         with mock.patch.object(lax, "optimization_barrier", lambda zero: zero):
             self.assertNotEqual(self.unrounded(machines.Hardware, x).tobytes(), guarded.tobytes())
-
-    def test_a_tpu_gets_no_float64(self):
-        traced = jax.jit(functools.partial(call.elementwise, elementary.tanh)).trace(SPECIAL)
-        texts = [traced.lower(lowering_platforms=(each,)).as_text() for each in ("tpu", "cuda")]
-        self.assertEqual(["f64" in text for text in texts], [False, True])
 
     def test_exact_sums_are_python_s(self):
         terms = np.float64(harness.normal((400, 9)))

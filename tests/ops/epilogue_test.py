@@ -70,7 +70,7 @@ class ActivationTest(harness.TestCase):
             error = np.abs(y[:-1] - oracle.activate(z, name, "float32"))
             self.assertLessEqual((error - 8 * 2**-23 * (np.abs(z) + (name == "sigmoid"))).max(), 0)
             if name in ("silu", "gelu", "gelu_tanh"):
-                self.assert_bitwise(y[-1], np.float32(-0.0))
+                self.assertEqual(y[-1].tobytes(), np.float32(-0.0).tobytes())
 
     def test_a_portable_silu_keeps_a_subnormal_result(self):
         y = jaxconv.conv(ONE * 2e-38, ONE, activation="silu", numerics=EXACT)

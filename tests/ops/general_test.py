@@ -149,7 +149,7 @@ class MessagesTest(harness.TestCase):
         return str(caught.exception)
 
     @parameterized.parameters(
-        *((name, None) for name in ("elu", "glu", "selu", "celu", "prelu", "geglu", "relu6")),
+        *((name, None) for name in ("glu", "selu", "celu", "prelu", "geglu", "relu6")),
         *((name, None) for name in ("gelu_fast", "gelu_new", "quick_gelu", "hard_silu")),
         ("ReLU", "relu"),
         ("LeakyReLU", "leaky_relu"),

@@ -19,6 +19,7 @@ from jaxconv import Numerics
 from jaxconv.testing import oracle
 
 X, W = (1, 4, 2), (2, 2, 2)
+SIGNS = np.float32([[1, 5], [7, 3], [2, 6]])  # Each row is normalised to 1 and -1.
 NUMBERS = ("NHC", "HIO", "NHC")
 
 
@@ -61,6 +62,10 @@ FUNCTIONS = {
     "rms_norm": (
         lambda x, w, n: jaxconv.rms_norm(jnp.full((3, 2), 2.0), x[0, 0] * w[0, 0], eps=0),
         lambda x, w: oracle.rms_norm(np.full((3, 2), 2, "float32"), x[0, 0] * w[0, 0], eps=0),
+    ),
+    "group_norm": (
+        lambda x, w, n: jaxconv.group_norm(SIGNS, x[0, 0], None, groups=1, eps=0) * w[0, 0],
+        lambda x, w: oracle.group_norm(SIGNS, x[0, 0], None, groups=1, eps=0) * w[0, 0],
     ),
     "lax.conv_general_dilated": (
         lambda x, w, n: jaxconv.lax.conv_general_dilated(

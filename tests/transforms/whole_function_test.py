@@ -167,6 +167,9 @@ class PrimitivesTest(harness.TestCase):
             portable(lambda z: (z * 1j - z.conj()).sum())(z).item(), (z * 1j - z.conj()).sum()
         )
 
+    def test_a_weak_type_stays_weak(self):
+        self.assertTrue(portable(lambda: jnp.exp(1.0))().weak_type)
+
     def test_random_numbers(self):
         def draw(key):
             return jax.random.normal(key, (99,)), jax.random.bernoulli(key, 0.3, (99,))
@@ -219,6 +222,14 @@ class TransformationsTest(harness.TracingTestCase):
 
         self.assert_bitwise(portable(block)(x), block(x, numerics=EXACT))
 
+    def test_the_cotangents_of_a_fused_norm_s_two_results_are_added_portably(self):
+        def both(x):
+            options = {"norm": jaxconv.Norm(jnp.ones(1), 1.0), "return_prenorm": True}
+            return jaxconv.conv(x, jnp.ones((1, 1, 1)), numerics=EXACT, **options)
+
+        tiny = jnp.full((1, 1, 1), 2**-140)
+        self.assertEqual(jax.vjp(both, jnp.zeros((1, 1, 1)))[1]((tiny, tiny))[0].item(), 2**-139)
+
     def test_an_export_of_any_length(self):
         function = jax.jit(portable(lambda x: jax.nn.softmax(x) / x.shape[0]))
         exported = jax.export.export(function)(
@@ -229,6 +240,14 @@ class TransformationsTest(harness.TracingTestCase):
 
 
 class CompileTest(harness.TestCase):
+    def test_everything_lowers_for_a_gpu_and_for_a_tpu_with_no_float64(self):
+        def everything(x):
+            return total([each(x) for each in SCALING.values()]) + jnp.tanh(jnp.sqrt(x)).sum()
+
+        traced = jax.jit(jax.value_and_grad(portable(everything))).trace(whole_numbers("float32"))
+        texts = [traced.lower(lowering_platforms=(each,)).as_text() for each in ("tpu", "cuda")]
+        self.assertEqual(["f64" in text for text in texts], [False, True])
+
     @harness.exhaustive
     def test_an_h100_gets_only_ieee_instructions(self):
         def block(x, w):

@@ -38,7 +38,7 @@ class NormProblem(Problem[NormCallSpec]):
     gamma_dtype: str = "float32"
     out_dtype: str | None = None
     activation: PerAxis[str | float] | None = "none"
-    accumulate: AccumulateName = "fast"
+    accumulate: AccumulateName | None = None
 
     def __post_init__(self) -> None:
         for key in ("batch", "channels"):
@@ -52,8 +52,10 @@ class NormProblem(Problem[NormCallSpec]):
 
     @property
     def _arguments(self) -> Keywords:
-        numerics = Numerics(accumulate=self.accumulate, out_dtype=self.out_dtype)
-        return self.options | {"numerics": numerics}
+        return self.options | {"numerics": self._numerics(self.out_dtype)}
+
+    def _numerics(self, out_dtype: str | None) -> Numerics:
+        return Numerics(accumulate=self.accumulate or "fast", out_dtype=out_dtype)
 
     def shapes(self) -> Arrays:
         shape = (self.batch, *sizes("size", self.size), self.channels)
@@ -104,8 +106,7 @@ class NormProblem(Problem[NormCallSpec]):
             operands, options = self.user_arguments(arrays)
             options |= changes
             if not user_function.is_named(implementation):
-                numerics = Numerics(accumulate=self.accumulate, out_dtype=options.pop("out_dtype"))
-                return self._call(implementation, **operands, **{"numerics": numerics} | options)
+                return self._call(implementation, **operands, **options)
             y = user_function.call(implementation, operands.values(), options)
             return user_function.as_array(implementation, y)
 
@@ -136,6 +137,7 @@ class RmsNormProblem(NormProblem):
 
     def _call(self, implementation: str, **arguments: Any) -> Any:
         arguments["implementation"] = implementation
+        arguments.setdefault("numerics", self._numerics(None))
         return jaxconv.rms_norm(**arguments)
 
     def why_unsupported(self, implementation: str) -> str | None:
@@ -179,4 +181,5 @@ class GroupNormProblem(NormProblem):
         return [chosen]
 
     def _call(self, implementation: str, **arguments: Any) -> Any:
+        arguments.setdefault("numerics", self._numerics(arguments.pop("out_dtype")))
         return jaxconv.group_norm(beta=arguments.pop("bias", None), **arguments)

@@ -3,6 +3,7 @@
 Its primitive has no derivative. Callers give their own.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -60,7 +61,9 @@ def _lower(
             machine = Hardware() if has_float64 and not may_be_flushed else Integers()
             return body(machine, *arrays, **dict(static))
 
-    return mlir.lower_fun(run, multiple_results=True)(context, *values)
+    # Some of JAX's lowerings make constants of their own. Symbolic sizes must keep their type.
+    with contextlib.nullcontext() if context.dim_var_values else jax.enable_x64():
+        return mlir.lower_fun(run, multiple_results=True)(context, *values)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -113,12 +113,12 @@ def _unless_special(
     """Returns `plain`, or else the zero, inf or NaN that float32 gives with finite values as ±1."""
 
     def narrow(a: jax.Array) -> jax.Array:
-        kinds = [_is_plain(a), bits.is_finite(a), bits.is_nan(a)]
-        size = jnp.select(kinds, list(map(np.float32, (1, 0, np.nan))), np.float32(np.inf))
+        size = jnp.where(bits.is_nan(a), np.float32(np.nan), np.float32(np.inf))
+        size = jnp.where(bits.is_finite(a), _is_plain(a), size)
         return jnp.where(a < 0, -size, size)
 
     result = operation(*map(narrow, operands))
     zero, nan, infinity = (bits.constant(each, np.float64) for each in (0, np.nan, np.inf))
-    size = jnp.select([result == 0, jnp.isnan(result)], [zero, nan], infinity)
+    size = jnp.where(result == 0, zero, jnp.where(jnp.isnan(result), nan, infinity))
     special = jnp.where(jnp.signbit(result), size | SIGN, size)
     return lax.optimization_barrier(jnp.where(is_plain, plain, special))

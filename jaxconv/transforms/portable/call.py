@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
@@ -87,9 +88,19 @@ def _lowered(*operands: jax.Array, jaxpr: Jaxpr) -> Arrays:
     return evaluator.evaluate(jaxpr, *given)
 
 
+def _run_eagerly(*operands: jax.Array, jaxpr: Jaxpr) -> Arrays:
+    def typed(array: jax.Array, wanted: ShapedArray) -> jax.Array:
+        if not wanted.weak_type:
+            return array
+        options = {"new_dtype": wanted.dtype, "weak_type": True, "sharding": None}
+        return lax.convert_element_type_p.bind(array, **options)
+
+    return list(map(typed, evaluator.evaluate(jaxpr, *operands), jaxpr.out_avals))
+
+
 portable_p = Primitive("jaxconv_portable")
 portable_p.multiple_results = True
-portable_p.def_impl(lambda *operands, jaxpr: evaluator.evaluate(jaxpr, *operands))
+portable_p.def_impl(_run_eagerly)
 portable_p.def_effectful_abstract_eval(lambda *_, jaxpr: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(portable_p, mlir.lower_fun(_lowered))
 ad.primitive_jvps[portable_p] = _jvp

@@ -26,8 +26,9 @@ from jaxconv.transforms.portable.step import NotPortableError, Step, is_complex,
 
 RULES = elementwise.RULES | ordering.RULES | sums.RULES | moves.RULES
 _PACKAGE = f"{pathlib.Path(__file__).parents[2]}{os.sep}"
-# An equation inside a library's jitted function has no line of the user's, but one around it has.
-_users_line = contextvars.ContextVar("users_line", default="an unknown line")
+# The equation at hand, and then those that it is inside.
+_enclosing: contextvars.ContextVar[tuple[JaxprEqn, ...]]
+_enclosing = contextvars.ContextVar("enclosing", default=())
 
 
 @primitive.with_standard_promotion
@@ -37,13 +38,18 @@ def evaluate(jaxpr: Jaxpr, *inputs: jax.Array) -> list[jax.Array]:
 
 
 def _apply(equation: JaxprEqn, operands: Arrays) -> Arrays:
-    source = source_info_util.summarize(equation.source_info)
-    is_users = source and not source.startswith(_PACKAGE)
-    token = _users_line.set(source if is_users else _users_line.get())
+    token = _enclosing.set((equation, *_enclosing.get()))
     try:
         return _portable_form(equation, operands)
     finally:
-        _users_line.reset(token)
+        _enclosing.reset(token)
+
+
+def _users_line() -> str:
+    """Returns the nearest line outside JAX and jaxconv. An equation in a `jit` may have none."""
+    stacks = (source_info_util.summarize(each.source_info, 8) for each in _enclosing.get())
+    lines = (line for stack in stacks for line in reversed(stack.splitlines()))
+    return next((line for line in lines if not line.startswith(_PACKAGE)), "an unknown line")
 
 
 def _portable_form(equation: JaxprEqn, operands: Arrays) -> Arrays:
@@ -121,7 +127,7 @@ class _Equation:
     equation: JaxprEqn
 
     def __str__(self) -> str:
-        return f"{self.equation.primitive.name} (at {_users_line.get()})"
+        return f"{self.equation.primitive.name} (at {_users_line()})"
 
     def bind(self, *operands: Any, **changes: Any) -> Arrays:
         return rewriter.bind(self.equation, *operands, **changes)

@@ -5,7 +5,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv.dispatch.implementations import NORM_IMPLEMENTATIONS, NormImplementationName
 from jaxconv.dispatch.request import Request
-from jaxconv.ops import arrays, norm_primitive
+from jaxconv.ops import arrays
+from jaxconv.ops.norms import fused
 from jaxconv.spec.activation import ActivationLike
 from jaxconv.spec.layout import LayoutName
 from jaxconv.spec.norm import build_rms_norm_spec
@@ -48,4 +49,4 @@ def rms_norm(
     spec = build_rms_norm_spec(x, gamma, out_dtype=out_dtype, numerics=numerics, **options)
     arrays.require_x64_for(out_dtype=spec.out_dtype)
     request = Request.parse(implementation, NORM_IMPLEMENTATIONS)
-    return norm_primitive.run(x, gamma, spec=spec, request=request)
+    return fused.run(x, gamma, spec=spec, request=request)

@@ -11,7 +11,8 @@ from jax.core import ShapedArray
 from jaxconv.dispatch.implementations import NORM_IMPLEMENTATIONS
 from jaxconv.dispatch.request import Request, supported
 from jaxconv.numerics.arithmetic import Arrays, BatchDims
-from jaxconv.ops import norm_derivative, primitive
+from jaxconv.ops import primitive
+from jaxconv.ops.norms import derivative
 from jaxconv.ops.rules import batching, mapped, transposition
 from jaxconv.sharding import explicit, shards, signature
 from jaxconv.sharding.lowering import Sharded
@@ -52,7 +53,7 @@ def _abstract_eval(*types: ShapedArray, spec: NormCallSpec, request: Request) ->
 
 
 def _jvp(primals: Arrays, tangents: Arrays, **params: Any) -> primitive.WithTangents:
-    return norm_p.bind(*primals, **params), norm_derivative.tangent(primals, tangents, **params)
+    return norm_p.bind(*primals, **params), derivative.tangent(primals, tangents, **params)
 
 
 def _for_items(arrays: Arrays, dims: BatchDims, *, spec: NormCallSpec, request: Request) -> Arrays:
@@ -80,6 +81,6 @@ _RULES = mapped.Rules(
     lambda *operands, **params: [norm_p.bind(*operands, **params)],
     lambda primals, tangents, items, **params: _jvp(primals, tangents, **params),
     _for_items,
-    check_linear=norm_derivative.check_linear,
+    check_linear=derivative.check_linear,
 )
-transposition.register(norm_p, norm_derivative.check_linear)
+transposition.register(norm_p, derivative.check_linear)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxconv.dispatch.request import Request
-from jaxconv.ops import arrays, norm_primitive
+from jaxconv.ops import arrays
+from jaxconv.ops.norms import fused
 from jaxconv.spec.activation import ActivationLike
 from jaxconv.spec.layout import LayoutName
 from jaxconv.spec.norm import build_group_norm_spec
@@ -61,4 +62,4 @@ def group_norm(
     if gamma is None:
         named["gamma"] = jnp.ones(spec.norm.channels, spec.norm.gamma_dtype)
     operands = (named[name] for name in spec.operand_names)
-    return norm_primitive.run(*operands, spec=spec, request=Request())
+    return fused.run(*operands, spec=spec, request=Request())

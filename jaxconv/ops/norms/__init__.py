@@ -1,0 +1,1 @@
+"""`rms_norm` and `group_norm`, and the primitives that they share."""
