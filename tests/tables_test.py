@@ -80,11 +80,11 @@ class ActivationTest(harness.TestCase):
 
     @harness.needs_cpu_kernels
     def test_a_formula_that_the_cpu_kernels_cannot_translate_runs_in_xla(self):
-        row = Definition(lambda z, *_: jnp.cos(z), lambda z, *_: -jnp.sin(z))
-        self.enter_context(mock.patch.dict(ACTIVATIONS, cosine=row))
-        explanation = jaxconv.explain(X, W, activation="cosine")
+        row = Definition(lambda z, *_: jnp.log(z), lambda z, *_: 1 / z)
+        self.enter_context(mock.patch.dict(ACTIVATIONS, logarithm=row))
+        explanation = jaxconv.explain(X, W, activation="logarithm")
         self.assertEqual(explanation.implementation, "xla")
-        self.assertIn("no rule for JAX's 'cos'", explanation.why_not["cpu"])
+        self.assertIn("no rule for JAX's 'log'", explanation.why_not["cpu"])
 
     @parameterized.parameters(*ACTIVATIONS)
     def test_backward_is_the_derivative_of_forward(self, name):

@@ -59,10 +59,10 @@ def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
         )
     if spec.activation and (reason := epilogue.why_unsupported(spec.activation)):
         return reason
-    return _why_not_this_host()
+    return why_not_this_host()
 
 
-def _why_not_this_host() -> str | None:
+def why_not_this_host() -> str | None:
     found = host.forced_host.value or host.detect()
     return found if isinstance(found, str) else ffi.why_unknown()
 
@@ -76,7 +76,7 @@ def takes_contraction(spec: ContractSpec, target: Target) -> bool:
     is_exact = mode_of(numerics).rounds_once and spec.epilogue_dtype == "float32"
     has_terms = bool(problem.summed) and 0 < problem.terms <= INDEX_LIMIT
     is_readable = {spec.x_dtype, spec.w_dtype} <= ELEMENTS.keys()
-    return is_whole and is_exact and has_terms and is_readable and _why_not_this_host() is None
+    return is_whole and is_exact and has_terms and is_readable and why_not_this_host() is None
 
 
 def why_not_default(spec: ConvSpec, target: Target, backward: bool) -> str | None:

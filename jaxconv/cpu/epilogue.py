@@ -23,10 +23,11 @@ _NORM_LANES = 16
 
 @functools.lru_cache(maxsize=256)
 def why_unsupported(activation: Activation | None) -> str | None:
-    """Returns why an activation's formula cannot be translated to IR, or None if it can."""
+    """Returns why an activation's formulas cannot be translated to IR, or None if they can."""
     with Module().function("trial", Type("float")) as f:
         try:
             scalar_jax.apply(_activate, *f.arguments, activation=activation)
+            scalar_jax.apply(activations.backward, *f.arguments * 2, activation=activation)
         except NotImplementedError as error:
             return f"{error}, which the activation uses; pass implementation='xla'"
     return None
@@ -73,10 +74,7 @@ def _sum_of_squares(layer: Layer, z: View, f: Function, factor: float = 1.0) -> 
             for channel in f.range(stop, start=first, step=_NORM_LANES):
                 values = z.at(run, channel).load(1, _NORM_LANES, count) * factor
                 squares.set(values.intrinsic("fma", values, squares.get()))
-    total = squares.get()
-    while (half := total.type.lanes // 2) > 1:
-        total = total.shuffle(range(half)) + total.shuffle(range(half, 2 * half))
-    return total.lane(0) + total.lane(1)
+    return squares.get().lane_sum()
 
 
 def _inverse_root(

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import jax
 
 from jaxconv.cpu import conv as cpu
 from jaxconv.cpu.exact import kernel as exact_kernel
+from jaxconv.cpu.group_norm import kernels as group_norm
 from jaxconv.pallas import choice
 from jaxconv.pallas import conv as pallas
 from jaxconv.pallas import gradients as pallas_gradients
@@ -159,3 +160,19 @@ NORM_IMPLEMENTATIONS = {
         uses_interpreter=True,
     ),
 }
+
+
+def other_norm(operands: Sequence[jax.Array], spec: NormCallSpec, target: Target) -> jax.Array:
+    """Returns a group norm or a portable norm, for which callers name no implementation."""
+    if group_norm.takes(spec, target):
+        return group_norm.forward(operands, spec)
+    return norm.plain(*operands, spec=spec)
+
+
+def group_norm_backward(
+    arrays: Sequence[jax.Array], spec: NormCallSpec, target: Target
+) -> list[jax.Array]:
+    """Returns a fast group norm's gradients, from its operands and dy."""
+    if group_norm.takes(spec, target):
+        return group_norm.backward(arrays, spec)
+    return norm.derivative(*arrays, backward=True, spec=spec)

@@ -43,7 +43,7 @@ def activate(
 
 
 def backward(dy: jax.Array, z: jax.Array, activation: Activation | None) -> jax.Array:
-    """Returns dy times the slope at z, for Pallas, which cannot lower every JVP."""
+    """Returns dy times the slope at z, for kernels, which cannot lower every JVP."""
     if activation is None:
         return dy
     if activation.definition.only_masks:

@@ -62,6 +62,8 @@ def _count(z: jax.Array, axes: tuple[int, ...]) -> int:
 
 
 def _sum(z: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    if axes[1:] and axes[-1] - axes[-2] > 1:  # XLA is slow across a gap in the axes.
+        z, axes = jnp.sum(z, axes[:-1], keepdims=True), axes[-1:]
     return jnp.sum(z, axes, keepdims=True)
 
 

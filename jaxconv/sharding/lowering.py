@@ -42,6 +42,8 @@ def rule(
         params = prepare(params, _why_portable(context))
         check(**params)  # Now, because XLA would wrap what its callback raises.
         signature, shard, hint = sharded(**params)
+        if shard is None and _is_partitioned(context):
+            params = prepare(params, "XLA's partitioner cannot split a kernel")
         whole = functools.partial(compute, **params)
 
         def on_shard(arrays: Arrays, split: Split) -> Arrays:
@@ -75,6 +77,13 @@ def rule(
         return results
 
     return lower
+
+
+def _is_partitioned(context: mlir.LoweringRuleContext) -> bool:
+    mesh = placement.mesh_of(*context.avals_in)
+    return jax_internals.partitioned_devices(context) > 1 or bool(
+        mesh.explicit_axes or mesh.auto_axes
+    )
 
 
 def _why_portable(context: mlir.LoweringRuleContext) -> str | None:

@@ -127,7 +127,7 @@ class NormCallSpec:
 
     @property
     def is_fast_rms(self) -> bool:
-        """Whether it is the kind that has kernels and tiles. The rest are plain JAX."""
+        """Whether it is the kind that has named implementations, and its own split."""
         return self.norm.groups is None and not self.numerics.is_portable
 
     @property

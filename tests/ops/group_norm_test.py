@@ -57,10 +57,36 @@ class GroupNormTest(harness.TestCase):
         for function in (jaxconv.group_norm, oracle.group_norm):
             np.testing.assert_allclose(function(X, GAMMA, BETA, **options), layer(X), atol=1e-5)
 
-    def test_a_large_mean_or_spread_costs_little_accuracy(self):
+    @parameterized.parameters(
+        {"size": [70, 61], "channels": 36, "groups": 4, "activation": "silu"},
+        {"size": [3, 4, 5], "axes": [2, 3], "groups": 1, "dtype": "float16", "bias": False},
+        {"size": [20], "groups": 3, "activation": ["snake", 2.0]},
+        {"size": [17], "groups": 2, "activation": "gelu", **FIRST},
+        {"size": [33], "groups": 1, "activation": "leaky_relu"},
+        {"size": [5, 7], "channels": 16, "groups": 16, "dtype": "bfloat16", **FIRST},
+        {"size": [70001], "groups": 2, "activation": "elu", **FIRST},
+    )
+    @harness.needs_cpu_kernels
+    @harness.sampled(2)
+    def test_the_cpu_kernel(self, **fields):
+        case = problem(**fields, checks=["forward", "gradients", "repeat"], out_dtype="float32")
+        arrays = case.make_arrays("normal")
+        both = jax.jit(lambda arrays: with_gradients(case.function("xla"), arrays))
+        self.assertEqual(both.lower(arrays).as_text().count("@jaxconv_cpu_"), 2)
+        call, (y, gradients) = case.with_arrays(arrays).oracle(case.checked_rows()), both(arrays)
+        np.testing.assert_allclose(y, call.as_output(call.result()), atol=1e-5)
+        # The bound says little of groups this large.
+        for name, expected in call.gradients(call.as_rows(harness.normal(y.shape, seed=9))).items():
+            unit = max(float(jnp.finfo(expected.dtype).eps), 1e-5) * float(abs(expected).max())
+            np.testing.assert_allclose(np.float64(gradients[name]), np.float64(expected), atol=unit)
+        self.check(case)
+
+    @parameterized.parameters(False, True)
+    def test_a_large_mean_or_spread_costs_little_accuracy(self, is_exported):
         x = harness.normal((3, 4000, 6)) * np.float32([1, 1e30, 1e35])[:, None, None]
         x += np.float32([1e6, 0, 3e38])[:, None, None]
-        actual = jaxconv.group_norm(x, None, None, groups=2)
+        norm = jax.jit(lambda x: jaxconv.group_norm(x, None, None, groups=2))
+        actual = jax.export.export(norm)(x).call(x) if is_exported else norm(x)
         np.testing.assert_allclose(actual, oracle.group_norm(x, None, None, groups=2), atol=1e-5)
 
     def test_verify_takes_it_and_can_fail(self):
@@ -152,7 +178,7 @@ class ShardedTest(harness.TracingTestCase):
     )
     @harness.sampled(6)
     def test_any_axis_may_be_split(self, kind, axis, numerics):
-        x = harness.normal((2, 4, 6))
+        x = harness.normal((2, 16, 6))
         norm = functools.partial(jaxconv.group_norm, groups=3, numerics=numerics)
         run = jax.jit(functools.partial(with_gradients, norm))
         expected = run(x, GAMMA, BETA)

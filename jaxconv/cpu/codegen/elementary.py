@@ -39,6 +39,11 @@ def _exp_of_negative(x: Value) -> Value:
     return _polynomial(rest, [1 / math.factorial(n) for n in range(7)]) * power_of_two
 
 
+def exp(x: Value) -> Value:
+    small = _exp_of_negative(0.0 - x.intrinsic("fabs"))
+    return select(x > 0.0, 1.0 / small, small)
+
+
 def tanh(x: Value) -> Value:
     power_of_two, rest = _exp_parts(x.intrinsic("fabs") * -2.0)
     growth = _polynomial(rest, [1 / math.factorial(n) for n in range(1, 8)]) * rest
@@ -55,6 +60,10 @@ def sin(x: Value) -> Value:
     series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
     value = (rest * _polynomial(rest * rest, series)).cast("bitcast", "i32")
     return (value ^ shifted.cast("bitcast", "i32") << 31).cast("bitcast", "float")
+
+
+def cos(x: Value) -> Value:
+    return sin(x + math.pi / 2)
 
 
 def logistic(x: Value) -> Value:

@@ -124,6 +124,13 @@ class Value:
         first = self.function.emit(vector, f"insertelement {vector} poison, {self}, i32 0")
         return first.shuffle([0] * lanes)
 
+    def lane_sum(self) -> "Value":
+        """Returns the sum of a power of two of lanes, added by halves."""
+        vector = self
+        while (half := vector.type.lanes // 2) > 1:
+            vector = vector.shuffle(range(half)) + vector.shuffle(range(half, 2 * half))
+        return vector.lane(0) + vector.lane(1)
+
     def lane(self, index: int) -> "Value":
         return self.function.emit(Type(self.type.element), f"extractelement {self}, i32 {index}")
 

@@ -37,6 +37,8 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "erf": elementary.erf,
     "tanh": elementary.tanh,
     "sin": elementary.sin,
+    "cos": elementary.cos,
+    "exp": elementary.exp,
 }
 
 

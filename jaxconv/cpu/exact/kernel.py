@@ -115,13 +115,7 @@ def _dots(left: Sequence[Pointer], right: Sequence[Pointer], count: int, lanes: 
         vectors = ([(line + i).load(lanes) for line in side] for side in (left, right))
         for total, (a, b) in zip(totals, itertools.product(*vectors), strict=True):
             total.set(a.intrinsic("fma", b, total.get()))
-    return [_lane_sum(total.get()) for total in totals]
-
-
-def _lane_sum(vector: Value) -> Value:
-    while (half := vector.type.lanes // 2) > 1:
-        vector = vector.shuffle(range(half)) + vector.shuffle(range(half, 2 * half))
-    return vector.lane(0) + vector.lane(1)
+    return [total.get().lane_sum() for total in totals]
 
 
 def _least_binade(line: Pointer, count: int, lanes: int, before: Value) -> Value:

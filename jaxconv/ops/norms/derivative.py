@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
-from jaxconv.dispatch.implementations import NORM_IMPLEMENTATIONS
+from jaxconv.dispatch.implementations import NORM_IMPLEMENTATIONS, group_norm_backward
 from jaxconv.dispatch.request import Request
 from jaxconv.numerics import placement
 from jaxconv.numerics.arithmetic import Arrays, BatchDims
@@ -53,9 +53,11 @@ def _compute(
         return list(inputs) if backward else [jnp.zeros(spec.out_shape, spec.out_dtype)]
     if spec.numerics.is_portable:
         return norm.portable_derivative(*arrays, backward=backward, spec=spec, mesh_axes=shared)
-    if not (backward and spec.is_fast_rms):
-        return norm.derivative(*arrays, backward=backward, spec=spec)
+    if not backward:
+        return norm.derivative(*arrays, backward=False, spec=spec)
     name, target = request.resolve(NORM_IMPLEMENTATIONS, spec, platform, backward=True)
+    if not spec.is_fast_rms:
+        return group_norm_backward(arrays, spec, target)
     run = NORM_IMPLEMENTATIONS[name].backward
     assert run is not None
     return run(*arrays, spec, target)

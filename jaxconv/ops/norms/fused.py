@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 
-from jaxconv.dispatch.implementations import NORM_IMPLEMENTATIONS
+from jaxconv.dispatch.implementations import NORM_IMPLEMENTATIONS, other_norm
 from jaxconv.dispatch.request import Request, supported
 from jaxconv.numerics.arithmetic import Arrays, BatchDims
 from jaxconv.ops import primitive
@@ -38,7 +38,7 @@ def _compute(*arrays: jax.Array, spec: NormCallSpec, request: Request, platform:
     if arrays[0].size == 0:
         return jnp.zeros(spec.out_shape, spec.out_dtype)
     if not spec.is_fast_rms:
-        return norm.plain(*arrays, spec=spec)
+        return other_norm(arrays, spec, target)
     return chosen.run(arrays[0], arrays[1], spec, target)
 
 
