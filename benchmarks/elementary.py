@@ -3,11 +3,11 @@
 python -m benchmarks.elementary [COUNT]
 
 The inputs, 10⁸ by default, are spread evenly over all bit patterns. A second operand is drawn so
-that most results are finite. Where a result is not the oracle's, mpmath says which one is right.
+that most results are finite. Where a result is not the oracle's, mpmath says which one is right,
+so that must be installed.
 """
 
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
@@ -49,23 +49,22 @@ def ulps(name, result, *arguments):
 
 def main(count=10**8):
     mpmath.mp.prec, exact, worst = 200, jaxconv.Numerics(accumulate="exact"), 0.0
-    print(f"{'':10}{'inputs':>12}{'not oracle':>12}{'misrounded':>12}{'their ULPs':>14}{'ns':>7}")
+    print(f"{'':10}{'inputs':>12}{'not oracle':>12}{'misrounded':>12}{'their ULPs':>14}")
     for name in FUNCTIONS:
         function = jax.jit(jaxconv.with_numerics(getattr(lax, name, jnp.log2), exact))
-        errors, seconds = [], []
-        for first in range(0, int(count), CHUNK):
-            arrays, start = inputs(name, first), time.perf_counter()
+        errors, firsts = [], range(0, int(count), CHUNK)
+        for first in firsts:
+            arrays = inputs(name, first)
             actual = np.asarray(function(*arrays))
-            seconds.append(time.perf_counter() - start)
             differs = actual.view(np.int32) != elementary(name, *arrays).view(np.int32)
             rows = zip(*(each[differs] for each in (actual, *arrays)), strict=True)
             errors += [ulps(name, *row) for row in rows]
         wrong = [each for each in errors if not each <= 0.5]
         worst = np.max([worst, *wrong])
-        counts = f"{len(seconds) * CHUNK:12}{len(errors):12}{len(wrong):12}"
-        most, each = f"{max(wrong):.9f}" if wrong else "", np.median(seconds) / CHUNK * 1e9
+        counts = f"{len(firsts) * CHUNK:12}{len(errors):12}{len(wrong):12}"
+        most = f"{max(wrong):.9f}" if wrong else ""
         print(
-            f"{name:10}{counts}{most:>14}{each:7.1f}",
+            f"{name:10}{counts}{most:>14}",
             flush=True,
         )
     return int(not worst <= 1)

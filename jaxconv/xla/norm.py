@@ -17,6 +17,7 @@ from jaxconv.xla import tiles, workspace
 # A row this short cannot fill a vector, so the sum is vectorised across rows.
 _MOST_UNROLLED_CHANNELS = 32
 _TILE_ELEMENTS = 2**19
+_MOST_UNTILED_ELEMENTS = 2**24  # Forward tiles save memory, but copying them costs time.
 
 
 def _unrounded(x: jax.Array, gamma: jax.Array, *beta: jax.Array, spec: NormCallSpec) -> jax.Array:
@@ -88,6 +89,8 @@ def _tile(spec: NormCallSpec, platform: str) -> tuple[int, ...]:
 def tuned(x: jax.Array, gamma: jax.Array, spec: NormCallSpec, platform: str) -> jax.Array:
     if platform != "cpu":
         return plain(x, gamma, spec=spec)
+    if not symbolic.is_any(*x.shape) and x.size <= _MOST_UNTILED_ELEMENTS:
+        return _in_two_passes(x, gamma, spec)
     outputs = tiles.Outputs(spec.out_shape, spec.out_dtype)
 
     def one_tile(box: tiles.Box, ys: list[jax.Array]) -> list[jax.Array]:

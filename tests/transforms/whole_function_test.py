@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
-from flax import nnx
 from jax import lax
 
 import jaxconv
@@ -264,7 +263,8 @@ class CompileTest(harness.TestCase):
 class OptaxTest(harness.TracingTestCase):
     @harness.exhaustive
     def test_a_step_of_a_flax_model_with_dropout_batch_norm_and_pooling(self):
-        import optax
+        import optax  # CI's newest JAX has neither.
+        from flax import nnx
 
         def step(x):
             rngs = nnx.Rngs(0)
