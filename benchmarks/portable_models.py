@@ -25,7 +25,7 @@ from jaxconv.check import data
 from jaxconv.sweep import digests
 from jaxconv.testing import hopper
 
-DIGESTS = {"wan": "a6370d761c42de13", "resnet18": "903c848d3a622a3c", "adam": "8c9b6448758472cc"}
+DIGESTS = {"wan": "a6370d761c42de13", "resnet18": "903c848d3a622a3c", "adam": "952e4e1ef18def6a"}
 EXACT = jaxconv.Numerics(accumulate="exact")
 BATCH, ADAM_STEPS = 4, 20
 # Without ".rn", the assembler may fuse a product and a sum.

@@ -1,5 +1,6 @@
 """`with_numerics`: an unchanged function, with its convolutions and dots run by jaxconv."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from jaxconv.transforms import modules, rewriter
 from jaxconv.transforms.keys import Keys
 from jaxconv.transforms.operations import Operation, Place, Report, Selection
 from jaxconv.transforms.options import Options
+from jaxconv.transforms.portable import derivatives
 from jaxconv.transforms.portable.call import portably
 
 
@@ -27,7 +29,8 @@ class Rewritten[**P, R]:
         self._f, self._selection, self._keys = f, selection, keys
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        jaxpr, build = rewriter.trace(lambda: self._call_traced(args, kwargs))
+        with derivatives.fixed() if self._selection.is_whole else contextlib.nullcontext():
+            jaxpr, build = rewriter.trace(lambda: self._call_traced(args, kwargs))
         run = functools.partial(rewriter.evaluate, jaxpr, self._selection, Place())
         given = self._keys, list(jaxpr.consts)
         result, changes = build(portably(run, *given) if self._selection.is_whole else run(*given))

@@ -13,6 +13,7 @@ from jax import lax
 import jaxconv
 from benchmarks import portable_models
 from jaxconv.testing import oracle
+from jaxconv.transforms.portable import derivatives
 
 EXACT = jaxconv.Numerics(accumulate="exact")
 portable = functools.partial(jaxconv.with_numerics, numerics=EXACT)
@@ -103,15 +104,15 @@ class PrimitivesTest(harness.TestCase):
     @parameterized.parameters(*DIFFERENTIABLE)
     @harness.sampled(4)
     def test_so_do_subnormal_cotangents_and_tangents(self, name):
-        def derivatives(function, unit):
+        def both_modes(function, unit):
             value = lambda x: jax.tree.leaves(function(x))  # noqa: E731
             results, pull_back = jax.vjp(value, x)
             (gradient,) = pull_back([jnp.full_like(each, unit) for each in results])
             return gradient, jax.jvp(value, (x,), (jnp.full_like(x, unit),))[1]
 
         x, function = whole_numbers("float32"), SCALING[name]
-        actual = jax.jit(functools.partial(derivatives, portable(function)))(np.float32(2**-140))
-        expected = jax.jit(functools.partial(derivatives, function))(np.float32(1))
+        actual = jax.jit(functools.partial(both_modes, portable(function)))(np.float32(2**-140))
+        expected = jax.jit(functools.partial(both_modes, function))(np.float32(1))
         jax.tree.map(lambda a, b: self.assert_values(a, scaled(b, -140)), actual, expected)
 
     def test_a_cpu_would_flush_them(self):
@@ -185,6 +186,24 @@ class TransformationsTest(harness.TracingTestCase):
         x, zero = np.float32([1e30, 2**-140, -1e30]), np.float32(0)
         for gradient in (jax.grad(portable(loss)), portable(jax.grad(loss))):
             self.assertEqual(jax.jit(gradient)(zero, x).item(), 2**-139)
+
+    def test_derivatives_have_the_same_formulas_in_every_jax(self):
+        def function(x):
+            return (3 / x + lax.rsqrt(x)).sum()
+
+        x, before = abs(harness.normal((99,))), str(jax.make_jaxpr(jax.grad(function))(jnp.ones(2)))
+        expected = np.float32(-0.5) * (oracle.elementary("rsqrt", x) / x) - 3 / x / x
+        for gradient in (jax.grad(portable(function)), portable(jax.grad(function))):
+            self.assert_bitwise(jax.jit(gradient)(x), expected)
+        self.assertEqual(str(jax.make_jaxpr(jax.grad(function))(jnp.ones(2))), before)
+
+    def test_those_formulas_are_the_derivatives(self):
+        for primitive in derivatives._TERMS:
+            function, x = getattr(lax, primitive.name), np.float32([0.3, 0.8])
+            arguments = [x, x[::-1]][: len(derivatives._TERMS[primitive])]
+            with derivatives.fixed():
+                actual = jax.jvp(function, arguments, arguments[::-1])
+            np.testing.assert_allclose(actual, jax.jvp(function, arguments, arguments[::-1]), 1e-5)
 
     def test_a_gradient_that_vmap_s_items_share_is_one_exact_sum(self):
         product = jax.vmap(portable(jnp.multiply), (None, 0))

@@ -15,7 +15,7 @@ from jax.extend.core import Jaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jaxconv.numerics.arithmetic import Arrays, BatchDims
-from jaxconv.transforms.portable import evaluator
+from jaxconv.transforms.portable import derivatives, evaluator
 from jaxconv.transforms.portable.step import is_complex, is_float
 
 type Chosen = dict[int, Any]  # Some operands or results, by their positions.
@@ -23,7 +23,8 @@ type Chosen = dict[int, Any]  # Some operands or results, by their positions.
 
 def portably[T](function: Callable[..., T], *arguments: Any) -> T:
     """Returns `function(*arguments)`, with fixed bits. The function may close over no tracer."""
-    jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    with derivatives.fixed():
+        jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
     flat = portable_p.bind(*jax.tree.leaves(arguments), jaxpr=jaxpr)
     return jax.tree.unflatten(jax.tree.structure(results), flat)
 
