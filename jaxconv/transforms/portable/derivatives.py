@@ -14,7 +14,7 @@ from jax.interpreters import ad
 from jaxconv.numerics.arithmetic import Arrays
 from jaxconv.transforms.portable.step import is_float
 
-# For each operand, its tangent's share of the result's, from it, the result and the operands.
+# The term that each operand's tangent t adds to that of the result y.
 _TERMS: dict[Primitive, tuple[Callable[..., jax.Array], ...]] = {
     lax.div_p: (lambda t, y, a, b: lax.div(t, b), lambda t, y, a, b: lax.mul(t, -lax.div(y, b))),
     lax.sqrt_p: (lambda t, y, x: t * (0.5 / y),),
@@ -45,9 +45,9 @@ def _jvp(
     y, operands = primitive.bind(*primals, **params), list(map(jax.numpy.asarray, primals))
     pairs = zip(tangents, _TERMS[primitive], strict=True)
     terms = [term(t, y, *operands) for t, term in pairs if not isinstance(t, ad.Zero)]
-    return y, functools.reduce(lax.add, terms) if terms else ad.Zero(
-        jax.typeof(y).to_tangent_aval()
-    )
+    if not terms:
+        return y, ad.Zero(jax.typeof(y).to_tangent_aval())
+    return y, functools.reduce(lax.add, terms)
 
 
 @functools.cache
