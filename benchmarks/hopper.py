@@ -31,6 +31,7 @@ TESTS = {
     "forward tests": "tests/back_ends/kernel_test.py::RunTest",
     "config tests": "tests/back_ends/tiling_test.py::EveryConfigTest",
     "gradient tests": "tests/back_ends/kernel_gradients_test.py::RunTest",
+    "wgmma tests": "tests/back_ends/wgmma_test.py::KernelTest",
     "stream tests": "tests/ops/stream_test.py::StreamTest",
 }
 
@@ -139,6 +140,9 @@ def main(folder, *flags):
     checks = {name: (*PYTEST, *tests, path) for name, path in TESTS.items()}
     checks["digests"] = ("jaxconv", "sweep", *digests)
     stages.together(120, checks)
+    # If this passes, its record lets accumulate="h100" run the kernel.
+    emulation = ("--help",) if flags else ("--rounds=1", "--candidates=3", f"--out={record}")
+    stages.run("tensor-core bits", 75, "jaxconv", "tune", "wgmma", *emulation)
     whole.result()
     options = ["--interpret", "--rounds=1", "--candidates=1"] if flags else ["--rounds=5"]
     for kind, name, share in zip(("fused", "plain"), configs, (0.5, 1), strict=True):

@@ -21,12 +21,12 @@ MODEL = "timm/resnet18.a1_in1k"
 TOLERANCE = 1e-3
 
 
-def resnet18(weights, x, implementation=None, accumulate="fast"):
+def resnet18(weights, x, implementation=None, accumulate="fast", convolve=jaxconv.conv):
     def layer(x, conv, norm, stride=1, residual=None, activation="relu"):
         """Returns conv, batch norm and ReLU in one call, with the norm folded into the weights."""
         scale = weights[f"{norm}.weight"] / jnp.sqrt(weights[f"{norm}.running_var"] + 1e-5)
         w = weights[f"{conv}.weight"] * scale[:, None, None, None]
-        return jaxconv.conv(
+        return convolve(
             x,
             w,
             weights[f"{norm}.bias"] - weights[f"{norm}.running_mean"] * scale,
@@ -55,10 +55,14 @@ def resnet18(weights, x, implementation=None, accumulate="fast"):
     return jnp.dot(x.mean((2, 3)), weights["fc.weight"].T, precision="highest") + weights["fc.bias"]
 
 
-def main(argv=None):
+def published_weights():
     import huggingface_hub  # `resnet18` itself needs none of these.
     import safetensors.numpy
 
+    return safetensors.numpy.load_file(huggingface_hub.hf_hub_download(MODEL, "model.safetensors"))
+
+
+def main(argv=None):
     from examples import photograph
 
     parser = console.Parser(description=__doc__)
@@ -71,9 +75,7 @@ def main(argv=None):
         x = photograph.load(options.image)
     except OSError as error:
         parser.error(f"cannot read the image: {error}")
-    weights = safetensors.numpy.load_file(
-        huggingface_hub.hf_hub_download(MODEL, "model.safetensors")
-    )
+    weights = published_weights()
     accumulate = "winograd" if options.winograd else "fast"
     model = jax.jit(
         functools.partial(resnet18, implementation=options.implementation, accumulate=accumulate)

@@ -14,6 +14,7 @@ from jaxconv.ops.norms.group_norm import group_norm
 from jaxconv.ops.norms.rms_norm import rms_norm
 from jaxconv.ops.packing import PackedWeights, pack_weights
 from jaxconv.ops.round_to import round_to
+from jaxconv.spec.accumulate.order import SumOrder
 from jaxconv.spec.norm import Norm
 from jaxconv.spec.numerics import Numerics
 from jaxconv.transforms.operations import Operation
@@ -26,6 +27,7 @@ __all__ = [
     "Numerics",
     "Operation",
     "PackedWeights",
+    "SumOrder",
     "causal_conv",
     "contract",
     "conv",

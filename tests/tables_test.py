@@ -15,7 +15,7 @@ import jaxconv
 from jaxconv.dispatch import implementations
 from jaxconv.numerics import activations
 from jaxconv.spec import activation, conv_arguments
-from jaxconv.spec.accumulate import ACCUMULATE_MODES, AccumulateName
+from jaxconv.spec.accumulate.modes import ACCUMULATE_MODES, AccumulateName
 from jaxconv.spec.activation import ACTIVATIONS, Activation, Definition, parse_activation
 from jaxconv.sums import loop
 from jaxconv.testing import oracle

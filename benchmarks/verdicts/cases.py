@@ -191,7 +191,7 @@ def _numpy_cases(method: str, seed: int) -> Iterator[Case]:
         *itertools.product(DATA[len(_USUAL_DATA) :], ranges[1:3]),
     ]
     for turn, dtype in enumerate(DTYPES):
-        if method in tensor_cores.GPUS and dtype not in tensor_cores.GPUS[method].dtypes:
+        if method in tensor_cores.GPUS and dtype not in tensor_cores.GPUS[method]:
             continue
         for index, (data, lengths) in enumerate(kinds, start=turn):
             op = "matmul" if index % 3 == 0 and method != "from the bias" else "conv2d"

@@ -107,7 +107,7 @@ class Expectation:
         def magnitude() -> float:
             return self.by_parts(lambda oracle: [oracle.terms().magnitude()])[0].max(initial=0)
 
-        return self.method == Method() and self.problem.has_exact_sums(
+        return self.method.keeps_exact_sums and self.problem.has_exact_sums(
             with_epilogue=not self.is_builtin, magnitude=magnitude
         )
 
@@ -224,7 +224,7 @@ class Expectation:
     @functools.cached_property
     def truncation_shrinkage(self) -> float:
         """The share of its value that a sum loses, on average, if every addition truncates."""
-        if self.numerics.has_one_sum or self.has_exact_sums:
+        if self.numerics.has_one_sum or self.has_exact_sums or self.method.unit:
             return 0.0
         return likely.MEAN_TRUNCATION * self.problem.terms * ulp(self.numerics.accumulator) / 2
 

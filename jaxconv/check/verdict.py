@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from jaxconv.check import elements
-from jaxconv.check.diagnosis import location
+from jaxconv.check.diagnosis import location, tensor_cores
 from jaxconv.check.diagnosis.hypothesis import Cause
 from jaxconv.check.expectation import ELEMENT_DEVIATIONS, Comparison, Expectation, TestName
 from jaxconv.check.problems import Problem
@@ -48,6 +48,16 @@ class Verdict:
     @property
     def failed_test(self) -> TestName | None:
         return self.comparison.failed_test or ("fault" if self.causes else None)
+
+    @functools.cached_property
+    def match(self) -> tensor_cores.Match | None:
+        """Told a `gpu`, the unit and the order that give a right output's bits, if one is found."""
+        return self._search.match if self._search else None
+
+    @functools.cached_property
+    def _search(self) -> tensor_cores.Outcome | None:
+        is_told = self.ok and self.stated.method.unit
+        return tensor_cores.search_as_told(self.stated, self.actual) if is_told else None
 
     @functools.cached_property
     def is_conclusive(self) -> bool:
@@ -124,7 +134,8 @@ class Verdict:
         return f"<Verdict {self._headline()}{f' Cause: {self.cause}.' if self.cause else ''}>"
 
     def __str__(self) -> str:
-        return "\n".join([self._headline(), *self.findings(), *self._worst(), *self._cautions()])
+        lines = [self._headline(), *map(str, filter(None, [self._search])), *self.findings()]
+        return "\n".join([*lines, *self._worst(), *self._cautions()])
 
     def _coordinates(self, place: int) -> tuple[int, ...]:
         return tuple(int(index.flat[place]) for index in self.problem.rows.indices(self.chosen))

@@ -11,6 +11,7 @@ Any key of a config or of its numerics is also a flag, as in
   --stride 2,1 --padding same --layout channels_first --w_order ohwi --round_sum float16
 These say what else a right kernel may do:
   --accumulate winograd  --fft  --workspace_dtype float16  --allow_tf32  --rtol 1e-2  --atol 1e-3
+--gpu h100 allows the error of those tensor cores, and looks for the order that gives the same bits.
 With no PROBLEM, the sizes and types are those of the files.
 
 FILE is .npy, .npz, .safetensors or raw bytes. After it may come any of

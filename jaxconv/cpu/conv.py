@@ -8,10 +8,11 @@ import jax
 from jaxconv.cpu import epilogue, ffi, forward, runtime, schedule, weight_gradient
 from jaxconv.cpu.codegen import host
 from jaxconv.cpu.codegen.host import Host
-from jaxconv.cpu.codegen.views import ELEMENTS
+from jaxconv.cpu.codegen.views import ELEMENTS, READABLE
 from jaxconv.cpu.exact import kernel as exact_kernel
 from jaxconv.cpu.layer import Layer, cdiv
 from jaxconv.cpu.runtime import Kernel
+from jaxconv.cpu.tensor_cores import kernel as tensor_core_kernel
 from jaxconv.spec import formats
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.conv import ConvSpec, Operands
@@ -21,11 +22,26 @@ from jaxconv.spec.plan import Plan
 from jaxconv.spec.summation import Across
 from jaxconv.spec.target import Target
 from jaxconv.sums import pure_jax
+from jaxconv.sums.summer import Summer
 from jaxconv.xla import strategies
 
 IS_FASTER = "the kernels that are compiled for this CPU are faster"
 # Taps and phases are listed in the kernel's code, so very many would be slow to compile.
 _MOST_TAPS = 2**14
+
+
+def _has_portable_kernel(numerics: Numerics) -> bool:
+    return mode_of(numerics).rounds_once or mode_of(numerics).emulates_gpu
+
+
+def _types(numerics: Numerics) -> list[str]:
+    return list(READABLE if mode_of(numerics).emulates_gpu else ELEMENTS)
+
+
+def portable_kernel(spec: ContractSpec) -> Summer:
+    return (tensor_core_kernel if mode_of(spec.numerics).emulates_gpu else exact_kernel).summer(
+        spec
+    )
 
 
 def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
@@ -38,19 +54,19 @@ def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
         return (
             f"the kernels take 1 to 3 spatial axes, not {geometry.rank}; pass implementation='xla'"
         )
-    is_exact = mode_of(numerics).rounds_once
-    if numerics.is_portable and not is_exact:
+    if numerics.is_portable and not _has_portable_kernel(numerics):
         return f"the kernels have no accumulate={numerics.accumulate!r}; pass implementation='xla'"
-    if is_exact and spec.workspace_limit is not None:
-        return "the exact kernel takes no workspace_limit; pass implementation='xla'"
-    if is_exact and max(geometry.positions, geometry.terms) > INDEX_LIMIT:
-        return f"the exact kernel sums at most {INDEX_LIMIT} terms; pass implementation='xla'"
+    kernel = f"the {numerics.accumulate} kernel"
+    if numerics.is_portable and spec.workspace_limit is not None:
+        return f"{kernel} takes no workspace_limit; pass implementation='xla'"
+    if numerics.is_portable and max(geometry.positions, geometry.terms) > INDEX_LIMIT:
+        return f"{kernel} sums at most {INDEX_LIMIT} terms; pass implementation='xla'"
     if formats.widened(numerics.accumulator) != "float32":
         return f"the kernels sum in float32, not {numerics.accumulator}; pass implementation='xla'"
     operands = (spec.x_dtype, spec.w_dtype, spec.bias_dtype, spec.residual_dtype, spec.gamma_dtype)
     for dtype in filter(None, (*operands, spec.frequency_dtype, numerics.out_dtype)):
-        if dtype not in ELEMENTS:
-            return f"the kernels take {', '.join(ELEMENTS)}, not {dtype}; pass implementation='xla'"
+        if dtype not in (types := _types(numerics)):
+            return f"the kernels take {', '.join(types)}, not {dtype}; pass implementation='xla'"
     phases = math.prod(min(axis.stride, axis.size) for axis in geometry.axes)
     if max(geometry.taps, phases) > _MOST_TAPS:
         return (
@@ -68,15 +84,15 @@ def why_not_this_host() -> str | None:
 
 
 def takes_contraction(spec: ContractSpec, target: Target) -> bool:
-    """Returns whether the exact kernel can give a contraction's sums."""
+    """Returns whether `portable_kernel` can give a contraction's sums."""
     problem, numerics = spec.sum, spec.numerics
     if target.platform != "cpu" or target.why_portable or problem.is_symbolic:
         return False
     is_whole = (spec.every, spec.workspace_limit, spec.across) == (None, None, Across())
-    is_exact = mode_of(numerics).rounds_once and spec.epilogue_dtype == "float32"
+    has_kernel = _has_portable_kernel(numerics) and spec.epilogue_dtype == "float32"
     has_terms = bool(problem.summed) and 0 < problem.terms <= INDEX_LIMIT
-    is_readable = {spec.x_dtype, spec.w_dtype} <= ELEMENTS.keys()
-    return is_whole and is_exact and has_terms and is_readable and why_not_this_host() is None
+    is_readable = {spec.x_dtype, spec.w_dtype} <= {*_types(numerics)}
+    return is_whole and has_kernel and has_terms and is_readable and why_not_this_host() is None
 
 
 def why_not_default(spec: ConvSpec, target: Target, backward: bool) -> str | None:
@@ -96,7 +112,7 @@ def why_not_default(spec: ConvSpec, target: Target, backward: bool) -> str | Non
 def plan(spec: ConvSpec, target: Target) -> Plan:
     geometry = spec.geometry
     if spec.numerics.is_portable:
-        return pure_jax.plan(strategies.TUNED, spec, target, exact_kernel.summer)
+        return pure_jax.plan(strategies.TUNED, spec, target, portable_kernel)
     if geometry.batch == 0:
         return Plan("nothing", geometry.y_shape, 0)
     found = schedule.for_forward(Layer.of(spec), host.current_host())
@@ -143,7 +159,7 @@ def _run_forward(layer: Layer, arrays: list[jax.Array]) -> list[jax.Array]:
 
 def conv(operands: Operands, spec: ConvSpec, target: Target) -> list[jax.Array]:
     if spec.numerics.is_portable:
-        return pure_jax.conv(strategies.TUNED, operands, spec, target, exact_kernel.summer)
+        return pure_jax.conv(strategies.TUNED, operands, spec, target, portable_kernel)
     spec = spec.replace(x_dtype=operands.x.dtype.name, w_dtype=operands.w.dtype.name)
     return _run_forward(Layer.of(spec), [getattr(operands, name) for name in spec.operand_names])
 

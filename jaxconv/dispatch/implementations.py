@@ -8,7 +8,6 @@ from typing import Literal
 import jax
 
 from jaxconv.cpu import conv as cpu
-from jaxconv.cpu.exact import kernel as exact_kernel
 from jaxconv.cpu.group_norm import kernels as group_norm
 from jaxconv.pallas import choice
 from jaxconv.pallas import conv as pallas
@@ -126,7 +125,7 @@ IMPLEMENTATIONS = {
         sums=cpu.conv,
         weight_gradient=cpu.weight_gradient_of,
         input_gradient=cpu.input_gradient,
-        portable_kernel=exact_kernel.summer,
+        portable_kernel=cpu.portable_kernel,
         takes_contraction=cpu.takes_contraction,
         why_unsupported=cpu.why_unsupported,
         why_not_default=cpu.why_not_default,

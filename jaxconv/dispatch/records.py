@@ -13,6 +13,7 @@ import jax
 
 from jaxconv import store
 from jaxconv.pallas.tiling import TileConfig
+from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.norm import NormCallSpec
 
@@ -65,6 +66,8 @@ def problem_of(spec: ConvSpec | NormCallSpec, backward: bool = False) -> str:
     )
     channels = f"{geometry.in_channels}->{geometry.out_channels}/{geometry.groups}"
     words = [f"n{geometry.batch}", *axes, channels, spec.layout.value, spec.x_dtype, spec.w_dtype]
+    if numerics.is_portable:
+        words += [_unit_words(spec)]
     if backward:  # These decide what runs between the sums, and how wide the cotangent is.
         is_plain = spec.cotangent_format == spec.x_dtype
         rest = {"norm": spec.gamma_dtype, "activation": _activation(spec)}
@@ -82,6 +85,10 @@ def problem_of(spec: ConvSpec | NormCallSpec, backward: bool = False) -> str:
         "out": ",".join([numerics.out_dtype] * spec.results),
     }
     return " ".join(["forward", *words, *(f"{k}={v}" for k, v in epilogue.items() if v)])
+
+
+def _unit_words(spec: ConvSpec) -> str:
+    return f"{spec.numerics.accumulate}:{formats.half_dtype(*spec.operand_formats)}"
 
 
 def _activation(spec: ConvSpec | NormCallSpec) -> str | None:
@@ -189,6 +196,22 @@ def _nearest(device: str, problem: str) -> list[Record] | None:
     return None if nearest is None else known[nearest]
 
 
+def _of_unit(device: str, spec: ConvSpec) -> list[Record]:
+    """Returns the records that show the device's sums to be a portable mode's, on any layer.
+
+    There are none if every config failed on some layer.
+    """
+    word = _unit_words(spec)
+    layers = [found for problem, found in passed(device).items() if word in problem.split()]
+    found = [record for layer in layers for record in layer if record.config]
+    return sorted(found, key=_features, reverse=True) if all(layers) else []
+
+
+def _features(record: Record) -> tuple[bool, int]:
+    assert record.config is not None
+    return record.config.aliased, record.config.cluster
+
+
 def of_call(
     device: str, spec: ConvSpec | NormCallSpec, backward: bool, layer: ConvSpec | None = None
 ) -> list[Record]:
@@ -196,6 +219,8 @@ def of_call(
 
     The parts of a differentiated `layer` were checked and timed together, so one record serves all.
     """
+    if isinstance(spec, ConvSpec) and spec.numerics.is_portable:
+        return [] if backward else _of_unit(device, spec)
     if layer is None:
         return _nearest(device, problem_of(spec, backward)) or []
     if isinstance(spec, ConvSpec):  # It may be one device's part, or many of a vmap's items.

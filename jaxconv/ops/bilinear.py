@@ -28,7 +28,7 @@ from jaxconv.sharding.lowering import Sharded
 from jaxconv.spec import formats
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.conv import ConvSpec
-from jaxconv.spec.numerics import Numerics
+from jaxconv.spec.numerics import Numerics, mode_without_products, with_tangents_rounded
 from jaxconv.spec.summation import OPERANDS, Across, Sum
 from jaxconv.sums import contract, conv
 from jaxconv.sums.summer import KernelFor
@@ -92,7 +92,7 @@ def spread(
     problem = Sum(
         tuple(loop for loop in spec.sum.loops if loop[0] in y), tuple(axes), y[: factor.ndim], y
     )
-    numerics = Numerics(accumulate=spec.numerics.accumulate, accumulator=factor.dtype)
+    numerics = Numerics(accumulate=mode_without_products(spec.numerics), accumulator=factor.dtype)
     plain = ContractSpec(problem, numerics, tangent.dtype.name, factor.dtype.name)
     plain = plain.replace(workspace_limit=spec.workspace_limit, has_own_numerics=True)
     hint = tuple(zip(y, placement.entries(result), strict=False))
@@ -119,6 +119,7 @@ def _compute(
     shape, dtype = spec.type_of(produce)
     if 0 in (a.size, b.size, *shape):
         return jnp.zeros(shape, dtype)
+    spec = spec.replace(numerics=with_tangents_rounded(spec.numerics, a.dtype.name, b.dtype.name))
     if isinstance(spec, ContractSpec) or conv.is_needed(spec):
         problem = spec if isinstance(spec, ContractSpec) else conv.as_contraction(spec)
         if across != Across():  # Devices add unrounded limbs.

@@ -71,6 +71,9 @@ def _transposed_sums(
     if tangent == "w" and x_format and not formats.fits(spec.x_dtype, spec.operand_formats[0]):
         x = round_to(arithmetic.convert(x, formats.widened(spec.x_dtype)), x_format)
     numerics = spec.numerics.for_tangents()
+    if tangent == "w" and numerics.cotangents in formats.FP8_DTYPES:
+        # Its type then tells the tensor cores which fp8 format it has.
+        x = arithmetic.convert(x, spec.operand_formats[0])
     narrow = bilinear.narrow_dtype(spec, spec.cotangent_format)
     adjoint = spec.replace(numerics=numerics, x_dtype=x.dtype.name).adjoint()
     adjoint = adjoint.with_numerics(operands=(None, w_format if tangent == "x" else None))

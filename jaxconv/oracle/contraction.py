@@ -13,10 +13,11 @@ from numpy.typing import ArrayLike
 from jaxconv.oracle.activations import activate
 from jaxconv.oracle.rounding import Key, finish, round_to, store, widen
 from jaxconv.oracle.sums import empty_sums, multiply
+from jaxconv.oracle.tensor_cores import order
 from jaxconv.oracle.terms import Block, Elementwise, Terms
 from jaxconv.spec.activation import Activation
 from jaxconv.spec.contract import ContractSpec, build_contract_spec, check_needed, check_scalar
-from jaxconv.spec.numerics import Numerics, plain_mode
+from jaxconv.spec.numerics import Numerics, plain_mode, uses_tensor_cores
 from jaxconv.spec.summation import Window
 
 type Indices = Mapping[str, np.ndarray | int]
@@ -121,9 +122,11 @@ class Contraction:
     def rounded_sums(self) -> np.ndarray:
         """The sums as `accumulate` and `round_sum` define them."""
         numerics, outputs = self.spec.numerics, self._outputs
-        sums = empty_sums(self.out_shape, numerics)
         if self.alpha == 0 or outputs.size == 0:
-            return sums.result()
+            return widen(np.zeros(self.out_shape, numerics.accumulator))
+        if uses_tensor_cores(numerics):
+            return round_to(order.sums_of_terms(self.terms(), numerics), numerics.round_sum)
+        sums = empty_sums(self.out_shape, numerics)
         if plain_mode(numerics) == "fast":
             sums.add(sums.index, self.terms().total(), np.ones((), int))
             return sums.result()
@@ -259,15 +262,35 @@ class Contraction:
         self, name: str, cotangent: np.ndarray, numerics: Numerics, of: Elementwise
     ) -> np.ndarray:
         loops, other = self.spec.sum, "b" if name == "a" else "a"
-        sums, factor = empty_sums((self.arrays[name].size + 1,), numerics), self._operand(other, of)
+        size, factor = self.arrays[name].size + 1, self._operand(other, of)
         # With a window's tap fixed, the operand's labels reach each of its elements at most once.
         own = [loops.looped([label])[0] for label in self._axes(name)]
-        for indices in self._loop(dict(zip(own, np.indices(loops.shape(own)), strict=True))):
-            targets = sums.index[self._flat(self._axes(name), indices)]
-            sums.add(
-                targets,
+        terms = (
+            (
+                self._flat(self._axes(name), indices),
                 cotangent[self._flat(loops.y, indices)],
                 factor[self._flat(self._axes(other), indices)],
             )
-        gradient = sums.result()[:-1].reshape(self.arrays[name].shape)
+            for indices in self._loop(dict(zip(own, np.indices(loops.shape(own)), strict=True)))
+        )
+        if uses_tensor_cores(numerics):
+            sums = _on_tensor_cores(list(terms), size, numerics, "ab".index(other))
+        else:
+            empty = empty_sums((size,), numerics)
+            for targets, left, right in terms:
+                empty.add(empty.index[targets], left, right)
+            sums = empty.result()
+        gradient = sums[:-1].reshape(self.arrays[name].shape)
         return gradient.conj() if self.spec.conjugate["ab".index(name)] else gradient
+
+
+def _on_tensor_cores(
+    terms: Sequence[tuple[np.ndarray, ...]], size: int, numerics: Numerics, other: int
+) -> np.ndarray:
+    """Returns a gradient's sums. Each term has its targets, a cotangent and the other operand."""
+    (left, right), is_term = np.zeros((2, len(terms), size)), np.zeros((len(terms), size), bool)
+    for i, (targets, cotangent, factor) in enumerate(terms):
+        left[i, targets], right[i, targets], is_term[i, targets] = cotangent, factor, True
+    factors = order.Factors.without_taps(round_to(left, numerics.cotangents), right, is_term)
+    formats = numerics.cotangents, numerics.operands[other]
+    return order.sums_of(factors, dataclasses.replace(numerics, operands=formats))

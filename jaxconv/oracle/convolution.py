@@ -15,11 +15,13 @@ from jaxconv.oracle.activations import activate, cotangent_of_input, snake_alpha
 from jaxconv.oracle.norm import Normalization
 from jaxconv.oracle.rounding import Key, finish, round_to, store, widen
 from jaxconv.oracle.sums import empty_sums, multiply
+from jaxconv.oracle.tensor_cores import order
 from jaxconv.oracle.terms import Block, Elementwise, Terms
 from jaxconv.spec import conv_arguments
 from jaxconv.spec.activation import Activation
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Axis
+from jaxconv.spec.numerics import Numerics, mode_without_products, unit_formats, uses_tensor_cores
 
 type Index = tuple[np.ndarray, ...]
 type Rows = np.ndarray | slice
@@ -149,7 +151,7 @@ class Convolution:
     def terms(self) -> Terms:
         def blocks() -> Iterator[Block]:
             for tap, rows, _, window in self.windows():
-                yield Block(rows, self._by_group(window), self.tap_weights(tap))
+                yield Block(rows, self._by_group(window), self.tap_weights(tap), tap)
 
         rows, columns, geometry = len(self.positions), self.w.shape[-1], self.spec.geometry
         return Terms(
@@ -161,6 +163,22 @@ class Convolution:
             geometry.terms,
             geometry.taps,
         )
+
+    def input_blocks(self, dy: np.ndarray, used: np.ndarray) -> Iterator[Block]:
+        """Yields the terms of dx at some positions: by tap, the rows of dy that read them."""
+        numbers = np.full(math.prod(self.x.shape[:-1]), -1)
+        numbers[used] = np.arange(len(used))
+        for tap, rows, where in self.reads():
+            right = self.tap_weights(tap).swapaxes(1, 2)
+            targets = numbers.reshape(self.x.shape[:-1])[where]
+            is_read = (targets >= 0) & (np.min(where, axis=0) >= 0)
+            readers, targets = np.arange(len(dy))[rows][is_read], targets[is_read]
+            while True:  # Padding that copies x lets one tap read a position several times.
+                distinct, first = np.unique(targets, return_index=True)
+                yield Block(distinct, dy[readers[first]], right, tap)
+                readers, targets = np.delete(readers, first), np.delete(targets, first)
+                if not len(targets):
+                    break
 
     def channels_last_index(self, name: str, elements: np.ndarray) -> np.ndarray:
         """Returns flat indices in `self.x` or `self.w`, from those in the caller's layout."""
@@ -188,6 +206,8 @@ class Convolution:
             total = self.terms().total()
             total = total.astype(np.int64) if numerics.accumulator == "int32" else total
             return round_to(round_to(total, numerics.accumulator), numerics.round_sum)
+        if uses_tensor_cores(numerics):
+            return round_to(order.sums_of_terms(self.terms(), numerics), numerics.round_sum)
         sums = empty_sums((len(self.positions), self.w.shape[-1]), numerics)
         taps = [
             (sums.index[rows], window, self._weights(tap))
@@ -247,10 +267,8 @@ class Convolution:
 
     def _portable_sum(self, terms: np.ndarray) -> np.ndarray:
         """Returns the sum of each column, as `accumulate` says."""
-        numerics = self.spec.numerics.for_tangents()
-        sums = empty_sums(
-            terms.shape[1:], dataclasses.replace(numerics, accumulator=self.spec.epilogue_dtype)
-        )
+        mode, wide = mode_without_products(self.spec.numerics), self.spec.epilogue_dtype
+        sums = empty_sums(terms.shape[1:], Numerics(accumulate=mode, accumulator=wide))
         sums.add(sums.index, terms, np.ones(()))
         return sums.result()
 
@@ -272,6 +290,17 @@ class Convolution:
 
     def _portable_operand_gradients(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         numerics = self.spec.numerics.for_tangents()
+        if uses_tensor_cores(numerics):
+            (x_format, w_format), narrow = numerics.operands, numerics.cotangents
+            dy = self._by_group(round_to(round_to(rows, numerics.accumulator), narrow))
+            return (
+                self._tensor_core_dx(
+                    dy, dataclasses.replace(numerics, operands=(narrow, w_format))
+                ),
+                self._tensor_core_dw(
+                    dy, dataclasses.replace(numerics, operands=(x_format, narrow))
+                ),
+            )
         dx, dw = empty_sums(self.x.shape, numerics), empty_sums(self.w.shape, numerics)
         cotangent, taps = self._by_group(round_to(rows, numerics.accumulator)), list(self.windows())
         for tap, used, _, window in taps:
@@ -286,6 +315,24 @@ class Convolution:
                 weights,
             )
         return dx.result(), dw.result()
+
+    def _tensor_core_dx(self, dy: np.ndarray, numerics: Numerics) -> np.ndarray:
+        every, groups = np.arange(self.x.size).reshape(self.x.shape), self.spec.geometry.groups
+        blocks = functools.partial(self.input_blocks, dy, np.arange(every[..., 0].size))
+        shape = every[..., 0].size, groups, self.x.shape[-1] // groups
+        terms = Terms(blocks, shape, every, dy.dtype, unit_formats(numerics), self.w.size)
+        return order.sums_of_terms(terms, numerics)
+
+    def _tensor_core_dw(self, dy: np.ndarray, numerics: Numerics) -> np.ndarray:
+        extents, dw = self.spec.geometry.y_shape[:-1], np.zeros(self.w.shape)
+        numbers = np.ravel_multi_index(tuple(self.positions.T), extents)
+        for tap, used, _, window in self.windows():
+            left, right = self._by_group(window).swapaxes(1, 2)[..., None], dy[used][:, None]
+            factors = order.Factors.without_taps(left, right).among(
+                numbers[used], math.prod(extents)
+            )
+            dw[tap] = order.sums_of(factors, numerics).reshape(dw[tap].shape)
+        return dw
 
     def adjoint(self, rows: np.ndarray, of: Elementwise = np.positive) -> dict[str, np.ndarray]:
         """Returns unrounded gradients in the caller's layouts, from the cotangent of the sums."""

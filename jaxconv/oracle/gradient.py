@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -90,7 +89,7 @@ class Gradient:
         groups, shape = call.spec.geometry.groups, getattr(call, self.name).shape
         row, column = np.divmod(call.channels_last_index(self.name, self.elements), shape[-1])
         used, row = np.unique(row, return_inverse=True)
-        blocks = _input_blocks if self.name == "x" else _weight_blocks
+        blocks = Convolution.input_blocks if self.name == "x" else _weight_blocks
         return Terms(
             functools.partial(blocks, call, rows.reshape(len(rows), groups, -1), used),
             (len(used), groups, shape[-1] // groups),
@@ -106,23 +105,6 @@ class Gradient:
         formats = (self.spec.numerics.accumulator,) * 2
         shape = 1, left.shape[1], 1
         return Terms(lambda: iter([block]), shape, places, left.dtype, formats, left.shape[-1])
-
-
-def _input_blocks(call: Convolution, dy: np.ndarray, used: np.ndarray) -> Iterator[Block]:
-    """Yields the terms of these positions of x: for each tap, the rows of dy that read them."""
-    numbers = np.full(math.prod(call.x.shape[:-1]), -1)
-    numbers[used] = np.arange(len(used))
-    for tap, rows, where in call.reads():
-        right = call.tap_weights(tap).swapaxes(1, 2)
-        targets = numbers.reshape(call.x.shape[:-1])[where]
-        is_read = (targets >= 0) & (np.min(where, axis=0) >= 0)
-        readers, targets = np.arange(len(dy))[rows][is_read], targets[is_read]
-        while True:  # Padding that copies x lets one tap read a position several times.
-            distinct, first = np.unique(targets, return_index=True)
-            yield Block(distinct, dy[readers[first]], right)
-            readers, targets = np.delete(readers, first), np.delete(targets, first)
-            if not len(targets):
-                break
 
 
 def _weight_blocks(call: Convolution, dy: np.ndarray, used: np.ndarray) -> Iterator[Block]:

@@ -11,10 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxconv.oracle.propagation import ulp
+from jaxconv.oracle.rounding import least_normal
 from jaxconv.oracle.terms import Block, Terms
+from jaxconv.spec.accumulate.tensor_cores import Unit
 
 # What a truncation loses on average, relative to the value, in units of the ULP of 1.
 MEAN_TRUNCATION = 0.36
+_SHARE_THAT_CARRY = 0.25
 _PARTS = 8  # Runs of terms, and SIMD lanes, whose sums are computed.
 _SUMS_SEARCHED_FOR_REPEATS = 16
 
@@ -27,12 +30,20 @@ class Method:
       workspace: The format of split-K partial sums, or of Winograd or FFT transforms.
       atomic_adds: How many additions to each output are made in that format.
       starts_from_bias: Whether the worst case must cover that too. The likely error always does.
+      unit: The tensor core that adds the products.
     """
 
     workspace: str | None = None
     atomic_adds: int = 0
     fft: bool = False
     starts_from_bias: bool = False
+    unit: Unit | None = None
+
+    @property
+    def keeps_exact_sums(self) -> bool:
+        """Whether a sum that float32 would add without rounding is still exact."""
+        is_wide = self.unit is None or self.unit.result_bits == 23
+        return is_wide and dataclasses.replace(self, unit=None) == Method()
 
 
 class Moments(NamedTuple):
@@ -59,14 +70,14 @@ def moments(terms: Terms) -> Moments:
     searched = np.linspace(0, terms.places.size - 1, _SUMS_SEARCHED_FOR_REPEATS).astype(int)
     products = [np.zeros((len(searched), 0))]
     for block in terms.blocks():
-        rows, left, right = block
+        rows, left, right, _ = block
         in_runs = _partial_sums(block, interleaved=False)
         runs[: len(in_runs), rows] += in_runs
         if left.shape[-1] > _PARTS:
             lanes[:, rows] += _partial_sums(block, interleaved=True)
         total[rows] += in_runs.sum(axis=0)
         np.maximum(largest, np.abs(total), out=largest)
-        left, right = (size(each) ** 2 for size, each in zip(terms.sizes, block[1:], strict=True))
+        left, right = (size(each) ** 2 for size, each in zip(terms.sizes, block[1:3], strict=True))
         squares[rows] += (left.swapaxes(0, 1) @ right).swapaxes(0, 1)
         products.append(terms.products_in(block, searched).real)
     largest = np.maximum(largest, np.abs(runs.cumsum(axis=0)).max(axis=0)) ** 2
@@ -81,7 +92,7 @@ def moments(terms: Terms) -> Moments:
 
 def _partial_sums(block: Block, *, interleaved: bool) -> np.ndarray:
     """Returns the sums of consecutive or interleaved parts of the terms, on a new first axis."""
-    _, left, right = block
+    left, right = block.left, block.right
     count = left.shape[-1]
     step = max(-(-count // _PARTS), 1)
     parts = (
@@ -111,6 +122,33 @@ def of_additions(sums: Moments, count: int, accumulator: str) -> Spread:
     return Spread(unit * np.sqrt(variance), unit * MEAN_TRUNCATION * count * np.sqrt(sums.partial))
 
 
+def blocks_of(terms: Terms, unit: Unit) -> int:
+    """Returns the most additions that a tensor core makes, if each tap starts a new block."""
+    taps = terms.taps if terms.count % terms.taps == 0 else 1
+    return taps * math.ceil(terms.count / taps / unit.block)
+
+
+@np.errstate(all="ignore")
+def of_unit(sums: Moments, terms: Terms, unit: Unit) -> np.ndarray:
+    """Returns the RMS error of a tensor core's sums."""
+    blocks, size = blocks_of(terms, unit), np.sqrt(sums.partial)
+    step, last_bit = 2.0**-unit.kept_bits * size, 2.0**-unit.result_bits * size
+    if unit.accumulator != "float32":
+        last_bit = np.maximum(last_bit, ulp(unit.accumulator) * least_normal(unit.accumulator))
+    variance = sums.repeats * (terms.count * step**2 + blocks * last_bit**2) / 3
+    # Each term is cut toward zero, so only the excess of one sign makes the errors add up.
+    excess = np.abs(terms.total((np.sign, np.sign)))
+    drift = MEAN_TRUNCATION * excess * step
+    if unit.rounding == "toward_zero":
+        # Where the terms have no more bits than the result, few sums have any bits to lose.
+        share = 1 if unit.result_bits < unit.kept_bits else _SHARE_THAT_CARRY
+        drift += MEAN_TRUNCATION * share * blocks * last_bit
+    else:  # A large sum stops growing when a block is under half a ULP.
+        stalled = min(blocks * 2.0**-unit.result_bits, 1) ** 3
+        drift += stalled * excess / max(terms.count, 1) * np.abs(sums.total)
+    return np.hypot(np.sqrt(variance), drift)
+
+
 def of_workspace(sums: Moments, workspace: str, roundings: int) -> np.ndarray:
     """Returns the standard deviation from storing partial sums, and from rounding running ones."""
     return ulp(workspace) * np.sqrt((sums.squares + (3 + roundings) * sums.partial) / 12)
@@ -126,8 +164,8 @@ def transformed(sums: Moments, squares: np.ndarray) -> Moments:
 def fft_squares(terms: Terms, largest_input: float) -> np.ndarray:
     """Returns the squares for an FFT, which spreads every input's error over every output."""
     squares = np.zeros(terms.shape)
-    for _, _, right in terms.blocks():
-        squares += (np.abs(right) ** 2).sum(axis=1)
+    for block in terms.blocks():
+        squares += (np.abs(block.right) ** 2).sum(axis=1)
     return terms.wanted(squares) * largest_input**2
 
 

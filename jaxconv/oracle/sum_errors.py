@@ -14,6 +14,7 @@ from jaxconv.oracle.likely import Method, Moments, Spread
 from jaxconv.oracle.propagation import sum_error, ulp
 from jaxconv.oracle.rounding import least_normal, widen
 from jaxconv.oracle.terms import Terms
+from jaxconv.spec.accumulate.tensor_cores import Unit
 
 _FFT_DEVIATIONS = 16  # An FFT has no useful worst case, so its bound is this many deviations.
 _MOST_SPLITS = 256
@@ -26,6 +27,8 @@ def worst(call: Summing, method: Method) -> np.ndarray:
     error = sum_error(
         magnitude + (_start(call) if method.starts_from_bias else 0), terms.count, accumulator
     )
+    if unit := method.unit:  # It is still a bound for a kernel that adds in float32.
+        error = np.fmax(error, _worst_on_unit(magnitude + _start(call), terms, unit))
     if workspace:
         roundings = (1 + method.atomic_adds) * math.log1p(ulp(workspace))
         error += (magnitude + error) * math.expm1(roundings) + _underflow(terms, method)
@@ -55,12 +58,24 @@ def spread(call: Summing, method: Method) -> tuple[np.ndarray, Spread]:
     rounding = truncation = np.zeros(sums.total.shape)
     for each, count, narrow_roundings in ways:
         own = likely.of_additions(each, count, accumulator)
+        if method.unit:  # Its truncation is known, and need not be measured.
+            known = np.fmax(own.rounding, likely.of_unit(each, terms, method.unit))
+            own = Spread(known, np.zeros(known.shape))
         if method.workspace:
             narrow = likely.of_workspace(each, method.workspace, narrow_roundings)
             own = own._replace(rounding=np.hypot(own.rounding, narrow) + _underflow(terms, method))
         rounding, truncation = np.fmax(rounding, own.rounding), np.fmax(truncation, own.truncation)
     flushed = 2 * terms.count * least_normal(accumulator)
     return sums.total, Spread(rounding + flushed, truncation)
+
+
+def _worst_on_unit(magnitude: np.ndarray, terms: Terms, unit: Unit) -> np.ndarray:
+    """Returns the error if each term, and each block's accumulator and sum, loses a whole step."""
+    step, last_bit = 2.0**-unit.kept_bits, 2.0**-unit.result_bits
+    growth = terms.count * math.log1p(step)
+    growth += likely.blocks_of(terms, unit) * math.log1p(step + last_bit)
+    underflow = terms.count * ulp(unit.accumulator) * least_normal(unit.accumulator)
+    return magnitude * math.expm1(min(growth, 100)) + underflow
 
 
 def _start(call: Summing) -> np.ndarray:

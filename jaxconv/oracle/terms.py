@@ -17,6 +17,7 @@ class Block(NamedTuple):
     rows: np.ndarray | slice
     left: np.ndarray  # (row, group, term)
     right: np.ndarray  # (group, term, column)
+    tap: tuple[int, ...] = ()  # If it has one, its terms are that tap's channels.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Terms:
     def total(self, of: tuple[Elementwise, Elementwise] = (np.asarray, np.asarray)) -> np.ndarray:
         """Returns the sums in 64 bits, with a function applied to each factor."""
         total = of[0](np.zeros(self.shape, self.dtype))
-        for rows, left, right in self.blocks():
+        for rows, left, right, _ in self.blocks():
             total[rows] += (of[0](left).swapaxes(0, 1) @ of[1](right)).swapaxes(0, 1)
         return self.wanted(total)
 

@@ -13,6 +13,7 @@ from jaxconv.oracle.rounding import round_to
 from jaxconv.spec import checks, conv_arguments
 from jaxconv.spec.geometry import Axis
 from jaxconv.spec.layout import Layout
+from jaxconv.spec.numerics import uses_tensor_cores
 
 
 class TransposedConvolution(Convolution):
@@ -44,13 +45,21 @@ class TransposedConvolution(Convolution):
         numerics, groups = self.spec.numerics, self.spec.geometry.groups
         x, w = map(round_to, (self.x, self.w), numerics.operands)
         wide = dataclasses.replace(numerics.for_tangents(), operands=None)
+        if uses_tensor_cores(numerics):  # The cotangent is the adjoint's x, and x its cotangent.
+            (x_format, w_format), narrow = numerics.operands, wide.cotangents
+            wide = dataclasses.replace(wide, operands=(narrow, w_format))
         adjoint = Convolution(
             self.spec.adjoint().replace(numerics=wide, layout=Layout.CHANNELS_LAST),
             round_to(self.scattered(rows), wide.accumulator),
             _exchange_channels(w, groups),
             np.indices(x.shape[:-1]).reshape(x.ndim - 1, -1).T,
         )
-        _, dw = adjoint._portable_operand_gradients(x.reshape(-1, x.shape[-1]))
+        rows = x.reshape(-1, x.shape[-1])
+        if uses_tensor_cores(numerics):
+            formats = dataclasses.replace(wide, operands=(narrow, x_format))
+            dw = adjoint._tensor_core_dw(adjoint._by_group(rows), formats)
+        else:
+            _, dw = adjoint._portable_operand_gradients(rows)
         return adjoint.rounded_sums.reshape(x.shape), _exchange_channels(dw, groups)
 
 

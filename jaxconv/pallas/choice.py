@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
-from jaxconv.pallas.tiling import Tiling
+from jaxconv.pallas.tiling import TileConfig, Tiling
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.norm import NormCallSpec
 from jaxconv.spec.target import Measurement, Target
@@ -35,6 +35,15 @@ def why_not_recorded(spec: ConvSpec | NormCallSpec, target: Target, backward: bo
     return None if found and found[0].beats_xla else NOT_RECORDED
 
 
+def vouches_for(record: Measurement, config: TileConfig, spec: ConvSpec) -> bool:
+    """Returns whether a record shows that a config can be trusted with this call."""
+    if record.config is None:  # A record of both passes was made with the default config.
+        return True
+    if spec.numerics.is_portable:  # It may be another layer's, which relied on the same features.
+        return config.aliased <= record.config.aliased and config.cluster <= record.config.cluster
+    return record.config == config
+
+
 def choose(ranked: Sequence[Tiling], spec: ConvSpec, target: Target) -> Tiling:
     """Returns one of the tilings, which are ranked by the cost model."""
     by_config = {tiling.config: tiling for tiling in ranked}
@@ -42,5 +51,5 @@ def choose(ranked: Sequence[Tiling], spec: ConvSpec, target: Target) -> Tiling:
         if forced not in by_config:
             raise ValueError(f"The tile config {forced} cannot run this call; force another.")
         return by_config[forced]
-    configs = (record.config for record in recorded(spec, target))
-    return next((by_config[config] for config in configs if config in by_config), ranked[0])
+    records = [record for record in recorded(spec, target) if record.config]
+    return next((t for r in records for t in ranked if vouches_for(r, t.config, spec)), ranked[0])

@@ -1,5 +1,6 @@
 """The `pallas` implementation: what it supports, and the passes around its kernel."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -11,11 +12,17 @@ from jaxconv.pallas.hopper import round_up
 from jaxconv.pallas.operands import addressable, padded_to, volume_axes
 from jaxconv.pallas.tiling import WIDEST_NORM, Tiling
 from jaxconv.spec import formats
+from jaxconv.spec.accumulate.tensor_cores import read_as
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.geometry import Axis
 from jaxconv.spec.layout import Layout, inverse
+from jaxconv.spec.numerics import Numerics, unit_formats
 from jaxconv.spec.plan import ALLOCATION_SLACK, Plan
 from jaxconv.spec.target import Target
+from jaxconv.xla.transposed import finish
+
+# For each output of a portable call: its float32 sum, and what the epilogue may hold.
+_EPILOGUE_BYTES, _NORM_BYTES = 16, 96
 
 
 def _why_not_shape(spec: ConvSpec) -> str | None:
@@ -31,6 +38,29 @@ def _why_not_shape(spec: ConvSpec) -> str | None:
     return None
 
 
+def _why_not_its_sums(spec: ConvSpec) -> str | None:
+    """Returns why a portable mode's sums are not those that the kernel gives."""
+    numerics = spec.numerics
+    if numerics.accumulate != "h100" or numerics.accumulator == "int32":
+        return (
+            "the kernel sums in the hardware's order, which is not accumulate="
+            f"{numerics.accumulate!r}; pass implementation='xla'"
+        )
+    is_half = read_as(unit_formats(numerics))[0] == formats.half_dtype(*spec.operand_formats)
+    if is_half and numerics.accumulator == "float32" and not (numerics.order or spec.is_transposed):
+        return None
+    return (
+        "the kernel gives accumulate='h100' only for half-precision operands and float32 sums, in "
+        "the default order, and not transposed; pass implementation='xla'"
+    )
+
+
+def _only_sums(spec: ConvSpec) -> ConvSpec:
+    """Returns the kernel's part of a portable call. Its own epilogue has other bits."""
+    numerics = Numerics(spec.numerics.operands, accumulator="float32", out_dtype="float32")
+    return spec.without_epilogue().replace(numerics=numerics)
+
+
 def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
     x_format, w_format = spec.operand_formats
     if reason := _why_not_shape(spec):
@@ -38,10 +68,7 @@ def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
     if spec.geometry.groups != 1:
         return f"the kernel has no grouped form (groups={spec.geometry.groups})"
     if spec.numerics.is_portable:
-        return (
-            "the kernel sums in the hardware's order, which is not accumulate="
-            f"{spec.numerics.accumulate!r}; pass implementation='xla'"
-        )
+        return _why_not_its_sums(spec) or why_unsupported(_only_sums(spec), target)
     if spec.frequency_dtype:
         return "the kernel's Snake has one alpha for all channels; pass implementation='xla'"
     if spec.numerics.rounding == "stochastic":
@@ -66,7 +93,7 @@ def why_not_default(spec: ConvSpec, target: Target, backward: bool) -> str | Non
     """Returns None if a tuning record covers the kernel just as this call would run it."""
     if _why_not_shape(spec) or choice.why_not_recorded(spec, target, backward):
         return choice.NOT_RECORDED
-    if spec.is_transposed or spec.numerics.has_one_sum:
+    if spec.is_transposed or spec.numerics.accumulator == "int32":
         return choice.NOT_RECORDED
     if backward:
         can_run = spec.numerics.accumulator == "float32" and choice.may_alias()
@@ -74,9 +101,8 @@ def why_not_default(spec: ConvSpec, target: Target, backward: bool) -> str | Non
     if reason := why_unsupported(spec, target):
         return reason
     found, chosen = plan(spec, target), choice.choose(candidates(spec, target), spec, target).config
-    # A record of both passes has no config, as it was made with the default one.
     is_checked = any(
-        r.beats_xla and r.config in (None, chosen) for r in choice.recorded(spec, target)
+        r.beats_xla and choice.vouches_for(r, chosen, spec) for r in choice.recorded(spec, target)
     )
     fits = spec.workspace_limit is None or found.workspace_bytes <= spec.workspace_limit
     return None if is_checked and fits else choice.NOT_RECORDED
@@ -116,6 +142,7 @@ def _kernel_spec(spec: ConvSpec) -> ConvSpec:
 def candidates(spec: ConvSpec, target: Target) -> Sequence[Tiling]:
     """Returns every tiling that can run the spec, fastest first by the cost model."""
     time_axis = 3 - spec.geometry.rank if spec.has_history else None
+    spec = _only_sums(spec) if spec.numerics.is_portable else spec
     return cost.ranked(_kernel_spec(spec), time_axis, choice.may_alias(), target.multiprocessors)
 
 
@@ -136,6 +163,18 @@ def _vector_shape(tiling: Tiling) -> tuple[int]:
 
 def plan(spec: ConvSpec, target: Target) -> Plan:
     tiling = choice.choose(candidates(spec, target), spec, target)
+    if not spec.numerics.is_portable:
+        return _plan(spec, tiling, target)
+    sums = _plan(_only_sums(spec), tiling, target)
+    needed = math.prod(spec.out_shape) * (_NORM_BYTES if spec.norm else _EPILOGUE_BYTES)
+    return dataclasses.replace(
+        sums,
+        workspace_bytes=sums.workspace_bytes + needed,
+        extra_passes=(*sums.extra_passes, "output: apply the epilogue to float32 sums"),
+    )
+
+
+def _plan(spec: ConvSpec, tiling: Tiling, target: Target) -> Plan:
     inner, config = tiling.spec, tiling.config
     before, after = spec.geometry, inner.geometry
     passes, needed = [], spec.reserved_bytes + ALLOCATION_SLACK
@@ -182,9 +221,16 @@ def plan(spec: ConvSpec, target: Target) -> Plan:
 
 
 def conv(given: Operands, spec: ConvSpec, target: Target) -> list[jax.Array]:
+    tiling = choice.choose(candidates(spec, target), spec, target)
+    if not spec.numerics.is_portable:
+        return _run(given, spec, tiling, target)
+    (sums,) = _run(given, _only_sums(spec), tiling, target)
+    return finish(sums, given, spec, target.platform)
+
+
+def _run(given: Operands, spec: ConvSpec, tiling: Tiling, target: Target) -> list[jax.Array]:
     from jaxconv.pallas import kernel  # Importing Pallas is slow, and most calls never need it.
 
-    tiling = choice.choose(candidates(spec, target), spec, target)
     inner, (x_format, w_format) = tiling.spec, spec.numerics.operands
 
     def prepared(name: str, array: jax.Array) -> jax.Array:

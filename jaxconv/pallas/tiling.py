@@ -8,6 +8,7 @@ import math
 from jaxconv.pallas import hopper
 from jaxconv.pallas.hopper import CONSUMERS, WGMMA_ROWS, cdiv, round_up
 from jaxconv.spec import formats
+from jaxconv.spec.accumulate.order import SumOrder
 from jaxconv.spec.conv import ConvSpec
 
 # The epilogue finishes and stores 64 pixels of this many channels at a time.
@@ -104,13 +105,14 @@ class Tiling:
 
     @functools.cached_property
     def in_channels(self) -> int:
-        """The channels in a step. With several H taps it sets the order, so no config alters it."""
+        """The channels in a step. Every choice gives the sums of the default `SumOrder`."""
         geometry, pitch_bytes = self.spec.geometry, self.pitch * self._x_bytes
-        if geometry.in_channels <= 16 or pitch_bytes > 8:
+        is_free = geometry.axes[1].kernel == 1  # No tap comes between two blocks of channels.
+        if geometry.in_channels <= 16 or (is_free and pitch_bytes > 8):
             return 16
         sizes = (geometry.in_channels, geometry.out_channels, self.config.wgmma_channels)
-        is_free = geometry.axes[1].kernel == 1 and pitch_bytes == 2
-        return 64 if is_free and math.gcd(64, *sizes) == 64 else 32
+        is_wide = is_free and pitch_bytes == 2 and math.gcd(64, *sizes) == 64
+        return 64 if is_wide else SumOrder().channel_block
 
     @functools.cached_property
     def copy_columns(self) -> int:

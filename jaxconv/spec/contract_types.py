@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxconv.spec import formats
-from jaxconv.spec.numerics import Numerics
+from jaxconv.spec.numerics import Numerics, mode_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +37,8 @@ TABLE = (
 _UP_TO_FLOAT32 = tuple(name for name in formats.FLOAT_DTYPES if name != "float64")
 # Other people's kernels, which jaxconv only checks, may mix these freely.
 WITH_MIXED_FLOATS = (*TABLE, Row(_UP_TO_FLOAT32, ("float32",), _UP_TO_FLOAT32))
+# Tensor cores have a table of their own, which decides among these.
+_ON_TENSOR_CORES = Row(formats.FLOAT_DTYPES, formats.ARITHMETIC_DTYPES, _UP_TO_FLOAT32)
 
 
 def resolve(
@@ -45,7 +47,7 @@ def resolve(
     """Returns the numerics with defaults filled in, given the dtypes of the arrays present."""
     given = {"a": a, "b": b, "accumulator": numerics.accumulator, "c": c}
     given["out_dtype"] = numerics.out_dtype
-    for row in table:
+    for row in (*table, _ON_TENSOR_CORES) if mode_of(numerics).emulates_gpu else table:
         if row.takes(*given.values()):
             if a is None and b is None:
                 numerics = dataclasses.replace(numerics, out_dtype=numerics.out_dtype or c)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxconv.spec import checks, formats
-from jaxconv.spec.accumulate import AccumulateName
+from jaxconv.spec.accumulate.modes import AccumulateName
 from jaxconv.spec.activation import Activation, parse_activation
 from jaxconv.spec.layout import Layout, parse_layout
 from jaxconv.spec.numerics import Numerics, check_numerics, names_formats, sets_roundings

@@ -1,14 +1,16 @@
 """`Numerics`: where a convolution or a contraction rounds, and to what."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from jax.lax import DotAlgorithmPreset, Precision
 from jax.typing import DTypeLike
 
 from jaxconv.spec import checks, formats
-from jaxconv.spec.accumulate import ACCUMULATE_MODES, AccumulateMode, AccumulateName
+from jaxconv.spec.accumulate import tensor_cores
+from jaxconv.spec.accumulate.modes import ACCUMULATE_MODES, AccumulateMode, AccumulateName
+from jaxconv.spec.accumulate.order import SumOrder, parse_order
 
 type RoundingName = Literal["nearest", "toward_zero", "stochastic"]
 type PresetName = Literal["ggml_cudnn", "native"]
@@ -43,7 +45,8 @@ class Numerics:
       accumulate: How products are summed. "fast" adds them in the hardware's order. "winograd"
         also allows Winograd's method, which is faster still and has a wider error bound. "exact"
         rounds the true sum once. "sequential" is a scalar loop that rounds each product and each
-        addition. The last two give the same bits on every backend.
+        addition. "v100", "a100", "ada", "h100" and "b200" emulate that GPU's tensor cores. All
+        but the first two give the same bits on every backend.
       accumulator: The type of the sum: by default float32, or int32 for integers. float64 and
         complex operands keep their own.
       round_sum: A format that the sum is rounded to before the bias is added.
@@ -59,6 +62,7 @@ class Numerics:
         again after the residual.
       precision: "default", "high" or "highest" makes a call on a GPU or TPU behave as `lax`'s with
         that precision: float32 operands may be rounded, and XLA may skip a rounding when it fuses.
+      order: The order of an emulated tensor core's sums, if it is not the default `SumOrder`.
 
     `round_sum`, `round_adds` and `cotangents` may also be "out_dtype", for the result's type.
     """
@@ -74,6 +78,7 @@ class Numerics:
     cotangents: _Name = None
     round_adds: _Name = None
     precision: PrecisionName | None = None
+    order: SumOrder | None = None
 
     if TYPE_CHECKING:  # The constructor takes dtypes, and `__post_init__` stores their names.
 
@@ -90,6 +95,7 @@ class Numerics:
             cotangents: DTypeLike | None = ...,
             round_adds: DTypeLike | None = ...,
             precision: PrecisionName | None = ...,
+            order: SumOrder | Mapping[str, object] | None = ...,
         ) -> None: ...
 
     def __post_init__(self) -> None:
@@ -105,6 +111,12 @@ class Numerics:
         checks.choice("accumulate", self.accumulate, ACCUMULATE_MODES)
         checks.choice("rounding", self.rounding, ROUNDING_MODES)
         checks.boolean("saturate", self.saturate)
+        object.__setattr__(self, "order", parse_order(self.order))
+        if self.order and not mode_of(self).emulates_gpu:
+            raise ValueError(
+                f"order={self.order} is for tensor cores, and accumulate={self.accumulate!r}; "
+                "pass a GPU's name, as in accumulate='h100', or leave it out."
+            )
         if self.precision is not None:
             checks.choice("precision", self.precision, get_args(PrecisionName.__value__))
             if self.is_portable:
@@ -165,11 +177,18 @@ class Numerics:
         )
 
     def for_tangents(self) -> "Numerics":
-        """Returns a copy that only rounds the operands and sums them, in at least 32 bits."""
+        """Returns a copy that only rounds the operands and sums them, in at least 32 bits.
+
+        For tensor cores, its `cotangents` is the format that they take a tangent in.
+        """
         wide = formats.widened(self.accumulator)
-        return Numerics(
+        bare = Numerics(
             self.operands, self.accumulate, wide, out_dtype=wide, precision=self.precision
         )
+        if not uses_tensor_cores(self):
+            return bare
+        narrow = tensor_cores.tangent_format(self.accumulate, unit_formats(self), self.cotangents)
+        return dataclasses.replace(bare, cotangents=narrow, order=self.order)
 
     def resolved(self, x_dtype: str, w_dtype: str) -> "Numerics":
         """Returns a copy with the accumulator and the output type filled in for these inputs."""
@@ -181,6 +200,10 @@ class Numerics:
         ):
             formats.dtype_name(field, getattr(self, field) or "float32", options)
         accumulator = self.accumulator or formats.promote(x_dtype, w_dtype, "float32")
+        operands = self.operands
+        if mode_of(self).emulates_gpu:
+            accumulator = self.accumulator or "float32"
+            operands = self._tensor_core_operands((x_dtype, w_dtype), accumulator)
         if accumulator != "float64" and "float64" in self.operand_formats(x_dtype, w_dtype):
             raise ValueError(
                 f"accumulator={accumulator!r} cannot hold float64 operands; leave it out, or "
@@ -190,7 +213,20 @@ class Numerics:
         out_dtype = self.out_dtype or ("float32" if both_fp8 else formats.promote(x_dtype, w_dtype))
         is_narrow = not formats.fits(formats.widened(accumulator), out_dtype)
         followed = _following(self, out_dtype if is_narrow else None)
-        return dataclasses.replace(followed, accumulator=accumulator, out_dtype=out_dtype)
+        return dataclasses.replace(
+            followed, operands=operands, accumulator=accumulator, out_dtype=out_dtype
+        )
+
+    def _tensor_core_operands(self, dtypes: Sequence[str], accumulator: str) -> list[str]:
+        """Returns the format of each operand. A tensor core ignores a float32's last 13 bits."""
+        names = [name or dtype for name, dtype in zip(self.operands, dtypes, strict=True)]
+        unit = tensor_cores.unit_for(self.accumulate, names, accumulator)
+        if self.order and (self.order.promote_every or 0) % unit.block:
+            raise ValueError(
+                f"promote_every={self.order.promote_every}, but {self.accumulate!r} adds "
+                f"{unit.block} {names[0]} products at once; pass a multiple of {unit.block}."
+            )
+        return ["xf32" if name == "float32" else name for name in names]
 
     def _without_formats(self, dtype: str) -> "Numerics":
         """Returns the numerics of integers or complex numbers, which are never rounded."""
@@ -240,6 +276,41 @@ def precision_name(precision: object) -> PrecisionName:
 
 def mode_of(numerics: Numerics) -> AccumulateMode:
     return ACCUMULATE_MODES[numerics.accumulate]
+
+
+def uses_tensor_cores(numerics: Numerics) -> bool:
+    """Returns whether sums are emulated. Integers are not, as they have one result anyway."""
+    return mode_of(numerics).emulates_gpu and numerics.accumulator != "int32"
+
+
+def unit_formats(numerics: Numerics) -> tuple[str, str]:
+    """Returns the formats that resolved numerics round a tensor core's operands to."""
+    x_format, w_format = numerics.operands
+    assert x_format and w_format, numerics
+    return x_format, w_format
+
+
+def unit_of(numerics: Numerics) -> tensor_cores.Unit:
+    """Returns the tensor core that resolved numerics emulate."""
+    unit = tensor_cores.find_unit(numerics.accumulate, unit_formats(numerics), numerics.accumulator)
+    assert unit is not None, numerics
+    return unit
+
+
+def with_tangents_rounded(numerics: Numerics, *dtypes: str) -> Numerics:
+    """Returns `for_tangents` numerics in which tensor cores can read operands of these types."""
+    if not uses_tensor_cores(numerics):
+        return numerics
+    operands = [
+        name or (dtype if {dtype, numerics.cotangents} <= {*tensor_cores.FP8} else None)
+        for name, dtype in zip(numerics.operands, dtypes, strict=True)
+    ]
+    return dataclasses.replace(numerics, operands=[a or numerics.cotangents for a in operands])
+
+
+def mode_without_products(numerics: Numerics) -> AccumulateName:
+    """Returns how a bias's gradient or the like is summed. No tensor core would run it."""
+    return "exact" if mode_of(numerics).emulates_gpu else numerics.accumulate
 
 
 def plain_mode(numerics: Numerics) -> str:

@@ -82,6 +82,7 @@ class Sum:
     Attributes:
       loops: Each looped label with its size, outermost first. Those that y lacks are summed.
       x, w, y: The label of each axis. No label repeats within an array.
+      taps: In a convolution, the label of each spatial axis's tap.
     """
 
     loops: tuple[tuple[str, int], ...]
@@ -89,6 +90,7 @@ class Sum:
     w: tuple[str, ...]
     y: tuple[str, ...]
     rules: tuple[Rule, ...] = ()
+    taps: tuple[str, ...] = ()
 
     @functools.cached_property
     def sizes(self) -> dict[str, int]:
@@ -141,7 +143,8 @@ class Sum:
             else:
                 rules[solved] = Mirror(solved, size, (label,))
         first, second = (getattr(self, operand) for operand in OPERANDS[name])
-        return Sum(tuple(loops.items()), first, second, getattr(self, name), tuple(rules.values()))
+        arrays = first, second, getattr(self, name)
+        return Sum(tuple(loops.items()), *arrays, tuple(rules.values()), self.taps)
 
     def batched(self, size: int, axes: Mapping[str, int | None]) -> "Sum":
         """Returns the sum with a batch label at these axes of "x", "w" and "y". None skips one."""

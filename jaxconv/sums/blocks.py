@@ -16,6 +16,7 @@ from jaxconv.spec import symbolic
 from jaxconv.spec.geometry import Axis
 from jaxconv.spec.summation import Mirror, Reader, Sum, Window
 from jaxconv.sums.sampling import Lookup
+from jaxconv.sums.slots import BlockedSum, Slot
 from jaxconv.xla import padding, patches, storage
 from jaxconv.xla.tiles import Box
 
@@ -169,6 +170,11 @@ class _Locator:
         match rule:
             case Mirror():
                 return rule.size - 1 - inputs[0]
+            case Slot():
+                assert isinstance(self.problem, BlockedSum)
+                found, is_term = self.problem.slots.locate(*inputs)
+                self.has_term.append(is_term)
+                return found[label].astype(np.int32)
             case Lookup():
                 return jnp.asarray(rule.table)[*inputs] // rule.stride % rule.size
             case Window(axis=axis):

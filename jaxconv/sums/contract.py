@@ -12,7 +12,7 @@ from jaxconv.numerics.arithmetic import for_numerics
 from jaxconv.spec import formats
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.geometry import INDEX_LIMIT
-from jaxconv.spec.numerics import mode_of
+from jaxconv.spec.numerics import mode_of, uses_tensor_cores
 from jaxconv.sums import fast, phases, sampling
 from jaxconv.sums.loop import Loop
 from jaxconv.sums.summer import KernelFor
@@ -77,6 +77,12 @@ def _take(array: jax.Array, index: jax.Array) -> jax.Array:
     return storage.read(lambda a, i: a.ravel().at[i].get(mode="promise_in_bounds"), array, index)
 
 
+def _is_by_phase(spec: ContractSpec) -> bool:
+    """Returns whether taps that miss may be left out. That could move a term to another block."""
+    has_blocks_by_tap = bool(spec.sum.taps) and spec.numerics.order is None
+    return has_blocks_by_tap or not uses_tensor_cores(spec.numerics)
+
+
 def bilinear_loop(
     dtypes: tuple[str, str],
     produce: str,
@@ -87,8 +93,9 @@ def bilinear_loop(
 ) -> Loop:
     """Returns the loop that `bilinear` runs on operands of these types."""
     problem = spec.sum.producing(produce)
-    split = phases.by_phase(problem, keep_order=mode_of(spec.numerics).has_fixed_order)
-    inner = spec.replace(sum=split, x_dtype=dtypes[0], w_dtype=dtypes[1])
+    if _is_by_phase(spec):
+        problem = phases.by_phase(problem, keep_order=mode_of(spec.numerics).has_fixed_order)
+    inner = spec.replace(sum=problem, x_dtype=dtypes[0], w_dtype=dtypes[1])
     return Loop.of(
         inner.with_numerics(out_dtype=spec.type_of(produce)[1]), platform, reserved, kernel=kernel
     )
@@ -109,4 +116,4 @@ def bilinear(
     a, b = a.reshape(problem.shape(problem.x)), b.reshape(problem.shape(problem.w))
     if (y := fast.library_dot(loop.spec, a, b, platform)) is None:
         (y,) = loop.run(a, b, lambda total, _: [epilogue.store(total, loop.spec.numerics)])
-    return phases.crop(y, problem)
+    return phases.crop(y, problem) if _is_by_phase(spec) else y

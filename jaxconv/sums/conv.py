@@ -62,6 +62,7 @@ def as_contraction(spec: ConvSpec) -> ContractSpec:
         stored([*taps, "in"], spec.weight_layout.weight_axes(geometry.rank + 2), "out"),
         stored(["item", *outputs], data_order, "out"),
         windows,
+        taps,
     )
     return ContractSpec(
         problem,

@@ -10,10 +10,11 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxconv.spec import symbolic
+from jaxconv.spec.accumulate.tensor_cores import GPUS
 from jaxconv.spec.contract import ContractSpec
-from jaxconv.spec.numerics import plain_mode
+from jaxconv.spec.numerics import plain_mode, uses_tensor_cores
 from jaxconv.spec.plan import Plan
-from jaxconv.sums import blocks, exact, fast, sequential, tiling
+from jaxconv.sums import blocks, exact, fast, sequential, slots, tensor_cores, tiling
 from jaxconv.sums.blocks import Block, Region
 from jaxconv.sums.summer import KernelFor, Summer
 from jaxconv.xla import tiles, workspace
@@ -21,6 +22,7 @@ from jaxconv.xla.tiles import Box
 
 # Each portable row of `ACCUMULATE_MODES` has an entry. The other rows, and integers, use "fast".
 SUMMERS = {"fast": fast.summer, "exact": exact.summer, "sequential": sequential.summer}
+SUMMERS |= dict.fromkeys(GPUS, tensor_cores.summer)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Loop:
         kernel: KernelFor = None,
     ) -> "Loop":
         """Returns the loop for a spec. It leaves `reserved` bytes, and never splits `whole`."""
+        if uses_tensor_cores(spec.numerics):
+            spec, whole = slots.in_blocks(spec), (*whole, slots.LANE)
         largest = spec.replace(sum=spec.sum.at_most())
         summer = kernel(spec) if kernel else SUMMERS[plain_mode(spec.numerics)](largest, platform)
         outputs = tiles.Outputs(*spec.type_of("y"), results)

@@ -67,6 +67,7 @@ def _split(problem: Sum, reader: Reader, keep_order: bool) -> Sum:
         ),
         y=tuple(part for label in problem.y for part in new.get(label, [label])),
         rules=rules,
+        taps=tuple(looped if label == tap else label for label in problem.taps),
     )
 
 

@@ -9,9 +9,8 @@ from jax import lax
 from jaxconv.numerics import ieee
 from jaxconv.spec import formats, symbolic
 from jaxconv.spec.contract import ContractSpec
-from jaxconv.spec.summation import Sum
 from jaxconv.sums.blocks import Block
-from jaxconv.sums.summer import Fold, Summer, portable_operand
+from jaxconv.sums.summer import Fold, Summer, aligned, portable_operand
 
 
 def summer(spec: ContractSpec, platform: str) -> Summer:
@@ -26,7 +25,7 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
 
     def add_chunk(x: Block, w: Block, total: jax.Array) -> jax.Array:
         arrays = [
-            _aligned(block.unfold(array), block.labels, spec.sum)
+            aligned(block.unfold(array), block.labels, spec.sum)
             for position, block in enumerate((x, w))
             for array in (portable_operand(block, spec, position), block.present)
         ]
@@ -51,13 +50,3 @@ def summer(spec: ContractSpec, platform: str) -> Summer:
     return Summer(
         "a loop over the terms", total, (5 * width, 5 * width), 16 * width, cpu_tile_bytes=2**23
     )
-
-
-def _aligned(array: jax.Array, labels: tuple[str, ...], problem: Sum) -> jax.Array:
-    """Returns the array with an axis for each summed label, then each output label.
-
-    Those that it lacked have size 1.
-    """
-    order = (*problem.summed, *problem.y)
-    array = array.transpose([labels.index(label) for label in order if label in labels])
-    return jnp.expand_dims(array, [i for i, label in enumerate(order) if label not in labels])

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxconv.numerics import bits, rounding
 from jaxconv.spec import formats
 from jaxconv.spec.contract import ContractSpec
+from jaxconv.spec.summation import Sum
 from jaxconv.sums.blocks import Block
 from jaxconv.xla.tiles import Box
 
@@ -74,6 +75,16 @@ def dot(
         f"{left},{right}->{result}", x, w, precision=precision, preferred_element_type=dtype
     )
     return jnp.expand_dims(total, [i for i, label in enumerate(labels) if label not in letters])
+
+
+def aligned(array: jax.Array, labels: tuple[str, ...], problem: Sum) -> jax.Array:
+    """Returns the array with an axis for each summed label, then each output label.
+
+    Those that it lacked have size 1.
+    """
+    order = (*problem.summed, *problem.y)
+    array = array.transpose([labels.index(label) for label in order if label in labels])
+    return jnp.expand_dims(array, [i for i, label in enumerate(order) if label not in labels])
 
 
 def portable_operand(block: Block, spec: ContractSpec, position: int) -> jax.Array:

@@ -53,7 +53,8 @@ def choose_tile(spec: ContractSpec, summer: Summer, limit: float, whole: Collect
 
     tile = dict(extents)
     while True:
-        splittable = [label for label in summed if tile[label] > 1 and not summer.of_tile][:1]
+        splittable = [label for label in summed if tile[label] > 1 and label not in whole]
+        splittable = [] if summer.of_tile else splittable[:1]
         if _count(summed, tile) <= (summer.most_terms or math.inf):
             outputs = [label for label in spec.sum.y if tile[label] > 1 and label not in whole]
             splittable = outputs + splittable

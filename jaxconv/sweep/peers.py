@@ -33,7 +33,7 @@ def in_jax(problem: Problem) -> dict[str, Callable[[Arrays], jax.Array]]:
         return {"lax": plain_lax(spec)}
     if spec.numerics.is_portable:
         wide = formats.widened(spec.numerics.accumulator)
-        fast = dataclasses.replace(spec.numerics, accumulate="fast", accumulator=wide)
+        fast = dataclasses.replace(spec.numerics, accumulate="fast", accumulator=wide, order=None)
         return {"fast": problem.function("xla", numerics=fast)}
     if not isinstance(problem, ContractionProblem):
         return {}

@@ -14,6 +14,9 @@ from jax.experimental import io_callback
 from jaxconv import jax_internals
 from jaxconv.dispatch.target import current_interpreter
 from jaxconv.jax_internals import Private
+from jaxconv.oracle.rounding import widen
+from jaxconv.oracle.tensor_cores.arrays import Operand, add_products
+from jaxconv.spec.accumulate.tensor_cores import unit_for
 from jaxconv.spec.target import Interpreter
 from jaxconv.testing import stepping
 
@@ -103,7 +106,7 @@ class _Patches:
             if top_level:  # This device will not reach `_after_kernel`.
                 self.release()
 
-        numpy = types.SimpleNamespace(**vars(np) | {"matmul": _matmul_in_order})
+        numpy = types.SimpleNamespace(**vars(np) | {"matmul": _Product})
         Private.END_KERNEL.patch(end_turn, self._undo)
         Private.FAIL_KERNEL.patch(wake_and_fail, self._undo)
         Private.RUN_WARPGROUP.patch(_run_warpgroup, self._undo)
@@ -120,13 +123,50 @@ def _run_warpgroup(jaxpr: object, consts: object, *arguments: object) -> None:
         stepping.evaluate(jaxpr, *arguments, consts=consts)
 
 
-def _matmul_in_order(a: np.ndarray, b: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Returns `a @ b`, summing every element in one order as wgmma does, and BLAS may not."""
-    total = np.zeros((len(a), b.shape[1]), dtype)
-    with np.errstate(all="ignore"):
-        for column, row in zip(a.T.astype(dtype), b.astype(dtype), strict=True):
-            total += column[:, None] * row
+class _Product:
+    """Stands for `a @ b` in the interpreter's `accumulator + np.matmul(a, b)`.
+
+    A wgmma's accumulator is one more term of each block's sum, so the two cannot be taken apart.
+    """
+
+    __array_ufunc__ = None  # NumPy then leaves the addition to `__radd__`.
+
+    def __init__(self, a: np.ndarray, b: np.ndarray, dtype: np.dtype) -> None:
+        self._a, self._b = a, b
+
+    def __radd__(self, accumulator: np.ndarray) -> np.ndarray:
+        return _wgmma(self._a, self._b, accumulator)
+
+
+def _wgmma(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """Returns c + a @ b, as an H100 computes it."""
+    # Much of a tile may be padding, and a row or column of zeros changes no finite sum.
+    is_finite = np.isfinite(a).all() and np.isfinite(b).all()
+    rows = np.flatnonzero(a.view(np.int16).any(axis=1) | ~is_finite)
+    columns = np.flatnonzero(b.view(np.int16).any(axis=0) | ~is_finite)
+    total, used, format = np.array(c), np.ix_(rows, columns), a.dtype.name
+    left, right = (Operand.of(_widened(each), format) for each in (a[rows].T, b[:, columns]))
+    unit = unit_for("h100", (format, format), c.dtype.name)
+    sums = add_products(
+        _widened(c[used]), left.at(np.s_[..., None]), right.at(np.s_[:, None]), unit
+    )
+    total[used] = _narrowed(sums)
     return total
+
+
+def _widened(values: np.ndarray) -> np.ndarray:
+    """Returns values in float64. On XLA's threads, a cast would read subnormals as zero."""
+    single = np.ascontiguousarray(values, np.float32)
+    magnitude = single.view(np.int32) & 0x7FFFFFFF
+    tiny = np.where(single.view(np.int32) < 0, -magnitude, magnitude) * 2.0**-149
+    return np.where(magnitude < 2**23, tiny, widen(single))
+
+
+def _narrowed(values: np.ndarray) -> np.ndarray:
+    """Returns values that fit as float32, with subnormals kept on those threads too."""
+    single, is_tiny = values.astype(np.float32), np.abs(values) < 2.0**-126
+    units = np.where(is_tiny, np.abs(values) * 2.0**149, 0).astype(np.int32)
+    return (single.view(np.int32) | units).view(np.float32)
 
 
 def _fill_below_zero(read: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,6 +16,8 @@ from jaxconv.oracle.elementary import elementary
 from jaxconv.oracle.im2col import Patches
 from jaxconv.oracle.norm import NormCall
 from jaxconv.oracle.rounding import format_limits, round_to, store, widen
+from jaxconv.oracle.tensor_cores.arrays import tensor_core_dot
+from jaxconv.oracle.tensor_cores.scalar import scalar_tensor_core_dot
 from jaxconv.oracle.transposed import convolution_of
 from jaxconv.spec.activation import Activation, ActivationLike, parse_activation
 from jaxconv.spec.conv_arguments import OpName
@@ -35,7 +37,9 @@ __all__ = [
     "rms_norm",
     "rms_norm_gradients",
     "round_to",
+    "scalar_tensor_core_dot",
     "store",
+    "tensor_core_dot",
 ]
 
 

@@ -34,6 +34,8 @@ def verify(x: Any, w: Any, y: Any, bias: Any = None, **options: Any) -> Verdict:
         op: "conv", "conv_transpose", "causal_conv", "rms_norm", "group_norm", "im2col" or
           "contract". By default it is "conv", or a matrix product if x and w have two axes.
         gradient: The array whose gradient y is, such as "x", "w" or "bias". It needs `dy`.
+        gpu: The GPU whose tensor cores the kernel uses, such as "h100". The verdict's `match` is
+          then the unit and the order that give y's bits, if one is found.
         samples: How many positions to check. By default all, if that is quick.
 
     Raises:

@@ -18,7 +18,7 @@ from jaxconv.spec import formats, symbolic
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Axis, Geometry
 from jaxconv.spec.layout import inverse
-from jaxconv.spec.numerics import Numerics, names_formats, sets_roundings
+from jaxconv.spec.numerics import Numerics, mode_of, names_formats, sets_roundings
 from jaxconv.transforms import options
 from jaxconv.xla import padding, storage
 
@@ -73,6 +73,8 @@ class _Convolution:
     def is_weight_gradient(self, x: jax.Array, w: jax.Array) -> bool:
         """Returns whether it has more taps than outputs, as the gradient of weights does."""
         if symbolic.is_any(*x.shape, *w.shape) or self.groups > 1 or self.implementation:
+            return False
+        if mode_of(self.numerics).emulates_gpu:  # A weight gradient has another order.
             return False
         is_plain = not names_formats(
             dataclasses.replace(self.numerics, operands=None, out_dtype=None)

@@ -19,7 +19,7 @@ from jaxconv.ops.fused import conv_p
 from jaxconv.ops.fused_contraction import contract_p
 from jaxconv.ops.rules import mapped
 from jaxconv.spec.conv import ConvSpec
-from jaxconv.spec.numerics import sets_roundings
+from jaxconv.spec.numerics import mode_of, sets_roundings
 from jaxconv.transforms import lax_conv, lax_dot
 from jaxconv.transforms.options import Options, as_operands, rounded, stored_as
 
@@ -143,6 +143,9 @@ def _derivative(
         for each, format in zip(operands, numerics.operands, strict=True)
     )
     precision = None if numerics.is_portable else numerics.precision or spec.numerics.precision
+    if mode_of(numerics).emulates_gpu:
+        own = numerics.resolved(spec.w_dtype, spec.w_dtype).for_tangents()
+        spec = spec.replace(numerics=own.unrounded(spec.numerics.out_dtype))
     spec = spec.with_numerics(accumulate=numerics.accumulate, precision=precision)
     spec = spec.replace(has_own_numerics=sets_roundings(numerics))
     return [bilinear_p.bind(*given, spec=spec, **params)]

@@ -218,13 +218,13 @@ class PatchesTest(harness.TestCase):
         return [Private[name].get() for name in self.PATCHED]
 
     def test_nested_contexts(self):
-        before, during, multiply = self.originals(), set(), interpreter._matmul_in_order
+        before, during, multiply = self.originals(), set(), interpreter._wgmma
 
         def spy(*arguments, **options):
             during.update(self.patched())
             return multiply(*arguments, **options)
 
-        with mock.patch.object(interpreter, "_matmul_in_order", spy), interpret_pallas():
+        with mock.patch.object(interpreter, "_wgmma", spy), interpret_pallas():
             with interpret_pallas():
                 inner = self.conv(self.x, self.w)
             outer = self.conv(self.x, self.w)
@@ -243,7 +243,7 @@ class PatchesTest(harness.TestCase):
     def test_a_kernel_that_fails(self):
         before = self.originals()
         with (
-            mock.patch.object(interpreter, "_matmul_in_order", side_effect=ValueError("planted")),
+            mock.patch.object(interpreter, "_wgmma", side_effect=ValueError("planted")),
             self.assertRaisesRegex(jax.errors.JaxRuntimeError, "planted"),
             interpret_pallas(),
         ):
@@ -257,7 +257,7 @@ class PatchesTest(harness.TestCase):
         with interpret_pallas():
             compiled = jax.jit(self.conv).lower(self.x, self.w).compile()
         with (
-            mock.patch.object(interpreter, "_matmul_in_order", side_effect=ValueError("planted")),
+            mock.patch.object(interpreter, "_wgmma", side_effect=ValueError("planted")),
             self.assertRaisesRegex(jax.errors.JaxRuntimeError, "planted"),
         ):
             compiled(self.x, self.w).block_until_ready()
@@ -265,7 +265,7 @@ class PatchesTest(harness.TestCase):
         self.assert_originals(before)
 
     def test_a_context_that_ends_while_another_thread_runs_a_kernel(self):
-        before, multiply, results = self.originals(), interpreter._matmul_in_order, []
+        before, multiply, results = self.originals(), interpreter._wgmma, []
         started, resume = threading.Event(), threading.Event()
 
         def paused(*arguments, **options):
@@ -278,7 +278,7 @@ class PatchesTest(harness.TestCase):
                 results.append(self.conv(self.x, self.w))
 
         thread = threading.Thread(target=work)
-        with mock.patch.object(interpreter, "_matmul_in_order", paused):
+        with mock.patch.object(interpreter, "_wgmma", paused):
             with interpret_pallas():
                 thread.start()
                 self.assertTrue(started.wait(120))

@@ -150,7 +150,7 @@ class CostTest(harness.TestCase):
                 residual=True, norm=norm,
             ).spec()  # fmt: skip
             every = conv.candidates(spec, H100)
-            self.assertLen({tiling.step_grid for tiling in every}, 1)
+            self.assertEqual({t.in_channels for t in every}, {16 if channels <= 16 else 32})
             for tiling in every:
                 copied = math.prod(tiling.copy_shape) * np.dtype(dtype).itemsize
                 self.assertEqual(copied % hopper.TMA_TARGET_BYTES, 0)

@@ -38,6 +38,7 @@ out_channels = 32
 kernel = [2, 1]
 dtype = "bfloat16"
 """
+H100_MODE = "numerics = { accumulate = 'h100', out_dtype = 'float32' }"
 # A record in version 1 of the format, for CASE, with made-up times. Never regenerate it.
 STORED = json.loads((ROOT / "tests/fixtures/tuning_v1.jsonl").read_text())
 GPU = types.SimpleNamespace(compute_capability="9.0", device_kind="Test GPU", core_count=132)
@@ -92,6 +93,16 @@ class TuneTest(commands.TestCase):
         )
         self.assertEqual([each["status"] for each in self.records()], ["pass", "fail"])
         self.assertIn("against the first candidate", printed)
+
+    @parameterized.parameters(False, True)
+    @harness.exhaustive
+    def test_a_kernel_must_give_the_bits_of_the_h100_mode(self, flushes):
+        least = jnp.finfo("float32").tiny if flushes else 0
+        self.plant(lambda y, _: jnp.where(jnp.abs(y) < least, 0, y))
+        status, printed = self.tune(CASE + H100_MODE, "--candidates=1", "--rounds=1")
+        self.assertEqual(status, flushes, printed)
+        self.assertEqual("subnormal data" in printed, flushes)
+        self.assertIn("h100:bfloat16", self.records()[0]["problem"])
 
     def test_crashes_and_hangs_are_skipped_and_a_second_run_goes_on(self):
         outcomes = [WorkerDied("died"), WorkerHung("hung"), PASSED, KeyboardInterrupt, PASSED]
@@ -263,6 +274,27 @@ class DispatchTest(commands.TestCase):
         self.assertEqual([chosen(batch=3), chosen(size=[20, 16])], ["pallas"] * 2)
         others = chosen(batch=40), chosen(size=[8, 24]), chosen(out_channels=64)
         self.assertEqual(others, ("xla",) * 3)
+
+    def test_one_record_of_the_h100_mode_serves_every_layer_of_its_type(self):
+        (checked,) = config.load(self.write(CASE + H100_MODE))
+        other = dataclasses.replace(checked, in_channels=96, norm=True, activation="silu")
+
+        def chosen(layer):
+            return layer.explain(None, platform="cuda").implementation
+
+        self.save({})
+        self.assertEqual(chosen(checked), "xla")
+        plain = STORED["config"] | {"aliased": False, "cluster": 1}
+        record = {"problem": records.problem_of(checked.spec()), "config": plain}
+        self.save(record)
+        self.assertEqual((chosen(other), self.chosen()), ("pallas", "xla"))
+        self.assertRegex(other.explain(None, platform="cuda").plan.cost.config, "registers$")
+        self.assertEqual(self.kernels(other.function(None), other.shapes()), 1)
+        for changes in ({"dtype": "float16"}, {"accumulate": "b200"}, {"order": {"split_k": 2}}):
+            self.assertEqual(chosen(other.changed(**changes)), "xla")
+        failed = {"problem": records.problem_of(other.spec()), "status": "fail", "seconds": None}
+        self.save(record, failed)
+        self.assertEqual(chosen(checked), "xla")
 
     def test_a_user_s_record_overrules_a_shipped_one(self):
         shipped = self.folder / "shipped"

@@ -16,6 +16,7 @@ from jaxconv.check.diagnosis import (
     moved_tiles,
     rounding_faults,
     split_sums,
+    tensor_cores,
     term_faults,
     unwritten,
 )
@@ -41,11 +42,12 @@ def diagnose(stated: Expectation, output: np.ndarray, found: Comparison) -> list
     problem = stated.problem
     if found.failed_test and (cause := unwritten.find(stated, output, found.wrong)):
         return [cause]
+    if cause := tensor_cores.other_order(stated, output):
+        return [cause]
     if problem.sums_products and (stated.numerics.is_portable or problem.is_bitwise):
         accumulator = formats.widened(stated.numerics.accumulator)
-        fast = problem.changed(
-            accumulate="fast", accumulator=accumulator, patterns=["normal"], checks=["forward"]
-        )
+        changes = {"accumulate": "fast", "accumulator": accumulator, "order": None}
+        fast = problem.changed(**changes, patterns=["normal"], checks=["forward"])
         stated = Expectation(fast, stated.chosen, is_builtin=False)
     elif stated.has_tolerance:
         stated = Expectation(problem, stated.chosen, is_builtin=False, uses_tolerance=False)
@@ -84,6 +86,9 @@ class _Search:
         return 1 + np.nansum(errors * slope.conj()).real / np.nansum(np.abs(slope) ** 2) / 2
 
     def causes(self) -> list[Cause]:
+        may_be_rounding = self.found.failed_test and 0 < self.as_stated < _MOST_FROM_ROUNDING
+        if may_be_rounding and (cause := tensor_cores.fp8_accumulation(self.stated, self.actual)):
+            return [cause]
         # A wrong formula would have failed a test, unless only the epilogue is a little off.
         formulas = formula_faults.of_epilogue(self.problem)
         if self.found.failed_test:

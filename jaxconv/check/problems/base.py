@@ -20,6 +20,7 @@ from jaxconv.oracle import rounding
 from jaxconv.oracle.epilogues import Oracle
 from jaxconv.oracle.likely import Method
 from jaxconv.spec import checks, formats
+from jaxconv.spec.accumulate import tensor_cores
 from jaxconv.spec.numerics import PRESETS, Numerics, RoundingName, mode_of
 
 type Arrays = dict[str, Any]  # NumPy or JAX arrays, tracers or shapes, by argument name.
@@ -31,6 +32,7 @@ _FEW_PRODUCTS = 2**18
 # Beyond these a check takes minutes, so by default it is of a sample.
 _MOST_PRODUCTS, _MOST_ELEMENTS = 2**33, 2**24
 _PART_ELEMENTS = 2**19
+_DECLARATIONS = ("workspace_dtype", "allow_tf32", "fft", "gpu")
 # Up to this length, the error bound on normal data is under a tenth of one term.
 _MOST_NORMAL_TERMS = 2**10
 
@@ -171,6 +173,11 @@ class Problem[Spec: Any](abc.ABC):
     @property
     def operand_formats(self) -> tuple[str, ...]:
         return ()
+
+    @property
+    def unit_formats(self) -> tuple[str, ...]:
+        """The formats that a tensor core would be given."""
+        return self.operand_formats
 
     @property
     def method(self) -> Method:
@@ -438,8 +445,11 @@ class SumProblem[Spec: Any](Problem[Spec]):
     allow_tf32: bool | None = None
     workspace_dtype: str | None = None
     atomic_adds: int | None = None
+    gpu: str | None = None
 
     def __post_init__(self) -> None:
+        if self.gpu is not None:
+            checks.choice("gpu", self.gpu, tensor_cores.GPUS)
         super().__post_init__()
         checks.optional_integer("atomic_adds", self.atomic_adds, least=0)
         if self.allow_tf32 is not None:
@@ -451,12 +461,14 @@ class SumProblem[Spec: Any](Problem[Spec]):
                 f"atomic_adds={self.atomic_adds} counts additions in the workspace's type; set "
                 "workspace_dtype too. Additions in the accumulator's type need no declaration."
             )
-        if (self.method != Method() or self.allow_tf32) and self.spec().numerics.has_one_sum:
-            key = next(k for k in ("workspace_dtype", "allow_tf32", "fft") if getattr(self, k))
+        declared = [key for key in _DECLARATIONS if getattr(self, key, None)]
+        if declared and self.spec().numerics.has_one_sum:
+            key = declared[0]
             raise ValueError(
                 f"{key}={getattr(self, key)!r}, but these sums have one right value; leave it out, "
                 "or use floats with accumulate='fast'."
             )
+        _ = self.method  # Checks that the GPU has these formats.
 
     @property
     def sums_products(self) -> bool:
@@ -468,18 +480,37 @@ class SumProblem[Spec: Any](Problem[Spec]):
 
     @property
     def method(self) -> Method:
-        return Method(self.workspace_dtype, self.atomic_adds or 0)
+        method, spec = Method(self.workspace_dtype, self.atomic_adds or 0), self.spec()
+        if self.gpu is None:
+            return method
+        accumulator = self._unit_accumulator or spec.numerics.accumulator
+        unit = tensor_cores.unit_for(self.gpu, self.unit_formats, accumulator)
+        return dataclasses.replace(method, unit=unit)
+
+    @property
+    def unit_formats(self) -> tuple[str, ...]:
+        pairs = zip(self.spec().numerics.operands, self.spec().operand_formats, strict=True)
+        return tuple(asked or format for asked, format in pairs)
+
+    @property
+    def _unit_accumulator(self) -> str | None:
+        """A half-precision accumulator of the `gpu`'s, which fast sums could not have."""
+        asked = self.numerics.get("accumulator") if isinstance(self.numerics, dict) else None
+        if self.gpu is None or asked is None:
+            return None
+        name = formats.dtype_name("accumulator", asked, formats.DTYPES)
+        return name if name in formats.HALF_DTYPES else None
 
     @property
     def allows_tf32(self) -> bool:
-        return bool(self.allow_tf32) and "float32" in self.operand_formats
+        return bool(self.allow_tf32 or self.gpu) and "float32" in self.operand_formats
 
     @property
     def adds_directly(self) -> bool:
         numerics = self.spec().numerics
         is_plain = not (numerics.is_portable or mode_of(numerics).allows_winograd)
         is_real = self.sums_products and numerics.accumulator in formats.FORMATS
-        return is_plain and is_real and self.method == Method()
+        return is_plain and is_real and self.method.keeps_exact_sums
 
     @property
     def key(self) -> np.ndarray:
@@ -496,7 +527,7 @@ class SumProblem[Spec: Any](Problem[Spec]):
                 f"numerics={value!r}; pass a preset's name, or a table of Numerics fields."
             )
         checks.known_keys(value, ["preset", *NUMERICS_KEYS])
-        fields = dict(value)
+        fields: Keywords = value | ({"accumulator": None} if self._unit_accumulator else {})
         if isinstance(fields.get("operands"), list):  # TOML has no null.
             fields["operands"] = [None if each == "none" else each for each in fields["operands"]]
         if "preset" in fields:
@@ -518,7 +549,10 @@ class SumProblem[Spec: Any](Problem[Spec]):
             return super().exact_result(chosen)
         exact = self
         if not numerics.is_portable:
-            exact = self.changed(accumulate="exact", checks=["forward"], workspace_limit=None)
+            plain = dict.fromkeys(key for key in _DECLARATIONS if hasattr(self, key))
+            plain |= {"atomic_adds": None, "workspace_limit": None}
+            wide = numerics.accumulator
+            exact = self.changed(accumulate="exact", accumulator=wide, checks=["forward"], **plain)
         if len(chosen) * self.rows.columns * self.terms <= _FEW_PRODUCTS:
             return exact.oracle(chosen).result()
         with jax.enable_x64(self.needs_x64):

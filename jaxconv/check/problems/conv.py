@@ -251,7 +251,6 @@ class ConvProblem(SumProblem[ConvSpec]):
         """Computes only these rows: each one's window becomes a batch item with one output."""
         spec, results = self.spec(), []
         bare = spec.numerics.unrounded(formats.widened(spec.numerics.accumulator))
-        bare = dataclasses.replace(bare, operands=(None, bare.operands[1]))  # Windows come rounded.
         dtype = formats.widened(spec.operand_formats[0])
         for part in self.in_parts(chosen):
             call = self.oracle(part)

@@ -19,6 +19,7 @@ from jaxconv.oracle.gradient import VECTORS, Gradient, OutputSpec
 from jaxconv.oracle.likely import Method
 from jaxconv.oracle.rounding import widen
 from jaxconv.spec import checks, formats
+from jaxconv.spec.accumulate import tensor_cores
 from jaxconv.spec.numerics import Numerics
 
 NAMES = ("x", "w", "residual", *VECTORS, "a", "b")
@@ -142,7 +143,11 @@ class GradientProblem(Problem[OutputSpec]):
 
     @property
     def method(self) -> Method:
-        return self.forward.method
+        method, gpu = self.forward.method, getattr(self.forward, "gpu", None)
+        if not (gpu and self.operand_names):
+            return dataclasses.replace(method, unit=None)
+        unit = tensor_cores.unit_for(gpu, self.unit_formats, "float32")
+        return dataclasses.replace(method, unit=unit)
 
     @property
     def allows_tf32(self) -> bool:

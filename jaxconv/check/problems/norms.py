@@ -16,7 +16,7 @@ from jaxconv.dispatch import target
 from jaxconv.dispatch.implementations import NORM_IMPLEMENTATIONS
 from jaxconv.oracle.norm import NormCall
 from jaxconv.spec import checks
-from jaxconv.spec.accumulate import AccumulateName
+from jaxconv.spec.accumulate.modes import AccumulateName
 from jaxconv.spec.layout import parse_layout
 from jaxconv.spec.norm import NormCallSpec, build_group_norm_spec, build_rms_norm_spec
 from jaxconv.spec.numerics import Numerics

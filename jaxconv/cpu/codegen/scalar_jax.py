@@ -61,6 +61,8 @@ def _primitive(equation: Any, values: Sequence[Value]) -> Value:
         return first
     if name == "convert_element_type" and kind == "i" and element == "float":
         return first.cast("sitofp", element)
+    if name == "convert_element_type" and kind == "f" and result == np.int32:
+        return first.cast("fptosi", "i32")
     raise NotImplementedError(f"the kernels have no rule for JAX's {name!r} with a {result} result")
 
 

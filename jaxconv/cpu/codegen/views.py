@@ -8,6 +8,7 @@ from jaxconv.cpu.codegen import ir
 from jaxconv.cpu.codegen.ir import Element, Int, Pointer, Value
 
 ELEMENTS: dict[str, Element] = {"float32": "float", "float16": "i16", "bfloat16": "i16"}
+READABLE: dict[str, Element] = ELEMENTS | {"float8_e4m3fn": "i8", "float8_e5m2": "i8"}
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -23,6 +24,13 @@ def _from_float16(stored: Value) -> Value:
     finite = ir.select(magnitude < 0x400, subnormal, normal)
     widened = ir.select(magnitude < 0x7C00, finite, normal + rebias)
     return (widened | ((bits ^ magnitude) << 16)).cast("bitcast", "float")
+
+
+def _from_float8_e4m3fn(stored: Value) -> Value:
+    """Widens by way of the float16 that has the same fields, and so is 256 times smaller."""
+    bits = stored.cast("zext", "i16")
+    half = ir.select((bits & 0x7F).equals(0x7F), 0x7E00, ((bits & 0x7F) << 7) | (bits >> 7 << 15))
+    return _from_float16(half) * 256
 
 
 def _narrow(value: Value, dtype: str) -> Value:
@@ -48,7 +56,7 @@ class View:
 
     @classmethod
     def of(cls, address: Value, dtype: str, strides: Sequence[int]) -> "View":
-        return cls(Pointer(address, ELEMENTS[dtype]), tuple(strides), 0, dtype)
+        return cls(Pointer(address, READABLE[dtype]), tuple(strides), 0, dtype)
 
     @property
     def pointer(self) -> Pointer:
@@ -73,11 +81,13 @@ class View:
             return _from_float16(stored)
         if self.dtype == "bfloat16":
             return (stored.cast("zext", "i32") << 16).cast("bitcast", "float")
-        return stored
+        if self.dtype == "float8_e5m2":
+            return _from_float16(stored.cast("zext", "i16") << 8)
+        return _from_float8_e4m3fn(stored) if self.dtype == "float8_e4m3fn" else stored
 
     def load(self, stride: int, lanes: int, count: Int | None = None) -> Value:
         """Reads elements that lie `stride` apart, and touches none from `count` on."""
-        if stride == 0:
+        if stride == 0 or lanes == 1:
             return self.widen(self.pointer.load()).broadcast(lanes)
         if stride == 1:
             return self.widen(self.pointer.load(lanes, count))

@@ -13,45 +13,33 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxconv.cpu import runtime
-from jaxconv.cpu.codegen import host, ir, scalar_jax
+from jaxconv.cpu import indices
+from jaxconv.cpu.codegen import ir, scalar_jax
 from jaxconv.cpu.codegen.host import Host
 from jaxconv.cpu.codegen.ir import ADDRESS, INDEX, Function, Int, Pointer, Type, Value
-from jaxconv.cpu.codegen.views import dense_strides
-from jaxconv.cpu.exact import indices, wide_sum
+from jaxconv.cpu.exact import wide_sum
 from jaxconv.cpu.exact.lines import MOST_CHUNK_TERMS, NO_TERM, Lines
 from jaxconv.cpu.exact.wide_sum import WideSum
 from jaxconv.cpu.layer import cdiv, round_up
 from jaxconv.cpu.runtime import Kernel
+from jaxconv.cpu.sum_tile import BUFFERS
 from jaxconv.numerics import rounding
 from jaxconv.spec import formats
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.sums.summer import Summer
-from jaxconv.xla.tiles import Box
 
 _REGISTER_TILE = {"x": 4, "w": 3}  # With their operands, these fill AVX2's 16 registers.
 _MOST_LINES = {"x": 256, "w": 96}
 _PRODUCTS_PER_WORKER = 2**17
-_BUFFERS = ("x", "w", "starts", "sums")
 
 
 def summer(spec: ContractSpec) -> Summer:
-    def of_tile(x: jax.Array, w: jax.Array, box: Box) -> jax.Array:
-        starts = jnp.zeros(len(box.sizes), np.int32)
-        operands = [x, w, starts if box.sizes == spec.whole_shape else jnp.stack(box.starts)]
-        sums = jax.ShapeDtypeStruct(box.sizes, np.float32)
-        return runtime.call(build, Lines(spec, box.sizes), operands, [sums])[0]
-
     lines = sum(_MOST_LINES.values())
     scratch = 8 * (math.prod(_MOST_LINES.values()) + lines * (MOST_CHUNK_TERMS + 32))
     name = "an exact kernel: float64 dots, and integers where their rounding is in doubt"
-    return Summer(
-        name, None, (0, 0), 4, of_tile=of_tile, fixed_bytes=host.current_host().cores * scratch
-    )
+    return Lines.summer(spec, build, name, scratch)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +92,7 @@ def build(lines: Lines, machine: Host) -> Kernel:
     products = math.prod(lines.tile) * lines.spec.sum.terms
     workers = min(machine.cores, math.prod(grid), cdiv(products, _PRODUCTS_PER_WORKER))
     size = round_up(8 * sum(blocks.scratch.values()), 64)
-    return Kernel(_BUFFERS, [(math.prod(grid), write)], workers, size)
+    return Kernel(BUFFERS, [(math.prod(grid), write)], workers, size)
 
 
 def _dots(left: Sequence[Pointer], right: Sequence[Pointer], count: int, lanes: int) -> list[Value]:
@@ -179,11 +167,7 @@ class _Task:
             with self.f.module.function(name, *[ADDRESS] * 3, *[INDEX] * 4) as f:
                 array, starts, target, batch, index, *at = f.arguments
                 within = self._coordinates("batch", batch) | self._coordinates(side, index)
-                looped: dict[str, Int] = {
-                    label: (Pointer(starts, "i32") + i).load().cast("sext", "i64") + within[label]
-                    for i, label in enumerate(lines.spec.sum.y)
-                    if label in within
-                }
+                looped = lines.in_whole(within, starts)
                 lines.pack(side, array, looped, tuple(at), Pointer(target, "double"))
         last = ir.minimum(self.first[side] + line, lines.count(side) - 1)
         addresses = self.buffers[side], self.buffers["starts"], place.address
@@ -260,8 +244,7 @@ class _Task:
         at = self._coordinates("batch", self.batch)
         for side, line in (("x", row), ("w", column)):
             at |= self._coordinates(side, self.first[side] + line)
-        offset = ir.dot([at[label] for label in lines.spec.sum.y], dense_strides(lines.tile))
-        (Pointer(self.buffers["sums"], "i32") + offset).store(result.get())
+        (Pointer(self.buffers["sums"], "i32") + lines.offset(at)).store(result.get())
 
     def write(self) -> None:
         f = self.f

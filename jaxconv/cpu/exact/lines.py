@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 
 from jaxconv.cpu.codegen import ir, scalar_jax
 from jaxconv.cpu.codegen.ir import Function, Int, Pointer, Type, Value
-from jaxconv.cpu.codegen.views import View, dense_strides
-from jaxconv.cpu.exact.indices import Locator
+from jaxconv.cpu.codegen.views import View
+from jaxconv.cpu.indices import Locator
 from jaxconv.cpu.layer import cdiv, round_up
+from jaxconv.cpu.sum_tile import SumTile
 from jaxconv.numerics import rounding
-from jaxconv.spec.contract import ContractSpec
 
 MOST_CHUNK_TERMS = 384
 PACKED_LANES = 8
@@ -20,33 +20,17 @@ NO_TERM = -(2**63)
 
 
 @dataclasses.dataclass(frozen=True)
-class Lines:
+class Lines(SumTile):
     """The sums of one tile of a spec's output. Their terms come in runs along one label."""
-
-    spec: ContractSpec
-    tile: tuple[int, ...]
-
-    def labels(self, side: str) -> dict[str, int]:
-        """Returns the tile's size along each label of the "batch", or of only "x" or "w"."""
-        problem = self.spec.sum
-        of_x, of_w = problem.looped(problem.x), problem.looped(problem.w)
-        return {
-            label: size
-            for label, size in zip(problem.y, self.tile, strict=True)
-            if side == ("x" if label not in of_w else "batch" if label in of_x else "w")
-        }
 
     def count(self, side: str) -> int:
         return math.prod(self.labels(side).values())
-
-    def _is_linear(self, label: str) -> bool:
-        return all(label not in rule.inputs for rule in self.spec.sum.rules)
 
     @functools.cached_property
     def _run(self) -> str:
         """The longest summed label, where one that vectors can load counts eight times."""
         sizes = self.spec.sum.sizes
-        return max(self.spec.sum.summed, key=lambda a: sizes[a] * (8 if self._is_linear(a) else 1))
+        return max(self.spec.sum.summed, key=lambda a: sizes[a] * (8 if self.is_linear(a) else 1))
 
     @property
     def _others(self) -> list[str]:
@@ -85,12 +69,11 @@ class Lines:
         """Packs a chunk of the terms of one of x's rows or w's columns, rounded to its format."""
         f, problem, (runs, piece) = address.function, self.spec.sum, self._chunk
         axes, length = getattr(problem, side), problem.sizes[self._run]
-        strides = dense_strides(problem.shape(axes))
-        array = View.of(address, getattr(self.spec, f"{side}_dtype"), strides)
-        is_linear = self._is_linear(self._run) or self._run not in problem.looped(
+        array = self.operand(side, address)
+        is_linear = self.is_linear(self._run) or self._run not in problem.looped(
             axis for axis in axes if problem.rule(axis)
         )
-        stride = strides[axes.index(self._run)] if self._run in axes else 0
+        stride = array.strides[axes.index(self._run)] if self._run in axes else 0
         first_run, first = chunk[0] * runs, chunk[1] * piece
         count = ir.minimum(length - first, piece)
         run_count = ir.minimum(problem.terms // length - first_run, runs)

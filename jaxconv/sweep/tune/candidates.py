@@ -100,7 +100,7 @@ def of(problem: Tunable, target: Target, most: int) -> list[Candidate]:
         Candidate(problem, t.config, cost.forward(t, spec.geometry.flops, target.multiprocessors))
         for t in _varied(list(conv.candidates(spec, target)))[:most]
     )
-    if "gradients" not in problem.checks:
+    if "gradients" not in problem.checks or spec.numerics.is_portable:
         return [first, *others]
     backward = Candidate(problem, None, gradients.tiling_for(spec.joined(), target).cost, True)
     return [first, backward, *others]

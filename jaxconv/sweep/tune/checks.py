@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxconv.check import judge
+from jaxconv.check import data, judge
 from jaxconv.check.problems import Arrays, ConvProblem, RmsNormProblem
 from jaxconv.check.report import ValidationReport
 from jaxconv.sweep.checks import Checks
 from jaxconv.sweep.tune import candidates
 
 _SAMPLES = 256
+_BITWISE_PATTERNS = ("normal", "cancelling", *data.EXTREME_PATTERNS)
 _SMALL_OUTPUTS = (2, 18, 18)  # On the last axes: enough for a second tile.
 
 
@@ -34,6 +35,8 @@ class DeviceChecks:
         self.problem = problem
         self._first_output: jax.Array | None = None
         self._arrays = functools.cache(self._make_arrays)
+        self._emulated = functools.cache(self._emulate)
+        self._emulation = jax.jit(self.function("xla"))
 
     def _make_arrays(self, pattern: str) -> Arrays:
         """Returns the inputs, and a cotangent "y"."""
@@ -44,6 +47,11 @@ class DeviceChecks:
             name: _random(key, pattern, each.shape, each.dtype, scales.get(name, 1.0))
             for key, (name, each) in zip(keys, shapes.items(), strict=True)
         }
+
+    def _emulate(self, pattern: str) -> tuple[Arrays, jax.Array]:
+        """Returns inputs, and the output of a portable mode's pure-JAX sums."""
+        arrays = self.operands("normal") | self.problem.make_arrays(pattern)
+        return arrays, self._emulation(arrays)
 
     def operands(self, pattern: str) -> Arrays:
         return {name: each for name, each in self._arrays(pattern).items() if name != "y"}
@@ -70,6 +78,9 @@ class DeviceChecks:
         y, (rtol, atol) = run(dyadic), judge.tolerances_on_exact_sums(self.problem)
         report.check("dyadic", y, self._exact_output, rtol=rtol, atol=atol, allow_nonfinite=True)
         self._judge.check_output(report, "normal", y := run(normal))
+        for pattern in _BITWISE_PATTERNS if self.problem.spec().numerics.is_portable else ():
+            arrays, expected = self._emulated(pattern)
+            report.check_bitwise(f"{pattern} data", run(arrays), expected, allow_all_zero=True)
         for _ in range(2):
             report.check_bitwise("repeat", run(normal), y)
         if self._first_output is not None:

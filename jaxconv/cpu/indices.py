@@ -6,6 +6,7 @@ from jaxconv.cpu.codegen import ir
 from jaxconv.cpu.codegen.ir import FLAG, INDEX, Function, Int, Value
 from jaxconv.spec.geometry import Axis
 from jaxconv.spec.summation import Mirror, Reader, Sum, Window
+from jaxconv.sums.slots import BlockedSum, Slot
 
 
 class Locator:
@@ -27,6 +28,11 @@ class Locator:
         match rule:
             case Mirror():
                 return rule.size - 1 - inputs[0]
+            case Slot():
+                assert isinstance(self._problem, BlockedSum)
+                found, is_term = self._problem.slots.locate(*inputs)
+                self.is_term &= is_term
+                return found[label]
             case Window(axis=axis):
                 place = inputs[0] * axis.stride + inputs[1] * axis.dilation - axis.low
                 source = _source(place, axis)

@@ -3,7 +3,11 @@
 import dataclasses
 from typing import Literal
 
-type AccumulateName = Literal["fast", "winograd", "exact", "sequential"]
+from jaxconv.spec.accumulate.tensor_cores import GPUS
+
+type AccumulateName = Literal[
+    "fast", "winograd", "exact", "sequential", "v100", "a100", "ada", "h100", "b200"
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +21,7 @@ class AccumulateMode:
       allows_winograd: Whether a back end may use Winograd's method.
       takes_complex: Whether the operands may be complex.
       takes_half_accumulator: Whether the accumulator may be float16 or bfloat16.
+      emulates_gpu: Whether its name is a GPU's, whose tensor cores it emulates.
     """
 
     is_portable: bool = False
@@ -25,13 +30,18 @@ class AccumulateMode:
     allows_winograd: bool = False
     takes_complex: bool = False
     takes_half_accumulator: bool = False
+    emulates_gpu: bool = False
 
 
-ACCUMULATE_MODES = {
+_ON_TENSOR_CORES = AccumulateMode(
+    is_portable=True, has_fixed_order=True, takes_half_accumulator=True, emulates_gpu=True
+)
+ACCUMULATE_MODES: dict[str, AccumulateMode] = {
     "fast": AccumulateMode(takes_complex=True),
     "winograd": AccumulateMode(allows_winograd=True, takes_complex=True),
     "exact": AccumulateMode(is_portable=True, rounds_once=True, takes_half_accumulator=True),
     "sequential": AccumulateMode(
         is_portable=True, has_fixed_order=True, takes_complex=True, takes_half_accumulator=True
     ),
+    **dict.fromkeys(GPUS, _ON_TENSOR_CORES),
 }
