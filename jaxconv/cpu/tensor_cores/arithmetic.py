@@ -6,7 +6,7 @@ flushed. Scaling a product and converting it to an integer is the unit's alignme
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,9 @@ class Split(NamedTuple):
 
     significand: Value
     exponent: Value
+
+
+type Pairs = Iterable[tuple[Split, Split]]
 
 
 class Accumulator(NamedTuple):
@@ -98,7 +101,7 @@ def _special_or_overflow(sums: Accumulator, unit: Unit) -> Value:
     return select(_overflows(sums, unit) & sums.special.equals(0), infinity, sums.special)
 
 
-def _special_after(sums: Accumulator, pairs: Sequence[tuple[Split, Split]], unit: Unit) -> Value:
+def _special_after(sums: Accumulator, pairs: Pairs, unit: Unit) -> Value:
     """Returns `sums.special` with this block's infinite and NaN products added."""
     total = _special_or_overflow(sums, unit)
     for a, b in pairs:
@@ -115,21 +118,29 @@ def _aligned(value: Value, exponent: Value, base: Value) -> Value:
     return (value * _floats(field.cast("bitcast", exponent.type) << 23)).cast("fptosi", "i32")
 
 
+def _largest(values: Sequence[Value]) -> Value:
+    if len(values) == 1:
+        return values[0]
+    return _largest(values[::2]).intrinsic("smax", _largest(values[1::2]))
+
+
 def add_block(
-    sums: Accumulator, pairs: Sequence[tuple[Split, Split]], may_be_special: Value, unit: Unit
+    sums: Accumulator, read: Callable[[], Pairs], may_be_special: Value, unit: Unit
 ) -> Accumulator:
-    """Returns the sums with one block of products added."""
+    """Returns the sums with one block of products added.
+
+    `read` loads the block's factors. It is called where they are used, or they would be spilled.
+    """
     f = sums.special.function
     special = f.variable(sums.special, sums.special.type)
     with f.when(may_be_special | _any(_overflows(sums, unit))):
-        special.set(_special_after(sums, pairs, unit))
-    exponents = [a.exponent + b.exponent for a, b in pairs]
+        special.set(_special_after(sums, read(), unit))
+    exponents = [a.exponent + b.exponent for a, b in read()]
     least = f.typed(2 * _BIAS + unit.least_exponent, sums.exponent.type)
-    top = functools.reduce(lambda top, each: top.intrinsic("smax", each), exponents, least)
-    exponent = top.intrinsic("smax", _leading_exponent(sums)) - unit.kept_bits
+    exponent = _largest([least, *exponents, _leading_exponent(sums)]) - unit.kept_bits
     terms = [
         _aligned(a.significand * b.significand, own, exponent - 127)
-        for (a, b), own in zip(pairs, exponents, strict=True)
+        for (a, b), own in zip(read(), exponents, strict=True)
     ]
     terms.append(_aligned(sums.significand, sums.exponent, exponent - 127))
     # The sum can need 33 bits with its sign, but each half fits.

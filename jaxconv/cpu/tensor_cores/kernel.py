@@ -108,10 +108,14 @@ class _Task:
 
     def _add_block(self, left: Pointer, right: Pointer, index: Int, state: list[Pointer]) -> None:
         lines, unit = self.lines, unit_of(self.lines.tile.spec.numerics)
-        slots = (index * lines.slots.lanes + lane for lane in range(lines.slots.lanes))
-        pairs = [(lines.read("x", left, slot), lines.read("w", right, slot)) for slot in slots]
+
+        def read() -> arithmetic.Pairs:
+            for lane in range(lines.slots.lanes):
+                slot = index * lines.slots.lanes + lane
+                yield lines.read("x", left, slot), lines.read("w", right, slot)
+
         flags = lines.special_flag("x", left).load() | lines.special_flag("w", right).load()
-        sums = arithmetic.add_block(self._accumulator(state), pairs, flags.differs(0), unit)
+        sums = arithmetic.add_block(self._accumulator(state), read, flags.differs(0), unit)
         for place, value in zip(state, sums, strict=False):
             place.store(value)
 
