@@ -38,7 +38,7 @@ class Im2colProblem(ConvProblem):
             "workspace_limit",
             "gradients",
         ),
-        *("allow_tf32", "workspace_dtype", "atomic_adds", "fft"),
+        *("allow_tf32", "workspace_dtype", "atomic_adds", "fft", "gpu"),
     )
 
     out_channels: int = 1
