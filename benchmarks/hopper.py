@@ -141,7 +141,7 @@ def main(folder, *flags):
     checks["digests"] = ("jaxconv", "sweep", *digests)
     stages.together(120, checks)
     # If this passes, its record lets accumulate="h100" run the kernel.
-    emulation = ("--help",) if flags else ("--rounds=1", "--candidates=3", f"--out={record}")
+    emulation = ("--help",) if flags else ("--rounds=1", "--candidates=1", f"--out={record}")
     stages.run("tensor-core bits", 75, "jaxconv", "tune", "wgmma", *emulation)
     whole.result()
     options = ["--interpret", "--rounds=1", "--candidates=1"] if flags else ["--rounds=5"]

@@ -29,9 +29,9 @@ def every_config():
 
 
 def layer_for(config):
-    """Returns a small layer whose order shows, and which has as many tiles as a cluster."""
-    items = config.cluster
-    return layer(size=[3, 3], batch=items, kernel=[2, 1], out_channels=config.out_channels - 24)
+    """Returns a layer whose order shows, and which fills a tile for each block of a cluster."""
+    size, channels = [config.rows + 1, config.columns], config.out_channels
+    return layer(size=size, batch=config.cluster, kernel=[2, 1], out_channels=channels)
 
 
 def equals_the_mode(case, pattern="normal"):

@@ -39,9 +39,8 @@ def _types(numerics: Numerics) -> list[str]:
 
 
 def portable_kernel(spec: ContractSpec) -> Summer:
-    return (tensor_core_kernel if mode_of(spec.numerics).emulates_gpu else exact_kernel).summer(
-        spec
-    )
+    kernel = tensor_core_kernel if mode_of(spec.numerics).emulates_gpu else exact_kernel
+    return kernel.summer(spec)
 
 
 def why_unsupported(spec: ConvSpec, target: Target) -> str | None:

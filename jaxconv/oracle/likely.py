@@ -17,7 +17,7 @@ from jaxconv.spec.accumulate.tensor_cores import Unit
 
 # What a truncation loses on average, relative to the value, in units of the ULP of 1.
 MEAN_TRUNCATION = 0.36
-_SHARE_THAT_CARRY = 0.25
+_SHARE_THAT_CARRY = 0.25  # A generous share of the additions that reach a higher exponent.
 _PARTS = 8  # Runs of terms, and SIMD lanes, whose sums are computed.
 _SUMS_SEARCHED_FOR_REPEATS = 16
 

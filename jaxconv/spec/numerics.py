@@ -301,11 +301,11 @@ def with_tangents_rounded(numerics: Numerics, *dtypes: str) -> Numerics:
     """Returns `for_tangents` numerics in which tensor cores can read operands of these types."""
     if not uses_tensor_cores(numerics):
         return numerics
-    operands = [
-        name or (dtype if {dtype, numerics.cotangents} <= {*tensor_cores.FP8} else None)
-        for name, dtype in zip(numerics.operands, dtypes, strict=True)
-    ]
-    return dataclasses.replace(numerics, operands=[a or numerics.cotangents for a in operands])
+    narrow = numerics.cotangents
+    # The fp8 unit reads either of its formats as it is.
+    own = (dtype if {dtype, narrow} <= {*tensor_cores.FP8} else narrow for dtype in dtypes)
+    operands = [asked or name for asked, name in zip(numerics.operands, own, strict=True)]
+    return dataclasses.replace(numerics, operands=operands)
 
 
 def mode_without_products(numerics: Numerics) -> AccumulateName:

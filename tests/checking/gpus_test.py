@@ -88,6 +88,19 @@ class ToldTest(harness.TestCase):
         verdict = verify(None, w, dx, dy=dy, gradient="x", gpu="h100", operands=FP8)
         self.assertEqual((verdict.ok, verdict.match.unit.kept_bits), (True, 13))
 
+    def test_the_cotangents_format_chooses_a_backward_kernels_unit(self):
+        (x, w), dy = layer("float32"), harness.normal((1, 4, 4, 16))
+        formats = {"operands": FP8, "cotangents": "float8_e5m2"}
+        dw = oracle.conv_gradients(dy, x, w, numerics=Numerics(accumulate="ada", **formats))["w"]
+        self.assertTrue(verify(x, None, dw, dy=dy, gradient="w", gpu="ada", **formats).ok)
+        with self.assertRaisesRegex(ValueError, "'v100' take no float32"):
+            verify(x, None, dw, dy=dy, gradient="w", gpu="v100", operands="float16")
+
+    def test_a_fault_that_the_gpu_could_not_have(self):
+        a, b = gemm("float32", 64)
+        verdict = verify(a, b, a @ b, gpu="v100", operands="float16")
+        self.assertEqual(verdict.cause, "rounding missing")
+
     def test_no_match_is_claimed_without_evidence(self):
         a, b = gemm("bfloat16", 256)
         self.assertIn(

@@ -114,4 +114,6 @@ def _of_operands(problem: Problem) -> Iterator[Hypothesis]:
             yield Hypothesis(cause, problem.with_rounded_operands(name, "toward_zero"))
     if any(problem.spec().numerics.operands) and "float64" not in in_use:
         cause = Cause("rounding missing", "the operands are not rounded")
-        yield Hypothesis(cause, problem.changed(operands=None))
+        # A declared GPU may have no unit for the unrounded operands.
+        no_gpu = {"gpu": None, "accumulator": None} if problem.method.unit else {}
+        yield Hypothesis(cause, problem.changed(operands=None, **no_gpu))

@@ -58,7 +58,7 @@ class GradientProblem(Problem[OutputSpec]):
         return cls(name=f"{forward.name}, gradient of {name}", forward=forward, of=name, **shared)
 
     def __post_init__(self) -> None:
-        self.as_case()  # Checks the patterns.
+        _ = self.as_case(), self.method  # Checks the patterns, and that a GPU has these formats.
 
     def as_case(self) -> Problem:
         return dataclasses.replace(self.forward, patterns=self.patterns)
@@ -159,6 +159,12 @@ class GradientProblem(Problem[OutputSpec]):
             return ()
         named = dict(zip(self.forward.operand_names, self.forward.operand_formats, strict=True))
         return tuple(named.get(name, self.shapes()["dy"].dtype.name) for name in self.operand_names)
+
+    @property
+    def unit_formats(self) -> tuple[str, ...]:
+        named = dict(zip(self.forward.operand_names, self.forward.unit_formats, strict=True))
+        dy = self.forward.spec().numerics.cotangents or self.shapes()["dy"].dtype.name
+        return tuple(named.get(name, dy) for name in self.operand_names)
 
     @property
     def adds_directly(self) -> bool:
