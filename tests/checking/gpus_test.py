@@ -110,6 +110,15 @@ class ToldTest(harness.TestCase):
         self.assertIsNone(verdict.match)
         self.assertIn("No order was looked for", str(verdict))
 
+    def test_one_wrong_element_is_not_another_order(self):
+        """Without a split, a GEMM's sums are the same for any K tile."""
+        a, b = gemm("float16", 256)
+        y = computed(a, b, "h100")
+        y[3, 5] += 1
+        verdict = verify(a, b, y, accumulate="h100", order={"channel_block": 64})
+        self.assertEqual(verdict.failed_test, "bits")
+        self.assertNotEqual(verdict.cause, "another order")
+
     def test_refusals(self):
         a, b = gemm(FP8, 32)
         y = computed(a, b, "h100")

@@ -16,7 +16,7 @@ from jaxconv.spec.accumulate.order import SumOrder, TapsName
 from jaxconv.spec.accumulate.tensor_cores import FP8, GPUS, Unit, find_unit, read_as
 from jaxconv.spec.numerics import unit_of, uses_tensor_cores
 
-# Only an element that differs from the exact result tells units and orders apart.
+# Only an element that differs from the expected result tells units and orders apart.
 _LEAST_ELEMENTS, _SCREENED, _MOST_ELEMENTS = 8, 4, 256
 _MOST_PRODUCTS = 2**22
 _MOST_WORK = 2**17  # In additions of one block, each of which takes some tens of microseconds.
@@ -30,7 +30,7 @@ class Match:
 
     Attributes:
       operands: The format that the unit reads, which may be wider than the arrays' type.
-      elements: The size of the sample. Each of its elements differs from the exact result.
+      elements: The size of the sample. Each of its elements differs from the expected result.
     """
 
     gpu: str
@@ -132,8 +132,8 @@ def _sample(stated: Expectation, actual: np.ndarray) -> _Sample | None:
     problem = stated.problem
     if not (problem.operand_names and problem.has_bitwise_epilogue):
         return None
-    exact = widen(stated.by_parts(lambda each: [each.result(each.terms().total())])[0])
-    telling = np.flatnonzero((widen(actual) != exact) & np.isfinite(exact))
+    expected = widen(stated.expected)
+    telling = np.flatnonzero((widen(actual) != expected) & np.isfinite(expected))
     count = np.clip(_MOST_PRODUCTS // problem.terms, _LEAST_ELEMENTS, _MOST_ELEMENTS)
     if len(telling) < _LEAST_ELEMENTS:
         return None
@@ -199,8 +199,7 @@ def other_order(stated: Expectation, output: np.ndarray) -> Cause | None:
         return None
     candidates = _starting_with(numerics.accumulate, stated, unit_of(numerics))
     match = _search(stated, problem.rows.gather(output, stated.chosen), candidates).match
-    asked = unit_of(numerics), numerics.order or SumOrder()
-    if match is None or (match.unit, match.order) == asked:
+    if match is None:
         return None
     return Cause("another order", f"the bits are those of {match}. That is {match.flags}")
 
