@@ -106,7 +106,7 @@ class Slot(Rule):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BlockedSum(Sum):
-    """A sum over `BLOCK` and `LANE`, from which its first summed labels are derived."""
+    """A sum over `BLOCK` and `LANE`, from which the original summed labels are derived."""
 
     slots: Slots
 

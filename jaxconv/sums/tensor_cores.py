@@ -20,11 +20,8 @@ type _State = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
 def summer(spec: ContractSpec, platform: str) -> Summer:
     del platform
     assert isinstance(spec.sum, BlockedSum)
-    unit, slots, names = (
-        unit_of(spec.numerics),
-        spec.sum.slots,
-        read_as(unit_formats(spec.numerics)),
-    )
+    unit, slots = unit_of(spec.numerics), spec.sum.slots
+    names = read_as(unit_formats(spec.numerics))
 
     def by_lane(block: Block, array: jax.Array) -> jax.Array:
         return aligned(block.unfold(array), block.labels, spec.sum)[0]
