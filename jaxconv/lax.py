@@ -56,6 +56,7 @@ def dot_general(
     preferred_element_type: DTypeLike | None = None,
     *,
     out_sharding: _Sharding = None,
+    reduction_order: object = None,
     numerics: Numerics | None = None,
     key: jax.Array | None = None,
     implementation: ImplementationName | None = None,
@@ -63,8 +64,14 @@ def dot_general(
     """Returns `jax.lax.dot_general`'s result, summed in float32 or wider and rounded once.
 
     `numerics` and `key` are as for `jaxconv.contract`. The only `implementation` is pure JAX.
+    `reduction_order`, which `lax` has from JAX 0.12, must be None: `numerics` sets the order.
     """
     given = dict(locals())
+    if given.pop("reduction_order") is not None:
+        raise NotImplementedError(
+            f"reduction_order={reduction_order!r} is not one that jaxconv sums in; leave it out, "
+            "and for fixed bits pass numerics=Numerics(accumulate='sequential') or 'exact'."
+        )
     options = Options.parse(given.pop("numerics"), given.pop("implementation"))
     if options.request.names_a_kernel:
         raise NotImplementedError(

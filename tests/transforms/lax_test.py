@@ -152,6 +152,11 @@ class InterfaceTest(harness.TracingTestCase):
         )
         self.assertEqual(ours[: len(theirs)], theirs)
 
+    def test_a_reduction_order_is_refused(self):
+        a, numbers = np.ones(2, "float32"), (((0,), (0,)), ((), ()))
+        with self.assertRaisesRegex(NotImplementedError, "reduction_order='any'.*'sequential'"):
+            jaxconv.lax.dot_general(a, a, numbers, reduction_order="any")
+
     @parameterized.parameters(
         {"padding": "SAME", "lhs_dilation": (2,)},
         {"padding": "FULL"},
