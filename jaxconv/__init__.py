@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from jaxconv import lax
-from jaxconv.ops.causal_conv import causal_conv, initial_history
+from jaxconv.ops.causal_conv import causal_conv, causal_conv_transpose, initial_history
 from jaxconv.ops.contract import contract
 from jaxconv.ops.conv import conv
 from jaxconv.ops.conv_transpose import conv_transpose
@@ -18,6 +18,7 @@ from jaxconv.spec.accumulate.order import SumOrder
 from jaxconv.spec.norm import Norm
 from jaxconv.spec.numerics import Numerics
 from jaxconv.transforms.operations import Operation
+from jaxconv.transforms.streams.stream import stream
 from jaxconv.transforms.with_numerics import with_numerics
 
 __version__ = "0.1.0"
@@ -29,6 +30,7 @@ __all__ = [
     "PackedWeights",
     "SumOrder",
     "causal_conv",
+    "causal_conv_transpose",
     "contract",
     "conv",
     "conv_transpose",
@@ -40,6 +42,7 @@ __all__ = [
     "pack_weights",
     "rms_norm",
     "round_to",
+    "stream",
     "with_numerics",
 ]
 

@@ -99,7 +99,7 @@ def _dumps(options: argparse.Namespace, source: str | None, base: Problem | None
     wanted = {
         "gamma": options.norm or options.op in ("rms_norm", "group_norm") or "gamma" in shapes,
         "frequency": "frequency" in shapes,
-        "history": options.op == "causal_conv" or "history" in shapes,
+        "history": str(options.op).startswith("causal") or "history" in shapes,
     } | dict.fromkeys(outputs, not found.keys() & outputs)
     names = [name for name in (*_input_names(), "dy", *outputs) if wanted.get(name, True)]
     with located(f"--dumps={source}"):

@@ -66,16 +66,15 @@ class Slide:
         return (steps - 1) * self.stride + self.offsets[-1] + 1
 
 
-def _slide(axis: Axis, is_transposed: bool, has_history: bool) -> Slide:
+def _slide(axis: Axis, is_transposed: bool, history: int) -> Slide:
     shifts = [number * axis.dilation - axis.low for number in range(axis.kernel)]
     if not is_transposed:
         taps = tuple(Tap(number, 0, shift) for number, shift in enumerate(shifts))
-        history = axis.low if has_history else 0
         return Slide(axis.size, axis.out, axis.kernel, taps, axis.stride, 1, axis.mode, history)
     every = (Tap(n, shift % axis.stride, -(shift // axis.stride)) for n, shift in enumerate(shifts))
     phases = min(axis.stride, axis.size)
     taps = tuple(tap for tap in every if tap.phase < phases)
-    return Slide(axis.out, axis.size, axis.kernel, taps, phases=phases)
+    return Slide(axis.out, axis.size, axis.kernel, taps, phases=phases, history=history)
 
 
 def _merged(axes: Sequence[Axis]) -> list[Axis]:
@@ -136,7 +135,11 @@ class Layer:
         # A residual that is repeated along just one of two axes has no stride along both.
         axes = spec.geometry.axes if spec.residual_broadcasts else _merged(spec.geometry.axes)
         spatial = (
-            _slide(axis, spec.is_transposed, spec.has_history and index == 0)
+            _slide(
+                axis,
+                spec.is_transposed,
+                spec.history_length if spec.has_history and not index else 0,
+            )
             for index, axis in enumerate(axes)
         )
         return (Slide(batch, batch), *spatial)

@@ -11,7 +11,7 @@ from jaxconv.spec.layout import Layout, inverse
 from jaxconv.spec.plan import Plan
 from jaxconv.spec.target import Target
 from jaxconv.sums import conv as sums
-from jaxconv.xla import input_gradient, storage, transposed, untiled, workspace
+from jaxconv.xla import history, input_gradient, storage, transposed, untiled, workspace
 
 
 def _runs_whole(chosen: Implementation, spec: ConvSpec) -> bool:
@@ -28,8 +28,13 @@ def _limit_left(spec: ConvSpec) -> int | None:
 
 def plan(chosen: Implementation, spec: ConvSpec, target: Target) -> Plan:
     """Returns the plan of the forward pass. Raises ValueError if it exceeds the workspace limit."""
+    if spec.is_empty_chunk:
+        return Plan("nothing", spec.geometry.y_shape, 0)
     if _runs_whole(chosen, spec):
         return chosen.plan(spec, target).within(spec.workspace_limit)
+    if spec.has_history:
+        joined = plan(chosen, history.joined_spec(spec), target)
+        return dataclasses.replace(joined, extra_passes=(history.PASS, *joined.extra_passes))
     adjoint = transposed.adjoint_spec(spec.with_batch(max(spec.geometry.batch, 1)), target.platform)
     zero_padded = input_gradient.with_zero_padding(adjoint)
     if sums.is_needed(spec):
@@ -60,6 +65,8 @@ def forward(
     """Returns the results of a convolution or a transposed one, epilogue included."""
     if _runs_whole(chosen, spec):
         return chosen.forward(operands, spec, target)
+    if spec.has_history:
+        operands, spec = history.join(operands, spec), history.joined_spec(spec)
     adjoint = transposed.adjoint_spec(spec, target.platform)
     w = storage.read(lambda w, _: transposed.adjoint_weights(w, spec), operands.w, None)
     if sums.is_needed(spec):

@@ -20,6 +20,13 @@ class Batch:
         array, count = arrays.as_array(name, value), len(self.shape)
         if name == "residual" and math.prod(array.shape[: -self.item_ndim]) == 1:
             return array.reshape(array.shape[-self.item_ndim :])  # It broadcasts over the batch.
+        if name == "segment_ids" and array.shape[:-1] == self.shape:
+            return array.reshape(math.prod(self.shape), array.shape[-1])
+        if name == "segment_ids":
+            raise ValueError(
+                f"segment_ids has shape {array.shape}; pass the batch axes of inputs, "
+                f"{self.shape}, and then time."
+            )
         if array.ndim != count + self.item_ndim or array.shape[:count] != self.shape:
             raise ValueError(
                 f"{name} has shape {array.shape}; pass the batch axes of inputs, {self.shape}, "

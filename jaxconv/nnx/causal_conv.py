@@ -79,17 +79,25 @@ class CausalConv(ConvLayer):
         self,
         inputs: ArrayLike,
         history: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
         **kw: Unpack[CallOptions[Literal[False]]],
     ) -> tuple[jax.Array, jax.Array]: ...
     @overload
     def __call__(
-        self, inputs: ArrayLike, history: ArrayLike | None = None, **kw: Unpack[CallOptions[bool]]
+        self,
+        inputs: ArrayLike,
+        history: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        **kw: Unpack[CallOptions[bool]],
     ) -> tuple[Output, jax.Array]: ...
     def __call__(
         self,
         inputs: ArrayLike,
         history: ArrayLike | None = None,
         *,
+        segment_ids: ArrayLike | None = None,
         residual: ArrayLike | None = None,
         return_prenorm: bool = False,
         key: jax.Array | None = None,
@@ -99,6 +107,7 @@ class CausalConv(ConvLayer):
         Args:
           inputs: A chunk, (*batch, T, *S, in_features).
           history: What the last call returned, or None to start a stream.
+          segment_ids: (*batch, T), as for `jaxconv.causal_conv`.
           residual, return_prenorm, key: As for `Conv`.
         """
         batch, x, kernel, bias = self._operands(inputs)
@@ -106,6 +115,7 @@ class CausalConv(ConvLayer):
         options = self._stream_options(x) | self._options(
             batch, x, bias, residual, return_prenorm, key
         )
+        options["segment_ids"] = batch.flatten("segment_ids", segment_ids)
         return batch.restore(causal_conv(x, kernel, bias, history=history, **options))
 
     def initial_history(self, inputs: ArrayLike) -> jax.Array:

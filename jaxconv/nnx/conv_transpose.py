@@ -103,10 +103,7 @@ class ConvTranspose(ConvLayer):
     ) -> Output:
         """Returns the transposed convolution of `inputs`. The arguments are as for `Conv`."""
         batch, x, kernel, bias = self._operands(inputs)
-        if self.transpose_kernel:
-            kernel = swap_features(kernel, self.feature_group_count)
-        else:
-            kernel = flip_taps(kernel)
+        kernel = as_torch_taps(kernel, self.transpose_kernel, self.feature_group_count)
         options = self._options(batch, x, bias, residual, return_prenorm, key)
         axes = self._axes(x)
         extra = arguments.per_axis("output_padding", self.output_padding, len(axes))
@@ -123,6 +120,11 @@ class ConvTranspose(ConvLayer):
             if any(symbolic.surely_above(1, size) for size in sizes):
                 return batch.restore(self._empty(x, sizes, options))
         return batch.restore(conv_transpose(x, kernel, bias, output_padding=extra, **options))
+
+
+def as_torch_taps(kernel: jax.Array, transpose_kernel: bool, groups: int) -> jax.Array:
+    """Returns Flax's kernel as `conv_transpose` takes it."""
+    return swap_features(kernel, groups) if transpose_kernel else flip_taps(kernel)
 
 
 def swap_features[T: (jax.Array, np.ndarray)](kernel: T, groups: int) -> T:

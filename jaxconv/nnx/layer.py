@@ -1,4 +1,4 @@
-"""The base class of the three convolution layers."""
+"""The base class of the convolution layers."""
 
 import dataclasses
 import inspect
@@ -102,7 +102,7 @@ class ConvLayer(nnx.Module):
         self.deterministic = False
 
         features = (self.in_features, self.out_features)
-        is_swapped = getattr(self, "transpose_kernel", False)  # Only `ConvTranspose` has it.
+        is_swapped = getattr(self, "transpose_kernel", False)  # Transposed layers have it.
         split, whole = features[::-1] if is_swapped else features
         self.kernel_shape = (*self.kernel_size, split // self.feature_group_count, whole)
         if mask is not None and np.shape(mask) != self.kernel_shape:
@@ -199,7 +199,7 @@ class ConvLayer(nnx.Module):
         prenorm: bool,
         key: jax.Array | None,
     ) -> dict[str, Any]:
-        """Returns the keyword arguments that the three functions share. It may draw a key."""
+        """Returns the keyword arguments that the functions share. It may draw a key."""
         residual = batch.flatten("residual", residual)
         numerics = self._numerics(x.dtype.name, bias)
         if numerics.rounding == "stochastic":

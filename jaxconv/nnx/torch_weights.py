@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxconv.nnx.causal_conv_transpose import CausalConvTranspose
 from jaxconv.nnx.conv_transpose import ConvTranspose, flip_taps, swap_features
 from jaxconv.nnx.layer import ConvLayer
 from jaxconv.nnx.rms_norm import RMSNorm
@@ -21,6 +22,7 @@ _WEIGHT_NORM = (
     ("weight_g", "weight_v"),
     ("parametrizations.weight.original0", "parametrizations.weight.original1"),
 )
+_TRANSPOSED = (ConvTranspose, CausalConvTranspose)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,11 +142,11 @@ def _parameters(model: nnx.Module) -> Iterator[tuple[str, _Parameter | None]]:
 
 def _kernel_parameter(layer: ConvLayer) -> _Parameter:
     features, groups = (layer.out_features, layer.in_features), layer.feature_group_count
-    whole, split = features[::-1] if isinstance(layer, ConvTranspose) else features
+    whole, split = features[::-1] if isinstance(layer, _TRANSPOSED) else features
 
     def arrange(weight: np.ndarray) -> np.ndarray:
         kernel = np.moveaxis(weight, (0, 1), (-1, -2))
-        is_flipped = isinstance(layer, ConvTranspose) and not layer.transpose_kernel
+        is_flipped = isinstance(layer, _TRANSPOSED) and not layer.transpose_kernel
         return flip_taps(swap_features(kernel, groups)) if is_flipped else kernel
 
     return _Parameter(layer.kernel, (whole, split // groups, *layer.kernel_size), arrange)

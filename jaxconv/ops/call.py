@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.dispatch.request import Request
@@ -18,7 +19,7 @@ from jaxconv.sharding import manual, shards, signature
 from jaxconv.spec import checks, formats
 from jaxconv.spec.activation import split_per_channel
 from jaxconv.spec.conv import ConvSpec, Operands
-from jaxconv.spec.conv_arguments import build_causal_conv_spec
+from jaxconv.spec.conv_arguments import BUILDERS, STREAM_OPS
 from jaxconv.spec.formats import Shaped
 from jaxconv.spec.layout import parse_layout
 from jaxconv.spec.norm import Norm
@@ -71,6 +72,8 @@ def read(
     if frequency is not None:
         vectors["frequency"] = accept("activation's alpha", frequency)
         options["activation"] = name, vectors["frequency"]
+    if options.get("segment_ids") is not None:
+        options["segment_ids"] = accept("segment_ids", options["segment_ids"])
     build = functools.partial(build_spec, norm=norm, packed=packed, **options)
     if axis_names is None:
         spec = build(**given)
@@ -78,7 +81,7 @@ def read(
     layout, given = parse_layout(options.get("layout", "channels_last")), _with_whole_rank(given)
     names = manual.parse(axis_names, given["x"], layout)
     spec = build(**manual.whole_shapes(given, names, layout)).replace(axis_names=names)
-    manual.check(spec, is_stream=build_spec is build_causal_conv_spec)
+    manual.check(spec, is_stream=build_spec in map(BUILDERS.get, STREAM_OPS))
     return Operands(**given, **vectors), spec
 
 
@@ -124,6 +127,9 @@ def run(
 
 @functools.partial(jax.jit, static_argnames=("spec", "request"))
 def _conv(*operands: jax.Array, spec: ConvSpec, request: Request) -> Sequence[jax.Array]:
+    if spec.is_empty_chunk:
+        return [jnp.zeros(spec.out_shape, spec.numerics.out_dtype)] * spec.results
+
     def bind(*operands: jax.Array, spec: ConvSpec) -> list[jax.Array]:
         aligned = primitive.aligned(operands, signature.of_conv(spec))
         return conv_p.bind(*aligned, spec=spec, request=request)

@@ -1,18 +1,21 @@
-"""`causal_conv` and `initial_history`: convolving a stream one chunk at a time."""
+"""The causal convolutions and `initial_history`: convolving a stream one chunk at a time."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxconv.dispatch.implementations import ImplementationName
-from jaxconv.ops import call
+from jaxconv.ops import call, segments
 from jaxconv.ops.options import AxisNames, Padding, Pair, stream_overloads
 from jaxconv.ops.packing import PackedWeights
 from jaxconv.ops.rules import mapped
+from jaxconv.spec import checks, stream
 from jaxconv.spec.activation import ActivationLike
-from jaxconv.spec.conv_arguments import build_causal_conv_spec
+from jaxconv.spec.conv import ConvSpec, Operands
+from jaxconv.spec.conv_arguments import BUILDERS, STREAM_OPS, StreamOpName
 from jaxconv.spec.geometry import PaddingMode
 from jaxconv.spec.layout import LayoutName
 from jaxconv.spec.norm import Norm
@@ -31,6 +34,7 @@ def causal_conv(
     *,
     history: ArrayLike | None = None,
     history_length: int | None = None,
+    segment_ids: ArrayLike | None = None,
     stride: int | Sequence[int] = 1,
     padding: Padding = "same",
     padding_mode: PaddingMode | Sequence[PaddingMode] = "zeros",
@@ -53,34 +57,96 @@ def causal_conv(
     stream. Arguments that are not listed here are `conv`'s.
 
     Args:
-      x: A chunk of any length that the first axis's stride divides.
+      x: A chunk of any length. It gives the outputs whose windows end in it, which may be none.
       history: What the last call returned, or None to start a stream.
       history_length: The causal padding. It is dilation * (k - 1) by default, and may be up to
         stride - 1 shorter, as in EnCodec.
+      segment_ids: (N, T) integers, for packed sequences. Each change of id starts a new stream, so
+        no window reads across it. A history continues the chunk's first segment, unless the shape
+        is (N, 1 + T), where the first id is that of the history's last frame.
       padding: For the other spatial axes: one entry, or one for each of them.
       padding_mode: One mode, or one for each spatial axis. The first axis's starts a stream, and
         must then be "zeros" or "replicate".
 
     Returns:
-      What `conv` would return, and the next history: the last `history_length` inputs, in x's
-      layout and dtype. Its shape does not depend on the chunk's length.
+      What `conv` would return, and the next history: the last inputs, in x's layout and dtype. Its
+      length is `history_length` while the stride divides every chunk, and otherwise carries the
+      stride's phase.
     """
-    operands, spec = call.check(build_causal_conv_spec, **locals())
+    operands, spec = call.check(BUILDERS["causal_conv"], **locals())
+    if segment_ids is None or operands.x.shape[spec.time_axis] == 0:
+        return _run(operands, spec, key, implementation)
+    mode = stream.start_mode(padding_mode, spec.geometry.rank, "a segment", "drop segment_ids")
+    windows, following = segments.windows_and_history(
+        operands.x, operands.history, jnp.asarray(segment_ids), spec=spec, mode=mode
+    )
+    apart = stream.with_windows_apart(spec)
+    return call.run(operands._replace(x=windows), apart, key, implementation), following
+
+
+@stream_overloads
+def causal_conv_transpose(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    history: ArrayLike | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: Padding = "same",
+    output_padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    layout: LayoutName = "channels_last",
+    residual: ArrayLike | None = None,
+    activation: ActivationLike = None,
+    norm: Norm | None = None,
+    return_prenorm: bool = False,
+    numerics: Numerics = Numerics(),
+    key: jax.Array | None = None,
+    workspace_limit: int | None = None,
+    implementation: ImplementationName | None = None,
+    axis_names: AxisNames = None,
+) -> tuple[jax.Array | Pair, jax.Array]:
+    """Upsamples one chunk of a stream that runs along the first spatial axis.
+
+    The outputs of successive chunks, joined, are those of `conv_transpose` with causal padding on
+    the whole stream. Arguments that are not listed here are `conv_transpose`'s.
+
+    Args:
+      x: A chunk of any length. Each of its frames gives `stride` outputs.
+      history: What the last call returned, or None to start a stream.
+      padding, output_padding: For the other spatial axes: one entry, or one for each of them.
+
+    Returns:
+      What `conv_transpose` would return, and the next history: the last
+      dilation * (k - 1) // stride inputs, in x's layout and dtype.
+    """
+    operands, spec = call.check(BUILDERS["causal_conv_transpose"], **locals())
+    return _run(operands, spec, key, implementation)
+
+
+def _run(
+    operands: Operands, spec: ConvSpec, key: object, implementation: object
+) -> tuple[jax.Array | Pair, jax.Array]:
     y = call.run(operands, spec, key, implementation)
     inputs = [each for each in (operands.x, operands.history) if each is not None]
     return y, _next_history(*inputs, stream=spec)
 
 
-def initial_history(x: ArrayLike, w: ArrayLike | PackedWeights, **options: Any) -> jax.Array:
+def initial_history(
+    x: ArrayLike, w: ArrayLike | PackedWeights, *, op: StreamOpName = "causal_conv", **options: Any
+) -> jax.Array:
     """Returns the history that `history=None` stands for, to use as a `lax.scan`'s first carry.
 
     Args:
       x: The stream's first chunk.
       w: The weights, of which only the shape is read.
-      **options: `causal_conv`'s other keyword arguments.
+      op: "causal_conv" or "causal_conv_transpose".
+      **options: That function's other keyword arguments.
     """
-    call.check_keywords(causal_conv, options)
+    is_transposed = checks.choice("op", op, STREAM_OPS) == "causal_conv_transpose"
+    call.check_keywords(causal_conv_transpose if is_transposed else causal_conv, options)
     if options.get("history") is not None:
         raise TypeError("history is an array, but initial_history makes one; leave it out.")
-    operands, spec = call.check(build_causal_conv_spec, x=x, w=w, **options)
+    operands, spec = call.check(BUILDERS[op], x=x, w=w, **options)
     return _first_history(operands.x, stream=spec)

@@ -11,18 +11,23 @@ from jaxconv.dispatch import target as targets
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.dispatch.request import Request
 from jaxconv.ops import arrays, call
-from jaxconv.ops.causal_conv import causal_conv
+from jaxconv.ops.causal_conv import causal_conv, causal_conv_transpose
 from jaxconv.ops.conv import conv
 from jaxconv.ops.conv_transpose import conv_transpose
 from jaxconv.ops.packing import PackedWeights
-from jaxconv.spec import checks, conv_arguments
+from jaxconv.spec import checks, conv_arguments, stream
 from jaxconv.spec.formats import Shaped
 from jaxconv.spec.plan import Plan
 from jaxconv.spec.target import EXPORTED
 
 type PlatformName = Literal["cpu", "cuda", "rocm", "tpu"]
 
-_OPS = {"conv": conv, "conv_transpose": conv_transpose, "causal_conv": causal_conv}
+_OPS = {
+    "conv": conv,
+    "conv_transpose": conv_transpose,
+    "causal_conv": causal_conv,
+    "causal_conv_transpose": causal_conv_transpose,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +83,7 @@ def explain(
 
     Args:
       x, w, bias: As for `conv`. Any array may be a `jax.ShapeDtypeStruct`.
-      op: "conv", "conv_transpose" or "causal_conv".
+      op: "conv", "conv_transpose", "causal_conv" or "causal_conv_transpose".
       platform: "cpu", "cuda", "rocm" or "tpu". By default, where x is, or else JAX's default.
       for_export: Whether to explain the call as `jax.export` would lower it.
       **options: That function's keyword arguments.
@@ -93,6 +98,8 @@ def explain(
             f"The result has the symbolic shape {spec.out_shape}, and a plan counts bytes; pass "
             "the sizes that you expect, and for_export=True."
         )
+    if options.get("segment_ids") is not None:
+        spec = stream.with_windows_apart(spec)
     if platform is not None:
         where: str = checks.choice("platform", platform, get_args(PlatformName.__value__))
     elif isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):

@@ -27,6 +27,15 @@ type Index = tuple[np.ndarray, ...]
 type Rows = np.ndarray | slice
 
 
+def _segment_starts(ids: np.ndarray, frames: int) -> np.ndarray:
+    """Returns the first frame of each frame's segment. Frames before the ids have the first id."""
+    ids = np.pad(ids, [(0, 0), (max(frames - ids.shape[1], 0), 0)], "edge")[:, -frames:]
+    starts = np.zeros(ids.shape, int)
+    for frame in range(1, frames):
+        starts[:, frame] = np.where(ids[:, frame] == ids[:, frame - 1], starts[:, frame - 1], frame)
+    return starts
+
+
 def _sources(axis: Axis) -> np.ndarray:
     """Returns the index in x of each element of the padded axis, or -1 for a zero."""
     before, after = max(axis.low, 0), max(axis.high, 0)
@@ -54,6 +63,7 @@ class Convolution:
     key: Key = None
     is_stream: bool = False
     frequency: np.ndarray | None = None
+    segments: tuple[np.ndarray, str] | None = None  # Where each frame's starts, and their padding.
 
     @classmethod
     def build(
@@ -78,7 +88,7 @@ class Convolution:
         if spec.weight_layout.value == "channels_first":
             w = cls._weights_last(w, spec.geometry.groups)
         if history is not None:
-            x, spec = np.concatenate([history, x], axis=1), spec.joined()
+            x, spec = np.concatenate([history, x], axis=1), cls._joined(spec, history.shape[1])
         extents = spec.geometry.y_shape[:-1]
         if positions is None:
             rows = np.indices(extents).reshape(len(extents), math.prod(extents)).T
@@ -86,8 +96,20 @@ class Convolution:
             rows = _checked_positions(positions, extents)
         is_portable = spec.numerics.is_portable
         norm = None if spec.norm is None else Normalization(spec.norm, widen(gamma), is_portable)
-        sampled, is_stream = positions is not None, op == "causal_conv"
-        return cls(spec, x, w, rows, sampled, added, residual, norm, key, is_stream, frequency)
+        sampled, is_stream = positions is not None, op in conv_arguments.STREAM_OPS
+        found = cls(spec, x, w, rows, sampled, added, residual, norm, key, is_stream, frequency)
+        if options.get("segment_ids") is None:
+            return found
+        mode = np.ravel(options.get("padding_mode", "zeros"))[0]
+        starts = _segment_starts(np.asarray(options["segment_ids"]), x.shape[1])
+        return dataclasses.replace(found, segments=(starts, mode))
+
+    @staticmethod
+    def _joined(spec: ConvSpec, frames: int) -> ConvSpec:
+        """Returns the spec for an x that begins with this many frames of history."""
+        time, *others = spec.geometry.axes
+        time = dataclasses.replace(time, size=time.size + frames, low=time.low - frames)
+        return spec.replace(geometry=spec.geometry.replace(axes=(time, *others)), has_history=False)
 
     @property
     def activation(self) -> Activation | None:
@@ -119,7 +141,12 @@ class Convolution:
                 source[output * axis.stride + offset * axis.dilation]
                 for source, output, offset, axis in zip(sources, outputs, tap, axes, strict=True)
             )
-            index = (batch, *where)
+            time, *others = where
+            if self.segments is not None:
+                last = outputs[0] * axes[0].stride + axes[0].span - 1 - axes[0].low
+                start, mode = self.segments[0][batch, last], self.segments[1]
+                time = np.where(time < start, start if mode == "replicate" else -1, time)
+            index = (batch, time, *others)
             rows = slice(None) if self.spec.has_padding else np.min(index, axis=0) >= 0
             yield tap, rows, tuple(each[rows] for each in index)
 

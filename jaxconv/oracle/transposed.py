@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from jaxconv.oracle.convolution import Convolution, Index, Rows
 from jaxconv.oracle.rounding import round_to
 from jaxconv.spec import checks, conv_arguments
+from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Axis
 from jaxconv.spec.layout import Layout
 from jaxconv.spec.numerics import uses_tensor_cores
@@ -22,6 +23,10 @@ class TransposedConvolution(Convolution):
     @staticmethod
     def _weights_last(w: np.ndarray, groups: int) -> np.ndarray:
         return _exchange_channels(Convolution._weights_last(w, groups), groups)
+
+    @staticmethod
+    def _joined(spec: ConvSpec, frames: int) -> ConvSpec:
+        return spec.joined()
 
     def _weights_first(self, w: np.ndarray) -> np.ndarray:
         return super()._weights_first(_exchange_channels(w, self.spec.geometry.groups))
@@ -85,7 +90,7 @@ def convolution_of(
             "return_prenorm=True asks for two results, and the oracle gives one; for the second, "
             "leave out norm and activation."
         )
-    is_transposed = checks.choice("op", op, conv_arguments.BUILDERS) == "conv_transpose"
+    is_transposed = checks.choice("op", op, conv_arguments.BUILDERS).endswith("transpose")
     kind = TransposedConvolution if is_transposed else Convolution
     return kind.build(x, w, bias, positions, op, **options)
 

@@ -99,7 +99,7 @@ def conv(run: Callable[..., Arrays], arrays: Arrays, split: Split, *, spec: Conv
         wide = spec.replace(numerics=spec.numerics.unrounded(spec.epilogue_dtype))
     if spec.is_transposed:
         shard = _TransposedShard(wide, split)
-        named["x"] = shard.fetch(named["x"])
+        named |= {name: shard.fetch(named[name]) for name in ("x", "history") if name in named}
         if "residual" in named:
             named["residual"] = shard.embed(named["residual"])
         results: Arrays = list(map(shard.own_rows, run(*named.values(), spec=shard.local)))

@@ -228,7 +228,7 @@ def parse_activation(value: object) -> Activation | None:
             return Activation(name, float(number))
     if split_per_channel(value)[1] is not None:
         raise ValueError(
-            f"activation=({value[0]!r}, array) is only for conv, conv_transpose and causal_conv "
+            f"activation=({value[0]!r}, array) is only for the convolution functions "
             "with no norm; pass one number for all channels, or apply it afterwards."
         )
     raise ValueError(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxconv.spec import formats
 from jaxconv.spec.activation import Activation
-from jaxconv.spec.geometry import Axis, Geometry
+from jaxconv.spec.geometry import Geometry
 from jaxconv.spec.layout import Layout
 from jaxconv.spec.norm import NormSpec
 from jaxconv.spec.numerics import Numerics, first_rounding
@@ -32,7 +32,8 @@ class ConvSpec:
     Attributes:
       numerics: With the accumulator and the output type filled in.
       returns_prenorm: Whether it also returns the value before the norm and activation.
-      has_history: Whether a stream's history replaces the low padding of the first spatial axis.
+      has_history: Whether a stream's history comes before x on the first spatial axis. Unless the
+        call is transposed, it replaces the low padding.
       reserved_bytes: The part of the workspace that passes around this call have taken.
       axis_names: If the arrays are shards, the manual mesh axes that split each spatial axis.
       has_padding: Whether zero padding is multiplied. If not, a read outside x is no term at all.
@@ -159,10 +160,22 @@ class ConvSpec:
         return self.layout.data_axes(self.geometry.rank + 2)[1]
 
     @property
+    def is_empty_chunk(self) -> bool:
+        """Whether it is for a chunk of a stream that completes no output."""
+        return self.geometry.y_shape[1] == 0
+
+    @property
+    def history_length(self) -> int:
+        """The frames in the history of a stream's chunk."""
+        time = self.geometry.axes[0]
+        if self.is_transposed:
+            return (time.span - 1) // time.stride
+        return time.low if time.low >= 0 else time.low + time.stride
+
+    @property
     def history_shape(self) -> tuple[int, ...]:
-        time, *others = self.geometry.axes
-        axes = (Axis(time.low), *others)
-        return self.layout.stored(self.geometry.replace(axes=axes).x_shape)
+        batch, _, *others = self.geometry.x_shape
+        return self.layout.stored((batch, self.history_length, *others))
 
     def type_of(self, name: str) -> tuple[tuple[int, ...], str]:
         """Returns the shape and dtype of "x", "w" or the result "y"."""
@@ -196,7 +209,9 @@ class ConvSpec:
         if not self.has_history:
             return self
         time, *others = self.geometry.axes
-        geometry = self.geometry.replace(axes=(time.prepadded(), *others))
+        trimmed = dataclasses.replace(time, low=time.low + self.history_length * time.stride)
+        time = trimmed if self.is_transposed else time.prepadded()
+        geometry = self.geometry.replace(axes=(time, *others))
         return self.replace(geometry=geometry, has_history=False)
 
     def adjoint(self) -> "ConvSpec":

@@ -1,8 +1,8 @@
-"""Checks the arguments of `conv`, `conv_transpose` and `causal_conv`, and builds their spec."""
+"""Checks the arguments of the public convolutions, and builds their spec."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from jaxconv.spec import checks, formats, geometry, stream, symbolic, transposed
 from jaxconv.spec.activation import parse_activation, split_per_channel
@@ -13,44 +13,75 @@ from jaxconv.spec.layout import Layout, parse_layout
 from jaxconv.spec.norm import Norm, build_norm_spec
 from jaxconv.spec.numerics import Numerics, check_numerics, sets_roundings
 
-type OpName = Literal["conv", "conv_transpose", "causal_conv"]
+type StreamOpName = Literal["causal_conv", "causal_conv_transpose"]
+type OpName = Literal["conv", "conv_transpose"] | StreamOpName
 
 
 def build_conv_spec(x: Shaped, w: Shaped, bias: Shaped | None = None, **options: Any) -> ConvSpec:
     return _build_spec(Geometry, geometry.build_axes, x, w, bias, **options)
 
 
-def build_conv_transpose_spec(
-    x: Shaped, w: Shaped, bias: Shaped | None = None, **options: Any
+def _transposed_spec(
+    build_axes: Callable[..., tuple[Axis, ...]], *arrays: Any, **options: Any
 ) -> ConvSpec:
     if options.get("packed"):
         raise TypeError(
             "w is packed, which is for conv and causal_conv; pass conv_transpose the plain array."
         )
-    return _build_spec(transposed.TransposedGeometry, transposed.build_axes, x, w, bias, **options)
+    return _build_spec(transposed.TransposedGeometry, build_axes, *arrays, **options)
+
+
+def build_conv_transpose_spec(
+    x: Shaped, w: Shaped, bias: Shaped | None = None, **options: Any
+) -> ConvSpec:
+    return _transposed_spec(transposed.build_axes, x, w, bias, **options)
 
 
 def build_causal_conv_spec(
+    x: Shaped,
+    w: Shaped,
+    bias: Shaped | None = None,
+    history: Shaped | None = None,
+    segment_ids: Shaped | None = None,
+    **options: Any,
+) -> ConvSpec:
+    length, layout = None, parse_layout(options.get("layout", "channels_last"))
+    if history is not None:
+        has_time = len(history.shape) > 2
+        length = history.shape[layout.data_axes(len(history.shape))[1]] if has_time else -1
+    axes = functools.partial(stream.build_axes, given_length=length)
+    spec = _build_spec(Geometry, axes, x, w, bias, **options)
+    if segment_ids is not None:
+        stream.check_segment_ids(segment_ids, spec, history is not None)
+    _check_history(history, spec, "causal_conv")
+    return spec.replace(has_history=history is not None and spec.geometry.axes[0].low > 0)
+
+
+def build_causal_conv_transpose_spec(
     x: Shaped, w: Shaped, bias: Shaped | None = None, history: Shaped | None = None, **options: Any
 ) -> ConvSpec:
-    axes = functools.partial(stream.build_axes, has_history=history is not None)
-    spec = _build_spec(Geometry, axes, x, w, bias, **options)
-    if history is None:
-        return spec
-    why = "which is what causal_conv returns, and what initial_history makes"
-    if addend_dtype("history", history, spec.history_shape, why, formats.DTYPES) != spec.x_dtype:
+    spec = _transposed_spec(stream.build_transposed_axes, x, w, bias, **options)
+    _check_history(history, spec, "causal_conv_transpose")
+    return spec.replace(has_history=history is not None and spec.history_length > 0)
+
+
+def _check_history(history: Shaped | None, spec: ConvSpec, function: str) -> None:
+    why = f"which is what {function} returns, and what initial_history makes"
+    dtype = addend_dtype("history", history, spec.history_shape, why, formats.DTYPES)
+    if dtype not in (None, spec.x_dtype):
         raise TypeError(
-            f"history has dtype {history.dtype} and x has {spec.x_dtype}; give every chunk of a "
-            "stream one dtype."
+            f"history has dtype {dtype} and x has {spec.x_dtype}; give every chunk of a stream one "
+            "dtype."
         )
-    return spec.replace(has_history=spec.geometry.axes[0].low > 0)
 
 
 BUILDERS: dict[str, Callable[..., ConvSpec]] = {
     "conv": build_conv_spec,
     "conv_transpose": build_conv_transpose_spec,
     "causal_conv": build_causal_conv_spec,
+    "causal_conv_transpose": build_causal_conv_transpose_spec,
 }
+STREAM_OPS: tuple[StreamOpName, ...] = get_args(StreamOpName.__value__)
 
 
 def spatial_rank(name: str, array: Shaped, layout: Layout) -> int:

@@ -20,7 +20,7 @@ from jaxconv.xla.method import Strategy
 def plan(strategy: Strategy, spec: ConvSpec, target: Target, kernel: KernelFor = None) -> Plan:
     if spec.has_history:
         joined = plan(strategy, history.joined_spec(spec), target, kernel)
-        return dataclasses.replace(joined, extra_passes=("x: join the history",))
+        return dataclasses.replace(joined, extra_passes=(history.PASS,))
     if sums.is_needed(spec):
         return sums.plan(spec, target.platform, kernel)
     return forward.plan(spec, target.platform, strategy)

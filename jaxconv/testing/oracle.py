@@ -57,7 +57,7 @@ def conv(
     Args:
       positions: An integer array of shape (P, 1 + rank), each row a batch index and then a spatial
         position of the output. Only those are computed, and the result is (P, Cout).
-      op: "conv_transpose" or "causal_conv" for that function's result, without the history.
+      op: The name of another of the convolutions, for its result without any history.
     """
     call = convolution_of(x, w, bias, positions, op, **options)
     return call.as_output(call.result())

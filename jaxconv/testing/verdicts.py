@@ -31,8 +31,9 @@ def verify(x: Any, w: Any, y: Any, bias: Any = None, **options: Any) -> Verdict:
         does not read may be None. A group norm's beta is `bias`.
       y: The kernel's output. In a backward pass, that is the gradient.
       options: Those of the function, and any flag of `jaxconv verify`. Among them:
-        op: "conv", "conv_transpose", "causal_conv", "rms_norm", "group_norm", "im2col" or
-          "contract". By default it is "conv", or a matrix product if x and w have two axes.
+        op: "conv", "conv_transpose", "causal_conv", "causal_conv_transpose", "rms_norm",
+          "group_norm", "im2col" or "contract". By default it is "conv", or a matrix product if x
+          and w have two axes.
         gradient: The array whose gradient y is, such as "x", "w" or "bias". It needs `dy`.
         gpu: The GPU whose tensor cores the kernel uses, such as "h100". The verdict's `match` is
           then the unit and the order that give y's bits, if one is found.

@@ -12,7 +12,10 @@ from jaxconv.numerics import placement
 from jaxconv.spec import formats, symbolic
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.plan import ALLOCATION_SLACK
+from jaxconv.spec.stream import next_history_length
 from jaxconv.xla import storage
+
+PASS = "x: join the history"
 
 
 def _joiner(spec: ConvSpec) -> Callable[[jax.Array, jax.Array], jax.Array]:
@@ -54,25 +57,26 @@ def _along_time(
 
 def first(x: jax.Array, stream: ConvSpec) -> jax.Array:
     """Returns the history of a stream that starts with the chunk x."""
-    time, axis = stream.geometry.axes[0], stream.time_axis
+    axis = stream.time_axis
 
     def start(x: jax.Array) -> jax.Array:
-        frame = lax.slice_in_dim(x, 0, 1, axis=axis)
-        shape = (*x.shape[:axis], time.low, *x.shape[axis + 1 :])
-        return jnp.broadcast_to(jnp.zeros_like(frame) if time.mode == "zeros" else frame, shape)
+        shape = (*x.shape[:axis], stream.history_length, *x.shape[axis + 1 :])
+        if stream.geometry.axes[0].mode == "zeros":
+            return jnp.zeros_like(x, shape=shape)
+        return jnp.broadcast_to(lax.slice_in_dim(x, 0, 1, axis=axis), shape)
 
     return _along_time(start, stream, x)
 
 
 def after(x: jax.Array, history: jax.Array | None = None, *, stream: ConvSpec) -> jax.Array:
     """Returns the history for the chunk that follows x."""
-    time, axis = stream.geometry.axes[0], stream.time_axis
+    length, axis = next_history_length(stream), stream.time_axis
 
     def tail(array: jax.Array) -> jax.Array:
         size = array.shape[axis]
-        return lax.slice_in_dim(array, size - time.low, size, axis=axis)
+        return lax.slice_in_dim(array, size - length, size, axis=axis)
 
-    if symbolic.surely_at_least(time.size, time.low):
+    if symbolic.surely_at_least(x.shape[axis], length):
         return _along_time(tail, stream, x)
     history = first(x, stream) if history is None else history
     return _along_time(lambda x, history: tail(_joiner(stream)(history, x)), stream, x, history)

@@ -42,6 +42,27 @@ def _(
     return rearranged(copy, *arrays), rearranged_tangent(copy, *tangents)
 
 
+def rearranged_if_needed(copy: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    """Returns what `rearranged` does. For most types it is quicker to trace."""
+    return rearranged(copy, *arrays) if arrays[0].dtype.name in _MISHANDLED else copy(*arrays)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def rearranged_by(
+    copy: Callable[..., jax.Array], where: jax.Array, *arrays: jax.Array
+) -> jax.Array:
+    """Returns `copy(where, *arrays)`, as `rearranged` does, for traced indices or a mask."""
+    return rearranged_if_needed(functools.partial(copy, where), *arrays)
+
+
+@rearranged_by.defjvp
+def _(
+    copy: Callable[..., jax.Array], arrays: arithmetic.Arrays, tangents: arithmetic.Arrays
+) -> tuple[jax.Array, jax.Array]:
+    tangent = rearranged_tangent(functools.partial(copy, arrays[0]), *tangents[1:])
+    return rearranged_by(copy, *arrays), tangent
+
+
 def rearranged_tangent(copy: Callable[..., jax.Array], *tangents: jax.Array) -> jax.Array:
     """Returns `copy(*tangents)`, by way of float32 because a bitcast has no transpose."""
     if tangents[0].dtype.name not in _MISHANDLED:

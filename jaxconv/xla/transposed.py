@@ -49,7 +49,9 @@ def adjoint_spec(spec: ConvSpec, platform: str) -> ConvSpec:
     is_fast = not spec.numerics.is_portable and geometry.rank <= 3
     if platform != "cpu" and is_fast and spec.next_rounding in formats.HALF_DTYPES:
         adjoint = adjoint.replace(x_dtype=spec.next_rounding)  # The library can round the sums.
-    return adjoint.replace(reserved_bytes=elements * width + _ALLOCATION_SLACK)
+    return adjoint.replace(
+        reserved_bytes=spec.reserved_bytes + elements * width + _ALLOCATION_SLACK
+    )
 
 
 def plan(phases: Sequence[Plan], spec: ConvSpec, adjoint: ConvSpec) -> Plan:

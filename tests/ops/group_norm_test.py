@@ -112,7 +112,7 @@ class GroupNormTest(harness.TestCase):
         ({"axes": (1, -2)}, "once each"),
         ({"beta": BETA[:3]}, r"beta has shape \(3,\); pass shape \(6,\)"),
         ({"numerics": jaxconv.Numerics(operands="float16")}, "numerics has operands="),
-        ({"activation": ("snake", GAMMA)}, "is only for conv"),
+        ({"activation": ("snake", GAMMA)}, "is only for the convolution"),
     )
     def test_bad_input(self, changes, message):
         with self.assertRaisesRegex(ValueError, message):

@@ -2,6 +2,7 @@
 
 from jaxconv.check.problems.base import Arrays, Keywords, Problem, SumProblem
 from jaxconv.check.problems.causal_conv import CausalProblem
+from jaxconv.check.problems.causal_conv_transpose import CausalTransposedProblem
 from jaxconv.check.problems.contraction import ContractionProblem
 from jaxconv.check.problems.conv import ConvProblem
 from jaxconv.check.problems.conv_transpose import TransposedProblem
@@ -14,6 +15,7 @@ __all__ = [
     "OPS",
     "Arrays",
     "CausalProblem",
+    "CausalTransposedProblem",
     "ContractionProblem",
     "ConvProblem",
     "GradientProblem",
@@ -32,6 +34,7 @@ KINDS: dict[str, type[Problem]] = {
     "case": ConvProblem,
     "conv_transpose": TransposedProblem,
     "causal_conv": CausalProblem,
+    "causal_conv_transpose": CausalTransposedProblem,
     "rms_norm": RmsNormProblem,
     "group_norm": GroupNormProblem,
     "contraction": ContractionProblem,

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-import jaxconv
 from jaxconv.check import user_function
 from jaxconv.check.problems.base import Arrays, Keywords, PerAxis, shaped
 from jaxconv.check.problems.conv import ConvProblem
@@ -39,14 +38,14 @@ class CausalProblem(ConvProblem):
             raise ValueError(f"checks has {min(unsuited)!r}, but there is a history; drop one.")
         if self.chunks is None:
             return
-        spec, time = self.spec(), self.spec().geometry.axes[0]
+        spec = self.spec()
         if not isinstance(self.chunks, list):
             raise TypeError(f"chunks={self.chunks!r}; pass a list of lengths.")
         lengths = [checks.integer("chunks", length, least=1) for length in self.chunks]
-        if sum(lengths) != time.size or any(length % time.stride for length in lengths):
+        if sum(lengths) != self._length:
             raise ValueError(
-                f"chunks={self.chunks!r} does not cut the stream; pass multiples of the stride, "
-                f"{time.stride}, that add up to its size, {time.size}."
+                f"chunks={self.chunks!r} does not cut the stream; pass lengths that add up to its "
+                f"size, {self._length}."
             )
         if spec.numerics.rounding == "stochastic":
             raise ValueError(
@@ -61,6 +60,14 @@ class CausalProblem(ConvProblem):
             )
 
     @property
+    def _length(self) -> int:
+        return self.spec().geometry.x_shape[1]
+
+    def _outputs_of(self, inputs: int) -> int:
+        """Returns how many outputs the stream has given after this many inputs."""
+        return dataclasses.replace(self.spec().geometry.axes[0], size=inputs).out
+
+    @property
     def options(self) -> Keywords:
         return super().options | {"history_length": self.history_length}
 
@@ -70,7 +77,7 @@ class CausalProblem(ConvProblem):
             return shapes
         if self.history is not True and self.history != self.dtype:
             raise ValueError(f"history={self.history!r}; pass true, for one of x's type.")
-        spec = conv_arguments.build_causal_conv_spec(**self.arguments(shapes))
+        spec = conv_arguments.BUILDERS[self.OP](**self.arguments(shapes))
         return shapes | {"history": shaped("dtype", spec.history_shape, self.dtype)}
 
     @functools.cached_property
@@ -85,18 +92,18 @@ class CausalProblem(ConvProblem):
         self, arrays: Arrays, chunks: list[int], cut: Callable[..., Any]
     ) -> list[Arrays]:
         """Returns each chunk's x and residual. `cut` takes an array, a start and a stop."""
-        steps = {"x": 1, "residual": self.spec().geometry.axes[0].stride}
+        steps: dict[str, Callable[[int], int]] = {"x": int, "residual": self._outputs_of}
         if self.spec().time_axis in self.spec().residual_broadcasts:
             del steps["residual"]
         return [
-            {n: cut(arrays[n], start // s, stop // s) for n, s in steps.items() if n in arrays}
+            {n: cut(arrays[n], s(start), s(stop)) for n, s in steps.items() if n in arrays}
             for start, stop in itertools.pairwise(itertools.accumulate(chunks, initial=0))
         ]
 
     def _call(self, arguments: Keywords) -> Any:
         chunks = arguments.pop("chunks", self.chunks)
         if chunks is None:
-            return jaxconv.causal_conv(**arguments)[0]
+            return super()._call(arguments)[0]
         axis, history, parts = self.spec().time_axis, arguments.pop("history", None), []
 
         def cut(array: jax.Array, start: int, stop: int) -> jax.Array:
@@ -109,7 +116,7 @@ class CausalProblem(ConvProblem):
             return storage.rearranged(lambda *each: jnp.concatenate(each, axis), *arrays)
 
         for chunk in self._chunks_of(arguments, chunks, cut):
-            part, history = jaxconv.causal_conv(**arguments | chunk, history=history)
+            part, history = super()._call(arguments | chunk | {"history": history})
             parts.append(part)
         return jax.tree.map(join, *parts)
 
@@ -118,7 +125,7 @@ class CausalProblem(ConvProblem):
         if not user_function.is_streaming(name):
             return super()._call_user(name, changes, arrays)
         axis, parts, state = self.spec().time_axis, [], dict[str, object]()
-        lengths = self.chunks or [self.spec().geometry.axes[0].size]
+        lengths = self.chunks or [self._length]
         for chunk in self._chunks_of(
             arrays, lengths, lambda a, *ends: a.take(np.arange(*ends), axis)
         ):

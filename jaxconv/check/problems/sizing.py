@@ -35,7 +35,9 @@ def with_sizes(kind: type[Problem], shapes: Shapes, keys: Keywords) -> Keywords:
     if kind is Im2colProblem and "x" in shapes:
         return _data_sizes("x", shapes["x"], keys) | keys
     if shapes.keys() >= {"x", "w"}:
-        return _conv_sizes(shapes["x"], shapes["w"], kind is TransposedProblem, keys) | keys
+        return (
+            _conv_sizes(shapes["x"], shapes["w"], issubclass(kind, TransposedProblem), keys) | keys
+        )
     if keys.get("gradient") == "bias" and "y" in shapes and "kernel" not in keys:
         sizes = _data_sizes("y", shapes["y"], keys)  # Any layer with this output will do.
         plain = {"out_channels": sizes["in_channels"], "kernel": 1, "stride": 1, "padding": 0}

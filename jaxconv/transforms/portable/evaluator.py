@@ -3,15 +3,12 @@
 import contextvars
 import dataclasses
 import functools
-import os
-import pathlib
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxconv.dispatch.request import Request
@@ -19,13 +16,12 @@ from jaxconv.numerics.arithmetic import Arrays
 from jaxconv.ops import primitive
 from jaxconv.ops.rules.mapped import mapped_p
 from jaxconv.spec.norm import NormCallSpec
-from jaxconv.transforms import control_flow, rewriter
+from jaxconv.transforms import control_flow, rewriter, source_lines
 from jaxconv.transforms.keys import Keys
 from jaxconv.transforms.portable import elementwise, moves, ordering, sums
 from jaxconv.transforms.portable.step import NotPortableError, Step, is_complex, is_float
 
 RULES = elementwise.RULES | ordering.RULES | sums.RULES | moves.RULES
-_PACKAGE = f"{pathlib.Path(__file__).parents[2]}{os.sep}"
 # The equation at hand, and then those that it is inside.
 _enclosing: contextvars.ContextVar[tuple[JaxprEqn, ...]]
 _enclosing = contextvars.ContextVar("enclosing", default=())
@@ -43,13 +39,6 @@ def _apply(equation: JaxprEqn, operands: Arrays) -> Arrays:
         return _portable_form(equation, operands)
     finally:
         _enclosing.reset(token)
-
-
-def _users_line() -> str:
-    """Returns the nearest line outside JAX and jaxconv. An equation in a `jit` may have none."""
-    stacks = (source_info_util.summarize(each.source_info, 8) for each in _enclosing.get())
-    lines = (line for stack in stacks for line in reversed(stack.splitlines()))
-    return next((line for line in lines if not line.startswith(_PACKAGE)), "an unknown line")
 
 
 def _portable_form(equation: JaxprEqn, operands: Arrays) -> Arrays:
@@ -127,7 +116,7 @@ class _Equation:
     equation: JaxprEqn
 
     def __str__(self) -> str:
-        return f"{self.equation.primitive.name} (at {_users_line()})"
+        return f"{self.equation.primitive.name} (at {source_lines.users_line(_enclosing.get())})"
 
     def bind(self, *operands: Any, **changes: Any) -> Arrays:
         return rewriter.bind(self.equation, *operands, **changes)
