@@ -17,8 +17,13 @@ from examples import piper
 from jaxconv.sweep.benchmark import interleaved_medians, seconds_per_call
 
 ROUNDS = 21
-CHUNKS = (2, 8, 9, 32)  # In frames of 11.6 ms.
+CHUNKS = (2, 9, 32)  # In frames of 11.6 ms.
 SENTENCES = (1, 4)
+
+
+def queued(stream, latents, frames):
+    """Starts each chunk as soon as it can, which is how JAX runs a loop of calls."""
+    return list(piper.streamed(stream, latents, frames))
 
 
 def played(stream, latents, frames):
@@ -52,16 +57,18 @@ def compare(peer, path):
         np.save(path, np.ascontiguousarray(latents.mT))
         calls = {"whole": functools.partial(whole, weights, latents)}
         for frames in CHUNKS:
-            calls[f"chunks of {frames}"] = functools.partial(played, stream, latents, frames)
+            for form in (queued, played):
+                name = f"chunks of {frames}, {form.__name__}"
+                calls[name] = functools.partial(form, stream, latents, frames)
         timers = {name: functools.partial(seconds_per_call, call) for name, call in calls.items()}
         timers["onnxruntime"] = onnxruntime
         interleaved_medians(timers, 1)  # Compiles.
         seconds = interleaved_medians(timers, ROUNDS)
         print(f"{latents.shape[1] * 256 / piper.SAMPLE_RATE:.1f} s of speech")
         for name, each in seconds.items():
-            print(f"  {name:14}{1000 * each:7.1f} ms, {each / seconds['whole']:.2f}x the whole")
-    print("Chunks of 8, for any length")
-    print_memory(stream, sentence[:, :8])
+            print(f"  {name:22}{1000 * each:7.1f} ms, {each / seconds['whole']:.2f}x the whole")
+    print("Chunks of 9, for any length")
+    print_memory(stream, sentence[:, :9])
 
 
 def main(python):

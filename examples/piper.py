@@ -1,6 +1,6 @@
 """Decodes speech with the published Piper voice: whole, as a stream, and exported.
 
-  python -m examples.piper [--out speech.wav] [--chunk 8] [--export decoder.jax]
+  python -m examples.piper [--out speech.wav] [--chunk 9] [--export decoder.jax]
 
 The latents of one sentence were recorded from the rest of the model. It writes the streamed audio,
 and fails unless all three match onnxruntime's to 1e-5.
@@ -85,7 +85,7 @@ def exported(weights):
 def main(argv=None):
     parser = console.Parser(description=__doc__)
     parser.add_argument("--out", default="speech.wav", help="where to write the audio")
-    parser.add_argument("--chunk", type=int, default=8, help="frames of 11.6 ms in each chunk")
+    parser.add_argument("--chunk", type=int, default=9, help="frames of 11.6 ms in each chunk")
     parser.add_argument("--export", type=pathlib.Path, help="where to write the exported decoder")
     options = parser.parse(argv)
     if options.chunk < 1:

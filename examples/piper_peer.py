@@ -60,7 +60,9 @@ def serve():
         inputs = {name: np.load(line.strip())}
         start = time.perf_counter()
         decoder.run(None, inputs)
-        print(time.perf_counter() - start, flush=True)
+        seconds = time.perf_counter() - start
+        time.sleep(0.1)  # Its threads spin after a run, which would slow the next contender.
+        print(seconds, flush=True)
 
 
 if __name__ == "__main__":

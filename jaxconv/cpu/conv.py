@@ -82,16 +82,21 @@ def why_not_this_host() -> str | None:
     return found if isinstance(found, str) else ffi.why_unknown()
 
 
+def has_kernels(target: Target) -> bool:
+    """Returns whether a program for this target can call kernels that are compiled here."""
+    return target.platform == "cpu" and not target.why_portable and why_not_this_host() is None
+
+
 def takes_contraction(spec: ContractSpec, target: Target) -> bool:
     """Returns whether `portable_kernel` can give a contraction's sums."""
     problem, numerics = spec.sum, spec.numerics
-    if target.platform != "cpu" or target.why_portable or problem.is_symbolic:
+    if not has_kernels(target) or problem.is_symbolic:
         return False
     is_whole = (spec.every, spec.workspace_limit, spec.across) == (None, None, Across())
     has_kernel = _has_portable_kernel(numerics) and spec.epilogue_dtype == "float32"
     has_terms = bool(problem.summed) and 0 < problem.terms <= INDEX_LIMIT
     is_readable = {spec.x_dtype, spec.w_dtype} <= {*_types(numerics)}
-    return is_whole and has_kernel and has_terms and is_readable and why_not_this_host() is None
+    return is_whole and has_kernel and has_terms and is_readable
 
 
 def why_not_default(spec: ConvSpec, target: Target, backward: bool) -> str | None:

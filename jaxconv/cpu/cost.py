@@ -8,6 +8,7 @@ from jaxconv.cpu.microkernel import Product, Tile
 from jaxconv.spec.layout import Layout
 
 CYCLES_PER_PACKED_FLOAT = 0.4
+CYCLES_PER_DECODED_TERM = 0.15
 
 
 def step_cycles(tile: Tile) -> float:

@@ -25,10 +25,12 @@ from jaxconv.cpu.codegen import ir
 from jaxconv.cpu.codegen.elementwise import Extent, part, whole
 from jaxconv.cpu.codegen.ir import Function, Int, Pointer, Value
 from jaxconv.cpu.codegen.views import View, dense_strides
+from jaxconv.cpu.decode import sums as decode
 from jaxconv.cpu.layer import cdiv, round_up
 from jaxconv.cpu.microkernel import DOT_LANES, ENTRY, Product, Run, Table, TableWriter
 
-_FEW_STEPS = 4  # One register tile covers this many.
+# With so few steps, or with rows of weights so short, they stay in cache without being packed.
+_FEW_STEPS, _SOME_STEPS, _SHORT_ROW = 16, 64, 128
 _LARGE_ARRAY = 2**19  # In elements. Little of such an array stays in a core's caches.
 
 
@@ -41,7 +43,7 @@ def _sums_in_place(blocking: Blocking) -> bool:
         is_plain
         and spec == spec.without_epilogue()
         and blocking.slides == layer.slides  # Not those of Winograd's products.
-        and not blocking.winograd_axes
+        and not (blocking.winograd_axes or decode.suits(layer))
         and layer.y_strides[-1] == 1
         and (groups == 1 or layer.outputs == 1)
         and layer.groups % groups == layer.outputs % outputs == 0
@@ -67,7 +69,7 @@ def _panel_floats(blocking: Blocking) -> int:
 
 
 def _reads_weights_in_place(blocking: Blocking) -> bool:
-    """Returns whether each weight is used only once, so that packing would not pay."""
+    """Returns whether each weight is used so few times that packing would not pay."""
     layer, tile, spec = blocking.layer, blocking.tile, blocking.layer.spec
     is_as_packed = (
         tile.product is Product.OUTER
@@ -75,7 +77,8 @@ def _reads_weights_in_place(blocking: Blocking) -> bool:
         and layer.w_strides.output == 1
         and layer.outputs % tile.columns == layer.inputs % blocking.inputs == 0
     )
-    return is_as_packed and layer.steps <= _FEW_STEPS and not blocking.winograd_axes
+    most = _SOME_STEPS if layer.w_strides.input <= _SHORT_ROW else _FEW_STEPS
+    return is_as_packed and layer.steps <= most and not blocking.winograd_axes
 
 
 def _run(blocking: Blocking) -> Run:
@@ -112,6 +115,8 @@ def scratch_floats(blocking: Blocking) -> dict[str, int]:
         "rows": table_floats(math.prod(inner.box), blocking.tile),
         "scales": _sums_floats(blocking) // _sums_strides(blocking)[-3] if has_norm else 0,
     }
+    if decode.suits(blocking.layer):
+        return {name: floats[name] for name in ("sums", "scales")}
     if blocking.winograd_axes:
         sizes = inner.window_floats, _panel_floats(inner), _sums_floats(inner)
         for name, size in zip(("window", "panel", "sums"), sizes, strict=True):
@@ -292,22 +297,22 @@ class _Task:
 
     def write(self) -> None:
         blocking, layer = self.blocking, self.blocking.layer
-        rows = self.positions.padded(blocking.tile)
-        for block in self.f.range(layer.inputs, step=blocking.halves * blocking.inputs):
-            self._add_block(rows, block)
+        corner, sizes = blocking.outputs_of(self.box)
+        first = [*corner, self.group, self.output]
+        extents = [*sizes, *blocking.output_channels(self.group, self.output)]
+        sums = View(self.scratch["sums"], _sums_strides(blocking))
+        if decode.suits(layer):
+            decode.write(layer, self.buffers, sums, first, extents, self.lanes)
+        else:
+            rows = self.positions.padded(blocking.tile)
+            for block in self.f.range(layer.inputs, step=blocking.halves * blocking.inputs):
+                self._add_block(rows, block)
         if _sums_in_place(blocking):
             return
         if blocking.winograd_axes:
             self._transform_sums()
-        first, extents = blocking.outputs_of(self.box)
         epilogue.finish(
-            layer,
-            self.buffers,
-            View(self.scratch["sums"], _sums_strides(blocking)),
-            self.scratch["scales"],
-            [*first, self.group, self.output],
-            [*extents, *blocking.output_channels(self.group, self.output)],
-            self.lanes,
+            layer, self.buffers, sums, self.scratch["scales"], first, extents, self.lanes
         )
 
 

@@ -28,6 +28,8 @@ from jaxconv.cpu.codegen.ir import ADDRESS, INDEX, Function, Module, Pointer, Va
 # thread, in a cache line of its own, the number of tasks that have been claimed from its range.
 _DONE, _HOLDERS, _HELPERS, _THREADS, _TASKS, _FUNCTION, _SCRATCH, _STRIDE, _BUFFERS = range(9)
 _CLAIMED, _LINE = 32, 8
+_NEVER_REUSED = 2**25  # In bytes. glibc maps new memory for each allocation of this size.
+_HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
 _DESCRIBE, _PARALLEL_FOR = "jaxconv_describe", "jaxconv_parallel_for"
 
 # Writes one task, given the function, the call's buffers by name, the task's index and scratch.
@@ -50,8 +52,8 @@ class Kernel:
     workers: int
     scratch_bytes: int
 
-    def source(self) -> str:
-        """Returns IR whose function `handler` is the FFI handler."""
+    def source(self, result_bytes: Sequence[int] = ()) -> str:
+        """Returns IR whose function `handler` is the FFI handler. Only Linux takes the sizes."""
         module = Module()
         for number, (_, write) in enumerate(self.stages):
             with module.function(f"stage{number}", ADDRESS, INDEX, ADDRESS) as f:
@@ -65,6 +67,7 @@ class Kernel:
                 if is_query:
                     f.call(_DESCRIBE, ADDRESS, frame)
                     continue
+                _ask_for_huge_pages(frame, result_bytes)
                 for number, (tasks, _) in enumerate(self.stages):
                     sizes = tasks, min(self.workers, tasks), self.scratch_bytes
                     f.call(_PARALLEL_FOR, ADDRESS, frame, f.address_of(f"stage{number}"), *sizes)
@@ -84,6 +87,18 @@ def _is_metadata_query(frame: Value) -> Value:
     with f.when(extension.differs(0)):
         answer.set(_field(extension, ffi.Extension, "type").load().cast("zext", "i64"))
     return answer.get().equals(ffi.METADATA_EXTENSION)
+
+
+def _ask_for_huge_pages(frame: Value, result_bytes: Sequence[int]) -> None:
+    """Advises Linux of very large results, as NumPy does, to save most of their page faults."""
+    for index, size in enumerate(result_bytes):
+        if size >= _NEVER_REUSED:
+            listing = _field(frame, ffi.CallFrame, "rets").address
+            buffer = (Pointer(_field(listing, ffi.Results, "rets").load(), "ptr") + index).load()
+            start = _field(buffer, ffi.Buffer, "data").load().cast("ptrtoint", "i64")
+            first, end = (start + (_HUGE_PAGE - 1)) & -_HUGE_PAGE, (start + size) & -_HUGE_PAGE
+            advice = frame.function.typed(_MADV_HUGEPAGE, ir.Type("i32"))
+            frame.function.call("madvise", advice.type, first, end - first, advice)
 
 
 def _write_describe(f: Function) -> None:
@@ -218,14 +233,14 @@ _registering = threading.Lock()
 
 @functools.lru_cache(maxsize=1024)
 def _registered[T](
-    build: Callable[[T, Host], Kernel], problem: T, host: Host
+    build: Callable[[T, Host], Kernel], problem: T, host: Host, result_bytes: tuple[int, ...]
 ) -> tuple[Kernel, str]:
     """Compiles a kernel, unless an equal one has been, and returns it with its FFI target's name.
 
     The name is a hash of the code, so a program from the persistent cache finds the same kernel.
     """
     kernel = build(problem, host)
-    text = kernel.source()
+    text = kernel.source(result_bytes if "linux" in host.triple else ())
     digest = hashlib.sha256(f"{host.triple} {host.name} {host.features} {text}".encode())
     name = f"jaxconv_cpu_{digest.hexdigest()[:32]}"
     with _registering:
@@ -241,9 +256,17 @@ def call[T](
     problem: T,
     operands: Sequence[jax.Array],
     results: Sequence[jax.ShapeDtypeStruct],
+    in_place: bool = False,
 ) -> list[jax.Array]:
-    """Runs the kernel `build(problem, host)`. XLA allocates its scratch as one more result."""
-    kernel, name = _registered(build, problem, current_host())
+    """Runs the kernel `build(problem, host)`. XLA allocates its scratch as one more result.
+
+    If it works `in_place`, its first result starts as its first operand, and shares that memory.
+    """
+    sizes = tuple(each.size * each.dtype.itemsize for each in results)
+    kernel, name = _registered(build, problem, current_host(), sizes)
     assert len(operands) + len(results) == len(kernel.buffers) < _CLAIMED - _BUFFERS
     scratch = jax.ShapeDtypeStruct((kernel.workers, kernel.scratch_bytes), np.uint8)
-    return list(jax.ffi.ffi_call(name, [*results, scratch])(*operands)[:-1])
+    aliases = {0: 0} if in_place else {}
+    return list(
+        jax.ffi.ffi_call(name, [*results, scratch], input_output_aliases=aliases)(*operands)[:-1]
+    )

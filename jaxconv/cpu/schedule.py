@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from jaxconv.cpu import boxes, cost, forward, order, weight_gradient, winograd
 from jaxconv.cpu.blocking import LINE, Blocking, scratch_bytes
 from jaxconv.cpu.codegen.host import Host
+from jaxconv.cpu.decode import sums as decode
 from jaxconv.cpu.layer import Layer, cdiv
 from jaxconv.cpu.microkernel import DOT_LANES, Product, Tile
 from jaxconv.spec.plan import ALLOCATION_SLACK
@@ -144,6 +145,8 @@ def for_forward(layer: Layer, host: Host) -> Schedule:
         block = cost.window_cycles(blocking) + cost.product_cycles(
             blocking, math.prod(inner.box), terms, per_weight, phases
         )
+        if decode.suits(layer):
+            block = math.prod(box) * groups * terms * cost.CYCLES_PER_DECODED_TERM
         cycles = cdiv(layer.inputs, blocking.halves * inputs) * block + 10 * math.prod(box)
         cycles += math.prod(box) * phases * groups * outputs * cost.CYCLES_PER_PACKED_FLOAT
         tasks = math.prod(forward.task_grid(blocking))

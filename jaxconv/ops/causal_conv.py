@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxconv.dispatch.implementations import ImplementationName
 from jaxconv.ops import call, segments
+from jaxconv.ops.next_history import next_history
 from jaxconv.ops.options import AxisNames, Padding, Pair, stream_overloads
 from jaxconv.ops.packing import PackedWeights
 from jaxconv.ops.rules import mapped
@@ -23,7 +24,6 @@ from jaxconv.spec.numerics import Numerics
 from jaxconv.xla import history as histories
 
 _first_history = mapped.straight_through(histories.first)
-_next_history = mapped.straight_through(histories.after)
 
 
 @stream_overloads
@@ -129,8 +129,7 @@ def _run(
     operands: Operands, spec: ConvSpec, key: object, implementation: object
 ) -> tuple[jax.Array | Pair, jax.Array]:
     y = call.run(operands, spec, key, implementation)
-    inputs = [each for each in (operands.x, operands.history) if each is not None]
-    return y, _next_history(*inputs, stream=spec)
+    return y, next_history(operands, jax.tree.leaves(y)[0], spec, implementation)
 
 
 def initial_history(

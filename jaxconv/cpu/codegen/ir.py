@@ -225,6 +225,12 @@ class Pointer:
         text = f"load atomic i64, {self.address} acquire, align 8"
         return self.address.function.emit(INDEX, text)
 
+    def copy_from(self, source: "Pointer", count: Int) -> None:
+        """Copies `count` elements here. The two ranges may overlap."""
+        function, size = self.address.function, count * (_BITS[self.element] // 8)
+        volatile = function.typed(0, FLAG)
+        function.run("llvm.memmove.p0.p0.i64", self.address, source.address, size, volatile)
+
     def clear(self, count: Int) -> None:
         """Sets `count` elements to zero."""
         function = self.address.function

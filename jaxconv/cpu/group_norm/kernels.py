@@ -35,11 +35,11 @@ def takes(spec: NormCallSpec, target: Target) -> bool:
     items = 1 if spec.layout is Layout.CHANNELS_FIRST else len(others) - len(norm.axes)
     dtypes = {spec.x_dtype, norm.gamma_dtype, norm.beta_dtype or "float32", spec.out_dtype}
     return (
-        (target.platform, target.why_portable) == ("cpu", None)
+        conv.has_kernels(target)
         and norm.axes == tuple(others[items:])
         and Blocks(spec).positions >= LEAST_POSITIONS
         and dtypes <= ELEMENTS.keys()
-        and not (conv.why_not_this_host() or epilogue.why_unsupported(spec.activation))
+        and not epilogue.why_unsupported(spec.activation)
     )
 
 

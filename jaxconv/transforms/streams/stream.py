@@ -34,6 +34,7 @@ class Stream:
         self._multiples = list(map(schedule.rate, inputs))
         self._programs = {self._remainders: _Program(schedule)}
         self._blank = jax.eval_shape(functools.partial(run.blank_state, schedule))
+        self._jitted_step = jax.jit(self._step)
         least = schedule.least_units()
         self.delay: Any = self._results.unflatten(schedule.delays)
         self.receptive_field: Any = model.tree.unflatten(schedule.receptive_fields())
@@ -57,6 +58,10 @@ class Stream:
           state: What `init` or the last `step` returned.
           chunk: Like the example, but its length may be any multiple of `chunk_multiple`.
         """
+        return self._jitted_step(self._programs[self._remainders].constants, state, chunk)
+
+    def _step(self, constants: Arrays, state: State, chunk: Any) -> tuple[State, Any]:
+        """Checks the arguments only as it is traced, so that a call costs no time in Python."""
         chunks, lengths = self._read("chunk", chunk, state)
         units = lengths[0] // self._multiples[0]
         if lengths != [units * each for each in self._multiples]:
@@ -65,9 +70,8 @@ class Stream:
                 f"{self.chunk_multiple}. Only the last chunk may have another length: give that "
                 "one to flush."
             )
-        program = self._programs[self._remainders]
-        state, outputs = program.step(program.constants, state, chunks, units)
-        return state, self._results.unflatten(outputs)
+        step = Run(self._schedule, constants, state, chunks, units)
+        return step.next_state(), self._results.unflatten(step.outputs())
 
     def flush(self, state: State, last_chunk: Any = None) -> Any:
         """Returns the rest of the output, now that the signal has ended.
@@ -142,14 +146,13 @@ def _types(state: object) -> object:
 
 
 class _Program:
-    """A schedule's three functions, compiled. They take its constants, so as not to copy them."""
+    """A schedule's start and end, compiled. They take its constants, so as not to copy them."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.least_units = schedule, schedule.least_units()
         with jax.ensure_compile_time_eval():
             self.constants = [jnp.asarray(each.array) for each in schedule.constants]
         self.init = jax.jit(self._init)
-        self.step = jax.jit(self._step, static_argnums=3)
         self.flush = jax.jit(self._flush, static_argnums=3)
 
     def _silence(self, units: int) -> Arrays:
@@ -162,18 +165,15 @@ class _Program:
         warm_up = Run(self.schedule, constants, state, self._silence(units), units, is_warm_up=True)
         return warm_up.next_state()
 
-    def _step(
-        self, constants: Arrays, state: State, chunks: Arrays, units: int
-    ) -> tuple[State, Arrays]:
-        step = Run(self.schedule, constants, state, chunks, units)
-        return step.next_state(), step.outputs()
-
     def _flush(self, constants: Arrays, state: State, chunks: Arrays, units: int) -> Arrays:
         return Run(self.schedule, constants, state, chunks, units, is_last=True).outputs()
 
     def _first_step(self) -> str:
         def step() -> object:
-            return self._step(self.constants, self._init(self.constants), self._silence(1), 1)
+            first = Run(
+                self.schedule, self.constants, self._init(self.constants), self._silence(1), 1
+            )
+            return first.next_state(), first.outputs()
 
         return str(jax.make_jaxpr(step)())
 

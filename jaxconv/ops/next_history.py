@@ -1,0 +1,92 @@
+"""A stream's next history. After one step of a depthwise layer, a CPU updates it in place.
+
+XLA would copy the whole history first, as it cannot shift an array within its own memory.
+"""
+
+import functools
+
+import jax
+from jax.core import ShapedArray
+
+from jaxconv.cpu import conv as cpu
+from jaxconv.cpu.decode import history as kernel
+from jaxconv.dispatch.request import Request
+from jaxconv.dispatch.target import target_for
+from jaxconv.numerics.arithmetic import Arrays, BatchDims
+from jaxconv.ops import primitive
+from jaxconv.ops.rules import mapped, transposition
+from jaxconv.sharding import explicit, signature
+from jaxconv.sharding.lowering import Sharded
+from jaxconv.spec import stream
+from jaxconv.spec.conv import ConvSpec, Operands
+from jaxconv.xla import history as histories
+
+_after = mapped.straight_through(histories.after)
+
+
+def next_history(
+    operands: Operands, y: jax.Array, spec: ConvSpec, implementation: object
+) -> jax.Array:
+    """Returns the history for the chunk after this one, whose output is y."""
+    geometry = spec.geometry
+    is_decode = (
+        spec.has_history
+        and not (spec.axis_names or geometry.is_symbolic)
+        and geometry.x_shape[1] == 1 < spec.history_length == stream.next_history_length(spec)
+        and geometry.groups == geometry.in_channels > 1
+    )
+    if is_decode and implementation in (None, "cpu"):
+        return _shifted(operands.x, operands.history, y, spec=spec)
+    return _after(
+        *(each for each in (operands.x, operands.history) if each is not None), stream=spec
+    )
+
+
+@functools.partial(jax.jit, static_argnames="spec")
+def _shifted(*arrays: jax.Array, spec: ConvSpec) -> jax.Array:
+    return shift_p.bind(*primitive.aligned(arrays, _signature(spec)), spec=spec)
+
+
+def _signature(spec: ConvSpec) -> signature.Signature:
+    whole = signature.of_conv(spec)
+    return signature.Signature(
+        (*[whole.operands[0]] * 2, whole.results[0]), whole.operands[:1], whole.groups
+    )
+
+
+def _compute(
+    x: jax.Array,
+    history: jax.Array,
+    y: jax.Array,
+    *,
+    spec: ConvSpec,
+    request: Request,
+    platform: str,
+) -> jax.Array:
+    if history.size and cpu.has_kernels(target_for(platform, None, request.why_portable)):
+        return kernel.shifted(history, x, y, spec.time_axis)
+    return histories.after(x, history, stream=spec)
+
+
+def _abstract_eval(*types: ShapedArray, spec: ConvSpec) -> primitive.Typed:
+    results = [(spec.history_shape, spec.x_dtype)]
+    return explicit.result_types(_signature(spec), types, results)[0], frozenset()
+
+
+def _jvp(primals: Arrays, tangents: Arrays, *, spec: ConvSpec) -> primitive.WithTangents:
+    return primitive.jvp_of(functools.partial(_after, stream=spec), primals[:2], tangents[:2])
+
+
+def _batch(arrays: Arrays, dims: BatchDims, *, spec: ConvSpec) -> primitive.Batched:
+    return jax.vmap(lambda x, history, _: _after(x, history, stream=spec), tuple(dims))(*arrays), 0
+
+
+shift_p = primitive.define(
+    "jaxconv_shift_history",
+    _compute,
+    lambda spec, request: Sharded(_signature(spec), None),
+    _abstract_eval,
+    _jvp,
+    _batch,
+)
+transposition.register(shift_p, lambda *_, **__: None)
