@@ -32,7 +32,7 @@ TESTS = {
     "config tests": "tests/back_ends/tiling_test.py::EveryConfigTest",
     "gradient tests": "tests/back_ends/kernel_gradients_test.py::RunTest",
     "wgmma tests": "tests/back_ends/wgmma_test.py::KernelTest",
-    "stream tests": "tests/ops/stream_test.py::StreamTest",
+    "stream tests": "tests/ops/causal_conv_test.py::StreamTest",
 }
 
 

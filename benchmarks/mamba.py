@@ -40,7 +40,7 @@ STEP_FORMS = {"jaxconv": in_jaxconv, "jnp, with a sum": by_sum, "jnp, tap by tap
 
 
 def called(step):
-    """Returns a function that calls the step from Python for each token, and donates the history."""
+    """Returns a function that calls the step for each token, and donates the history."""
     step = jax.jit(step, donate_argnums=0)
 
     def decode(history, *arrays):

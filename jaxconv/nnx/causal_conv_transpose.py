@@ -105,8 +105,10 @@ class CausalConvTranspose(ConvLayer):
     def initial_history(self, inputs: ArrayLike) -> jax.Array:
         """Returns the array that `history=None` stands for, given a stream's first chunk."""
         batch, x, kernel, _ = self._operands(inputs)
-        options = self._window() | self._trimming() | {"op": "causal_conv_transpose"}
-        return batch.restore(initial_history(x, self._taps(kernel), **options))
+        options = self._window() | self._trimming()
+        return batch.restore(
+            initial_history(x, self._taps(kernel), op="causal_conv_transpose", **options)
+        )
 
     def _taps(self, kernel: jax.Array) -> jax.Array:
         return as_torch_taps(kernel, self.transpose_kernel, self.feature_group_count)

@@ -15,7 +15,7 @@ def users_line(equations: Iterable[JaxprEqn]) -> str:
     """Returns the nearest line outside JAX and jaxconv, given an equation and those around it.
 
     An equation in a `jit` may have none of its own. If the line is an installed library's, the
-    result is the library's outermost one, such as a Flax layer's, and the line that called that.
+    result is the library's outermost one, such as a Flax layer's, and any line that called that.
     """
     stacks = (source_info_util.summarize(each.source_info, _FRAMES) for each in equations)
     lines = (line for stack in stacks for line in reversed(stack.splitlines()))
@@ -26,4 +26,4 @@ def users_line(equations: Iterable[JaxprEqn]) -> str:
         if "-packages" + os.sep not in line:
             return ", called from ".join([*library[-1:], line])
         library.append(line)
-    return library[0] if library else "an unknown line"
+    return library[-1] if library else "an unknown line"

@@ -63,6 +63,7 @@ class OneVerdictTest(commands.InFolder):
         f"[[case]]\n{SIZES}norm = true\nactivation = 'silu'\ndtype = 'bfloat16'",
         f"[[conv_transpose]]\n{SIZES}stride = 2\nbias = true\nlayout = 'channels_first'",
         f"[[causal_conv]]\n{SIZES}chunks = [2, 3]\nresidual = true",
+        f"[[causal_conv_transpose]]\n{SIZES}stride = 2\ndilation = 2\nhistory = true",
         "[[rms_norm]]\nsize = [3, 4]\nchannels = 6\nlayout = 'channels_first'",
     )
     def test_every_kind_is_generated_and_verified(self, text):

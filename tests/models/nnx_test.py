@@ -14,7 +14,14 @@ from flax import nnx
 import jaxconv
 from examples import train
 from jaxconv import Numerics
-from jaxconv.nnx import CausalConv, Conv, ConvTranspose, RMSNorm, load_torch_state_dict
+from jaxconv.nnx import (
+    CausalConv,
+    CausalConvTranspose,
+    Conv,
+    ConvTranspose,
+    RMSNorm,
+    load_torch_state_dict,
+)
 from jaxconv.testing import oracle
 
 AUTO = jax.sharding.AxisType.Auto
@@ -235,6 +242,33 @@ class OptionsTest(harness.TracingTestCase):
         expected = oracle.conv(x[None], *parameters(layer), padding=padding, **plain)
         self.assert_values(np.concatenate(ys), expected[0])
         self.assert_values(history, x[-padding[0][0] :])
+
+    @parameterized.parameters(False, True)
+    @harness.sampled(2)
+    def test_a_transposed_stream_equals_the_causal_layer(self, transpose_kernel):
+        shared = {"strides": 2, "transpose_kernel": transpose_kernel}
+        whole = make(
+            ConvTranspose, 2, 3, (4, 3), padding="causal", padding_convention="torch", **shared
+        )
+        layer, x = make(CausalConvTranspose, 2, 3, (4, 3), **shared), data(6, 5, 2)
+        state = {"weight": data(2, 3, 4, 3), "bias": data(3)}
+        for each in (whole, layer):
+            load_torch_state_dict(each, state)
+
+        @nnx.scan(in_axes=(None, nnx.Carry, 0), out_axes=(nnx.Carry, 0))
+        def stream(layer, history, chunk):
+            return layer(chunk, history)[::-1]
+
+        history, ys = stream(layer, layer.initial_history(x[:2]), x.reshape(3, 2, 5, 2))
+        self.assert_values(np.concatenate(ys), whole(x))
+        self.assert_values(history, x[-1:])
+
+    def test_segment_ids_have_the_batch_axes(self):
+        layer, x = make(CausalConv, 2, 3, 3), data(5, 2)
+        y, _ = layer(x, segment_ids=np.int32([0, 0, 1, 1, 1]))
+        self.assert_values(y[2:], layer(x[2:])[0])
+        with self.assertRaisesRegex(ValueError, r"segment_ids has shape \(1, 5\); pass the batch"):
+            layer(x, segment_ids=np.zeros((1, 5), int))
 
     def test_stochastic_rounding_draws_from_a_stream(self):
         layer, x = make(Conv, 2, 4, 3, numerics=STOCHASTIC), harness.normal((1, 40, 2))

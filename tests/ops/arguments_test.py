@@ -111,20 +111,37 @@ class BadInputTest(harness.TestCase):
             jax.jit(lambda: jaxconv.conv(**GOOD | changes))()
 
     @parameterized.parameters(
-        ({"stride": 3}, ValueError, "chunk of length 8, which stride=3 does not divide"),
+        ({"segment_ids": ones(2, 8)}, TypeError, "segment_ids has dtype float32; pass integers"),
+        ({"segment_ids": ones(2, 9, dtype="int32")}, ValueError, r"pass shape \(2, 8\)"),
+        (
+            {"segment_ids": ones(2, 8, dtype="int32"), "workspace_limit": 5000},
+            ValueError,
+            "workspace_limit=5000 is less than .* segment_ids",
+        ),
         ({"history": ones(2, 1, 8, 4)}, ValueError, r"history has shape .*\(2, 2, 8, 4\)"),
         ({"history": ones(2, 2, 8, 4, dtype="float16")}, TypeError, "history has dtype float16"),
         ({"padding_mode": "reflect"}, ValueError, "'reflect' would start a stream from its future"),
         ({"padding": (1, 1, 1)}, ValueError, "3 entries.*after the first"),
         ({"history_length": 1}, ValueError, "history_length=1 .*pass 2 to 2"),
         ({"x": ones(2, 8, 4), "w": ones(3, 4, 6), "padding": 2}, ValueError, "x has none"),
-        ({"x": ones(2, 0, 8, 4)}, ValueError, "size 0 on spatial axis 0"),
+        ({"x": ones(2, 8, 0, 4)}, ValueError, "size 0 on spatial axis 1"),
+        ({"x": ones(2, 0, 8, 4), "padding_mode": "replicate"}, ValueError, "empty chunk.*skip"),
     )
     def test_causal_conv(self, changes, error, message):
         with self.assertRaisesRegex(error, message):
             jaxconv.causal_conv(**GOOD | changes)
 
+    @parameterized.parameters(
+        ({"history": ones(2, 2, 8, 4), "stride": 2}, r"history has shape .*\(2, 1, 8, 4\)"),
+        ({"x": ones(2, 8, 4), "w": ones(3, 4, 6), "output_padding": 1}, "output_padding=1 is for"),
+    )
+    def test_causal_conv_transpose(self, changes, message):
+        with self.assertRaisesRegex(ValueError, message):
+            jaxconv.causal_conv_transpose(**GOOD | changes)
+
     def test_initial_history(self):
+        with self.assertRaisesRegex(ValueError, "op='conv'"):
+            jaxconv.initial_history(**GOOD, op="conv")
         with self.assertRaisesRegex(ValueError, "did you mean 'dilation'"):
             jaxconv.initial_history(**GOOD, dilations=2)
         with self.assertRaisesRegex(TypeError, "initial_history makes one"):

@@ -15,6 +15,7 @@ from jaxconv.check import user_function
 from jaxconv.check.problems.base import Arrays, Keywords, PerAxis, shaped
 from jaxconv.check.problems.conv import ConvProblem
 from jaxconv.spec import checks, conv_arguments
+from jaxconv.spec.conv_arguments import OpName
 from jaxconv.xla import storage
 
 
@@ -23,7 +24,7 @@ class CausalProblem(ConvProblem):
     """Its spec is that of the whole stream as one chunk."""
 
     CHECKS: ClassVar = (*(check for check in ConvProblem.CHECKS if check != "im2col"), "whole")
-    OP: ClassVar = "causal_conv"
+    OP: ClassVar[OpName] = "causal_conv"
     NOUN: ClassVar = "a causal convolution"
     ARRAYS: ClassVar = (*ConvProblem.ARRAYS, "history")
 

@@ -8,14 +8,15 @@ import numpy as np
 
 from jaxconv.check.problems.base import Keywords, PerAxis, SumProblem
 from jaxconv.check.problems.conv import ConvProblem
+from jaxconv.spec.conv_arguments import OpName
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TransposedProblem(ConvProblem):
     NOUN: ClassVar = "a transposed convolution"
     CHECKS: ClassVar = tuple(check for check in ConvProblem.CHECKS if check != "im2col")
-    OP: ClassVar = "conv_transpose"
-    UNUSED_KEYS: ClassVar = ("padding_mode", "packed")
+    OP: ClassVar[OpName] = "conv_transpose"
+    UNUSED_KEYS: ClassVar[tuple[str, ...]] = ("padding_mode", "packed")
     NOT_FROM_DEFAULTS: ClassVar = ("w_order",)
 
     output_padding: PerAxis[int] = 0

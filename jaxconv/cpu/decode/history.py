@@ -17,9 +17,9 @@ _BYTES_PER_TASK, _BYTES_PER_WORKER = 2**15, 2**19
 
 
 class _Rows(NamedTuple):
-    """A history as `count` rows of `frames` frames, each of `size` bytes."""
+    """A history as a `number` of rows of `frames` frames, each of `size` bytes."""
 
-    count: int
+    number: int
     frames: int
     size: int
 
@@ -28,7 +28,7 @@ def _write_task(
     rows: _Rows, block: int, f: Function, buffers: dict[str, Value], index: Value, _: Pointer
 ) -> None:
     length, first = rows.frames * rows.size, index * block
-    count = ir.minimum(rows.count - first, block)
+    count = ir.minimum(rows.number - first, block)
     history = Pointer(buffers["next"], "i8") + first * length
     x = Pointer(buffers["x"], "i8") + first * rows.size
     # One move serves all the rows. Each then ends with the next row's first frame, until x's comes.
@@ -39,7 +39,7 @@ def _write_task(
 
 def _kernel(rows: _Rows, host: Host) -> Kernel:
     block = max(_BYTES_PER_TASK // (rows.frames * rows.size), 1)
-    stage = cdiv(rows.count, block), functools.partial(_write_task, rows, block)
+    stage = cdiv(rows.number, block), functools.partial(_write_task, rows, block)
     workers = min(host.cores, cdiv(math.prod(rows), _BYTES_PER_WORKER))
     return Kernel(("history", "x", "y", "next"), [stage], workers, 0)
 

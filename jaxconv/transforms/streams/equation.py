@@ -20,6 +20,8 @@ from jaxconv.transforms.streams.graph import Kind, Node, Reach, Signal, Value
 from jaxconv.transforms.streams.resizing import Pair
 
 MIXES_TIME = "it mixes values from all along the time axis"
+# Slices and padding of a signal that is shorter than this may be cut short by its ends.
+_LEAST_TRACED_STEPS = 128
 
 
 class NotStreamableError(ValueError):
@@ -35,7 +37,7 @@ class ChunkLengthError(NotStreamableError):
 
 
 class TraceTooShortError(NotStreamableError):
-    """A window is longer than the signal that the function was traced on."""
+    """The signal that the function was traced on is too short for its windows or strides."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +104,7 @@ class Equation:
 
     def same[T](self, of_equation: Callable[[JaxprEqn], T]) -> T:
         """Returns a property of the equation that must not depend on the length."""
-        return resizing.between(*map(of_equation, self.pair), None)  # type: ignore[call-arg]
+        return resizing.between(of_equation(self.pair[0]), of_equation(self.pair[1]), None)
 
     def sizes(self, output: int = 0) -> dict[int, tuple[int, int]]:
         """Returns the two sizes of each axis of a result that grows with the input."""
@@ -118,6 +120,8 @@ class Equation:
         folds = (longer - shorter) // rate
         if rate <= 0 or folds * rate != longer - shorter or shorter % folds:
             raise resizing.DependsOnLengthError
+        if rate * self.context.chunks < _LEAST_TRACED_STEPS:
+            raise TraceTooShortError("the strides before it leave almost nothing of a signal")
         if any(each.needs_end for each in fields.get("values", ())):
             raise NotStreamableError("it needs the end of the signal before its beginning")
         return Signal(

@@ -34,6 +34,10 @@ class Reach:
     stride: int = 1
     spacing: int = 1
 
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():  # An equation's may be NumPy's integers.
+            object.__setattr__(self, name, int(value))
+
     def first(self, start: Any) -> Any:
         """Returns the first input that the outputs from `start` on read."""
         return -((self.low - start * self.stride) // self.spacing)
@@ -136,14 +140,14 @@ class Signal(Node):
             return parts[0]
         return self._moved(lambda axis, *each: lax.concatenate(each, axis), *parts)
 
-    def where(self, condition: jax.Array, chosen: jax.Array, other: jax.Array) -> jax.Array:
+    def select(self, condition: jax.Array, chosen: jax.Array, other: jax.Array) -> jax.Array:
         """Returns `chosen` at the steps where a vector is true, and `other` at the rest."""
+        others = [axis for axis in range(self.type.ndim) if axis != self.axis]
+        return jnp.where(lax.expand_dims(jnp.tile(condition, self.folds), others), chosen, other)
 
-        def select(condition: jax.Array, chosen: jax.Array, other: jax.Array) -> jax.Array:
-            others = [axis for axis in range(self.type.ndim) if axis != self.axis]
-            return jnp.where(lax.expand_dims(condition, others), chosen, other)
-
-        return storage.rearranged_by(select, condition, chosen, other)
+    def where(self, condition: jax.Array, chosen: jax.Array, other: jax.Array) -> jax.Array:
+        """Returns what `select` does, with every bit kept."""
+        return storage.rearranged_by(self.select, condition, chosen, other)
 
     def take(self, array: jax.Array, indices: jax.Array) -> jax.Array:
         """Returns these steps of an array. An index outside it gives the nearest."""

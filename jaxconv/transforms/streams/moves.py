@@ -220,11 +220,11 @@ def reshape(equation: Equation) -> Sequence[Node | Operand]:
 
     def compute(run: Run, start: int, stop: int) -> Arrays:
         first, last = reach.first(start), reach.stop(stop)
-        ends = [(each * wide - first * narrow) * unit for each in (start, stop)]
+        low, high = ((each * wide - first * narrow) * unit for each in (start, stop))
 
         def copy(array: jax.Array) -> jax.Array:
             flat = array.reshape(runs, (last - first) * narrow * unit)
-            return lax.slice_in_dim(flat, *ends, axis=1).reshape(result.shape(stop - start))
+            return lax.slice_in_dim(flat, low, high, axis=1).reshape(result.shape(stop - start))
 
         return [storage.rearranged_if_needed(copy, run.window(source, first, last))]
 

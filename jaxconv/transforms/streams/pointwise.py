@@ -1,10 +1,14 @@
 """Equations that treat each step of a signal alike and apart, and the axes that each one mixes."""
 
 from collections.abc import Callable, Collection
+from fractions import Fraction
 from typing import Any
+
+import numpy as np
 
 from jaxconv.numerics.arithmetic import Arrays
 from jaxconv.spec.conv import ConvSpec
+from jaxconv.transforms.streams import resizing
 from jaxconv.transforms.streams.equation import MIXES_TIME, Equation, NotStreamableError
 from jaxconv.transforms.streams.graph import Kind, Node, Reach, Signal, Value
 from jaxconv.transforms.streams.run import Run
@@ -22,7 +26,7 @@ _ALONG = {
         polygamma population_count pow real reduce_precision regularized_incomplete_beta rem reshard
         round rsqrt select_n sharding_constraint shift_left shift_right_arithmetic
         shift_right_logical sign sin sinh sqrt square squeeze stack stage stop_gradient sub tan tanh
-        transpose xor zeta
+        transpose xor zeta jaxconv_add jaxconv_convert jaxconv_multiply jaxconv_two_copies
     """,
     "axes": """
         argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor
@@ -92,8 +96,7 @@ def mixes_time(equation: Equation, operand: int) -> bool:
     if not isinstance(node, Signal):
         return False
     if name in _PARAMETERS:
-        axes = params.get(_PARAMETERS[name] or "", ())
-        return node.axis in ([axes % node.type.ndim] if isinstance(axes, int) else axes)
+        return node.axis in np.ravel(params.get(_PARAMETERS[name] or "", ())) % node.type.ndim
     if name not in _MIXED_AXES:
         raise NotStreamableError("jaxconv has no rule for streaming it")
     shapes: Any = [getattr(each.aval, "shape", ()) for each in equation.pair[0].invars]
@@ -104,6 +107,7 @@ def checked(equation: Equation) -> list[Node]:
     """Returns the nodes of an equation that has no rule of its own, unless it mixes steps."""
     if any(mixes_time(equation, i) for i in range(len(equation.operands))):
         raise NotStreamableError(MIXES_TIME)
+    resizing.between(equation.params, equation.pair[1].params, Fraction(0))  # Fails now if it will.
     return nodes(equation)
 
 

@@ -63,12 +63,12 @@ def between(first: Any, second: Any, fraction: Fraction | None) -> Any:
     if isinstance(first, tuple | list) and len(first) == len(second):
         items = [between(*pair, fraction) for pair in zip(first, second, strict=True)]
         return first._make(items) if hasattr(first, "_make") else type(first)(items)
-    if first == second or callable(first):
+    if first == second or callable(first) or (first != first and second != second):  # Or NaN.
         return first
     if dataclasses.is_dataclass(first) and not isinstance(first, type):
         names = [field.name for field in dataclasses.fields(first)]
-        fields = ({name: getattr(each, name) for name in names} for each in (first, second))
-        return dataclasses.replace(first, **between(*fields, fraction))  # type: ignore[call-arg]
+        changes = {n: between(getattr(first, n), getattr(second, n), fraction) for n in names}
+        return dataclasses.replace(first, **changes)
     if fraction is None or not isinstance(first, int | np.integer):
         raise DependsOnLengthError
     return int(first + (second - first) * fraction)

@@ -1,5 +1,6 @@
 """`Run`: computes a graph for one chunk, or for the end of the signal."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
@@ -11,6 +12,7 @@ from jaxconv.numerics.arithmetic import Arrays
 from jaxconv.spec.geometry import INDEX_LIMIT
 from jaxconv.transforms.streams.graph import Edge, Kind, Node, Signal, Value
 from jaxconv.transforms.streams.schedule import Schedule
+from jaxconv.xla import storage
 
 
 class State(TypedDict):
@@ -33,6 +35,24 @@ def blank_state(schedule: Schedule) -> State:
         histories=[signal.zeros(steps) for signal, steps in schedule.past.items()],
         starts=[head.source.zeros(head.stop - head.start) for head in schedule.heads],
     )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _safe_to_differentiate(signal: Signal, is_early: jax.Array, array: jax.Array) -> jax.Array:
+    """Returns the array. For a derivative, its steps before the signal's beginning become ones.
+
+    No result reads those, but they are often zeros, where a norm or a logarithm has no slope, and
+    a zero cotangent times that would be NaN.
+    """
+    return array
+
+
+@_safe_to_differentiate.defjvp
+def _(signal: Signal, primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
+    (is_early, array), tangent = primals, tangents[1]
+    ones, zeros = jnp.ones((), array.dtype), jnp.zeros((), array.dtype)
+    select = functools.partial(signal.select, is_early)
+    return signal.where(is_early, ones, array), storage.rearranged_tangent(select, zeros, tangent)
 
 
 class Run:
@@ -66,7 +86,15 @@ class Run:
             if isinstance(node, Edge):
                 self._values[node] = self._with_new_steps(node, delay)
             elif isinstance(node, Signal) and is_stored and node.kind is not Kind.INPUT:
-                self._new[node] = self._compute(node, -delay, self._stop(node, delay))
+                self._new[node] = self._new_steps(node, -delay, self._stop(node, delay))
+
+    def _new_steps(self, signal: Signal, start: int, stop: int) -> jax.Array:
+        array = self._compute(signal, start, stop)
+        if not (self.count_before(0, start, stop) and jnp.issubdtype(array.dtype, jnp.inexact)):
+            return array
+        return _safe_to_differentiate(
+            signal, self.indices(signal, range(start, stop), 0) < 0, array
+        )
 
     def outputs(self) -> list[jax.Array]:
         pairs = zip(self.schedule.outputs, self.schedule.delays, strict=True)

@@ -54,7 +54,8 @@ class Schedule:
             self._choose(max(self._valid_delay(each), 0), True).delay for each in outputs
         ]
         self.past = self._find_past()
-        if like and len(like._chosen) == len(self._chosen):
+        if like:
+            self.is_possible &= len(like._chosen) == len(self._chosen)
             pairs = zip(self._stored(), like._stored(), strict=False)
             kept = {own: like.past[other] for own, other in pairs if other in like.past}
             self.past = {own: max(self.past.get(own, 0), kept.get(own, 0)) for own in self.signals}

@@ -11,6 +11,7 @@ from jax.extend.core import Jaxpr
 from jaxconv.transforms import modules
 from jaxconv.transforms.streams import following, moves
 from jaxconv.transforms.streams.equation import (
+    MIXES_TIME,
     ChunkLengthError,
     Context,
     NotStreamableError,
@@ -23,11 +24,9 @@ from jaxconv.transforms.streams.graph import Kind, Reach, Signal
 type Graph = tuple[list[Signal], list[Signal], Any]  # The inputs, the outputs and their pytree.
 
 # The first that is longer than f's windows is used, as f may build NumPy arrays of that length.
-_TRACED_LENGTHS = (2**12, 2**16, 2**20)
-_ADVICE = (
-    "Stream only the part of the model before or after it, or make it work on each step apart, as "
-    "a norm over the channels does."
-)
+_TRACED_LENGTHS = (2**12, 2**16, 2**20, 2**24)
+_ADVICE = "Stream only the part of the model before or after it."
+_ADVICE_ON_MIXING = "Keep it within one step, as a norm over the channels is, or leave it out of f."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +54,8 @@ class Model:
             return self._long_enough(remainders)
         except RefusedError as error:
             if not isinstance(error.reason, ChunkLengthError):
-                raise ValueError(f"{error} {_ADVICE}") from None
+                advice = _ADVICE_ON_MIXING if MIXES_TIME in str(error.reason) else _ADVICE
+                raise ValueError(f"{error} {advice}") from None
             multiple = self._allowed_length(error.reason.factor, remainders)
             raise ValueError(
                 f"example_chunk has length {self.lengths[0]}, which gives no whole number of "
@@ -78,7 +78,7 @@ class Model:
         errors = []
         for length in _TRACED_LENGTHS:
             try:
-                return self._graph(max(-(-length // max(self.lengths)), 64), remainders)
+                return self._graph(max(length // min(self.lengths), 2), remainders)
             except ValueError as error:
                 is_short = isinstance(getattr(error, "reason", None), TraceTooShortError)
                 if not (is_short or str(error).startswith("The kernel is larger")):
@@ -97,7 +97,8 @@ class Model:
         except Exception as error:
             error.add_note(
                 f"stream called f on a signal of length {lengths[0]}, which is {chunks} example "
-                f"chunks and a remainder of {remainders[0]}. f must take any number of those."
+                f"chunks and a remainder of {remainders[0]}. f must take any number of those "
+                "chunks. If its lengths leave another remainder, pass that to stream."
             )
             raise
 

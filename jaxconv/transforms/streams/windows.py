@@ -127,7 +127,7 @@ def pool(equation: Equation) -> list[Node]:
             limits = (
                 (False, True) if dtype.kind == "b" else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
             )
-        identity = np.array(limits[equation.name.endswith("min")], dtype)
+        identity: Any = np.array(limits[equation.name.endswith("min")], dtype)
         fill = Value(type=jax.typeof(identity), compute=lambda _: [identity])
     return _with_lax_padding(equation, source, axis, reach, fill)
 
