@@ -82,13 +82,15 @@ class Pool:
 def outside_xla(make_pool, cut=0):
     """Returns a context in which kernels run on such a pool, once against each guard page."""
 
-    def ffi_call(name, types):
+    def ffi_call(name, types, input_output_aliases):
         def run(*arrays):
             for at_end in (False, True):
                 operands = [guarded(each.nbytes, at_end) for each in arrays]
                 for place, array in zip(operands, arrays, strict=True):
                     place[:] = np.frombuffer(np.asarray(array).tobytes(), np.uint8)
                 results = [guarded(each.size * each.dtype.itemsize, at_end, cut) for each in types]
+                for operand, result in input_output_aliases.items():
+                    results[result] = operands[operand]
                 pool = make_pool()
                 pool.call(name, operands, results)
                 found = [

@@ -18,6 +18,9 @@ from jaxconv.sweep.tune import attempt
 RELEASED = commands.ROOT / "tests/fixtures/released"
 
 
+NONE_STORED = ("im2col", "group_norm", "causal_conv_transpose")
+
+
 class StoredFilesTest(commands.InFolder):
     def setUp(self):
         super().setUp()
@@ -45,9 +48,7 @@ class StoredFilesTest(commands.InFolder):
             added = dict.fromkeys(new["case"].keys() - old["case"].keys())
             self.assertEqual((new["case"], new["digest"]), (old["case"] | added, old["digest"]))
 
-    @parameterized.parameters(
-        *(pair for pair in KINDS.items() if pair[0] not in ("im2col", "group_norm"))
-    )  # None is stored.
+    @parameterized.parameters(*(pair for pair in KINDS.items() if pair[0] not in NONE_STORED))
     def test_a_new_key_leaves_digests_alone(self, heading, kind):
         fields = [("flag", bool, False), ("table", dict, dataclasses.field(default_factory=dict))]
         later = dataclasses.make_dataclass(

@@ -8,6 +8,7 @@ import harness
 import jax
 import jax.numpy as jnp
 import meshes
+import native
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
@@ -266,7 +267,9 @@ class DecodeTest(harness.TestCase):
     )
     def test_it_has_the_bits_of_the_whole_call(self, **fields):
         fields |= {"size": [6], "chunks": [1] * 6, "bias": True, "patterns": ["normal"]}
-        self.check(harness.case(CausalProblem, **fields, checks=["forward", "whole"]), "cpu")
+        problem = harness.case(CausalProblem, **fields, checks=["forward", "whole"])
+        with native.outside_xla(lambda: native.Pool(2)):  # Each buffer is against a guard page.
+            self.check(problem, "cpu")
 
     @parameterized.parameters(((29, 3, 4000), "channels_last"), ((13, 9000, 3), "channels_first"))
     def test_the_history_is_updated_in_place(self, shape, layout):

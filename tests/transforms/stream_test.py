@@ -187,6 +187,13 @@ class EqualsWholeTest(harness.TracingTestCase):
             streamed(jaxconv.stream(f, X[:, :4]), x, [4, 4])
         self.assert_values(streamed(jaxconv.stream(f, X[:, :4], remainder=1), x, [4, 4]), f(x))
 
+    def test_a_last_chunk_does_not_mix_old_and_new_weights(self):
+        layer = nnx.Conv(2, 2, 3, 2, padding="CAUSAL", rngs=nnx.Rngs(0))
+        stream = jaxconv.stream(layer, X[:, :4])
+        layer.kernel[...] += 1
+        with self.assertRaisesRegex(ValueError, "weights have changed"):
+            stream.flush(stream.init(), X[:, :5])
+
     def test_a_window_longer_than_the_first_trace(self):
         for f in (
             lambda x: jaxconv.conv(x, integers(2, 2, 2), dilation=5000),

@@ -28,7 +28,7 @@ KEYS = (*OPTIONS, "batch", "kernel", "out_channels", "in_channels", "channels", 
 _PER_AXIS = ("size", "kernel", "stride", "dilation", "output_padding")
 # A PROBLEM's values for these suit only its own sizes.
 _TIED_TO_SIZES = ("chunks", "history_length", "samples", "residual_shape")
-# Longer than any kernel, and a multiple of every usual stride, as a stream's length must be.
+# Longer than any kernel, and a multiple of every usual stride.
 _LONG_AXIS = 720720 * 16
 
 
@@ -85,8 +85,9 @@ class Space:
             self._groups = checks.integer("groups", fixed.get("groups", 1), least=1)
 
     def _entries(self, key: str) -> int:
-        if key == "padding":  # Low and high. A stream's first axis is padded by its history.
-            return 2 * (self.rank - issubclass(self.kind, CausalProblem))
+        padded = self.rank - issubclass(self.kind, CausalProblem)  # A stream's first axis is not.
+        if key in ("padding", "output_padding"):
+            return 2 * padded if key == "padding" else padded  # Low and high.
         return self.rank if key in _PER_AXIS else 1
 
     def keys(self, shape: Shape) -> Keywords:

@@ -29,7 +29,7 @@ class Schedule:
     Attributes:
       units: The number of shortest chunks in an example chunk. The position counts those.
       past: For each stored signal that is read there, how many steps before its newest ones.
-      is_possible: Whether the timing of `like` computes no step before what it reads.
+      is_possible: Whether the timing and the past of `like` give each node the steps that it reads.
       warm_up: The units to run before the first chunk, for signals whose delay is negative.
     """
 
@@ -55,11 +55,11 @@ class Schedule:
         ]
         self.past = self._find_past()
         if like:
-            self.is_possible &= len(like._chosen) == len(self._chosen)
             pairs = zip(self._stored(), like._stored(), strict=False)
             kept = {own: like.past[other] for own, other in pairs if other in like.past}
-            self.past = {own: max(self.past.get(own, 0), kept.get(own, 0)) for own in self.signals}
-            self.past = {own: steps for own, steps in self.past.items() if steps}
+            self.is_possible &= len(like._chosen) == len(self._chosen)
+            self.is_possible &= all(steps <= kept.get(own, 0) for own, steps in self.past.items())
+            self.past = kept
         self.heads = [each for each in self.nodes if isinstance(each, Edge) and not each.needs_end]
         early = [
             *((each, each) for each in self.past),

@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr
 
 from jaxconv.numerics.arithmetic import Arrays
 from jaxconv.ops import arrays
 from jaxconv.spec import checks, symbolic
-from jaxconv.transforms.streams import run
+from jaxconv.transforms.streams import resizing, run
 from jaxconv.transforms.streams.run import Run, State
 from jaxconv.transforms.streams.schedule import Schedule
 from jaxconv.transforms.streams.tracing import Model
@@ -86,16 +87,12 @@ class Stream:
         sizes = list(zip(lengths, self._remainders, self._multiples, strict=True))
         units = max(min((length - rest) // multiple for length, rest, multiple in sizes), 0)
         program = self._ending(tuple(length - units * multiple for length, _, multiple in sizes))
-        position = state["position"]
-        if (
-            not isinstance(position, jax.core.Tracer)
-            and int(position) + units < program.least_units
-        ):
-            length = int(position) * self._multiples[0] + lengths[0]
-            missing = (program.least_units - units - int(position)) * self._multiples[0]
+        position, multiple = state["position"], self._multiples[0]
+        is_known = not isinstance(position, jax.core.Tracer)
+        if is_known and (missing := program.least_units - units - int(position)) > 0:
             raise ValueError(
-                f"The signal has {length} steps, which is too few for f's windows and padding; "
-                f"give it {missing} more, or call f on it whole."
+                f"The signal has {int(position) * multiple + lengths[0]} steps, which is too few "
+                f"for f's windows and padding; give it {missing * multiple} more, or call f whole."
             )
         return self._results.unflatten(program.flush(program.constants, state, chunks, units))
 
@@ -108,10 +105,8 @@ class Stream:
         lengths = []
         for array, signal in zip(chunks, self._schedule.inputs, strict=True):
             steps = array.shape[signal.axis] if array.ndim == signal.type.ndim else 0
-            if (array.shape, array.dtype) != (
-                signal.shape(steps),
-                signal.type.dtype,
-            ) or symbolic.is_any(steps):
+            is_like = array.shape == signal.shape(steps) and array.dtype == signal.type.dtype
+            if not is_like or symbolic.is_any(steps):
                 raise ValueError(
                     f"{name} is {array.dtype}{list(array.shape)}; pass {signal.type.dtype}"
                     f"{list(signal.shape(signal.rate))}, as example_chunk was, or that with "
@@ -127,17 +122,21 @@ class Stream:
 
     def _ending(self, remainders: tuple[int, ...]) -> "_Program":
         """Returns the program for a signal with these lengths left after its whole chunks."""
-        if remainders not in self._programs:
-            program = _Program(Schedule(*self._model.graph(remainders)[:2], like=self._schedule))
-            if not program.continues(self._programs[self._remainders]):
-                left, multiple = remainders[0], self._multiples[0]
-                raise ValueError(
-                    f"The signal's length is {left} more than a multiple of {multiple}, and f "
-                    "treats such a signal otherwise than the one that was streamed, as strided "
-                    f"'same' padding does. Pass remainder={left} to stream, or pad the signal."
-                )
-            self._programs[remainders] = program
-        return self._programs[remainders]
+        if remainders in self._programs:
+            return self._programs[remainders]
+        program = _Program(Schedule(*self._model.graph(remainders)[:2], like=self._schedule))
+        # It can go on from the state only if it would have taken the same steps.
+        taken = self._programs[self._remainders].first_step()
+        if not program.schedule.is_possible or str(own := program.first_step()) != str(taken):
+            left, multiple = remainders[0], self._multiples[0]
+            raise ValueError(
+                f"The signal's length is {left} more than a multiple of {multiple}, and f treats "
+                "such a signal otherwise than the one that was streamed, as strided 'same' padding "
+                f"does. Pass remainder={left} to stream, or pad the signal."
+            )
+        if not all(map(resizing.are_equal, zip(own.consts, taken.consts, strict=True))):
+            raise ValueError("f's weights have changed since the stream was made; make a new one.")
+        return self._programs.setdefault(remainders, program)
 
 
 def _types(state: object) -> object:
@@ -168,18 +167,13 @@ class _Program:
     def _flush(self, constants: Arrays, state: State, chunks: Arrays, units: int) -> Arrays:
         return Run(self.schedule, constants, state, chunks, units, is_last=True).outputs()
 
-    def _first_step(self) -> str:
+    def first_step(self) -> Jaxpr:
         def step() -> object:
-            first = Run(
-                self.schedule, self.constants, self._init(self.constants), self._silence(1), 1
-            )
+            state = self._init(self.constants)
+            first = Run(self.schedule, self.constants, state, self._silence(1), 1)
             return first.next_state(), first.outputs()
 
-        return str(jax.make_jaxpr(step)())
-
-    def continues(self, other: "_Program") -> bool:
-        """Returns whether it would have taken the same steps as the other, and can follow them."""
-        return self.schedule.is_possible and self._first_step() == other._first_step()
+        return jax.make_jaxpr(step)()
 
 
 def stream(
