@@ -15,6 +15,10 @@ PADDING_MODES: tuple[PaddingMode, ...] = get_args(PaddingMode.__value__)
 INDEX_LIMIT = 2**31 - 1
 
 
+class KernelTooLargeError(ValueError):
+    """The input is too short for the kernel, so that `stream` must trace a longer one."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Axis:
     """One spatial axis. Output o reads input `o * stride + tap * dilation - low`."""
@@ -210,7 +214,7 @@ def check_extent(axis: Axis, array: str, where: str) -> None:
     if axis.kernel == 0:
         raise ValueError(f"The kernel has no taps on {where} of {array}; it needs at least one.")
     if symbolic.surely_above(axis.span, axis.padded):
-        raise ValueError(
+        raise KernelTooLargeError(
             f"The kernel is larger than the padded input on {where}: {axis.kernel} taps "
             f"at dilation={axis.dilation} span {axis.span}, but {array} has size {axis.size} with "
             f"padding=({axis.low}, {axis.high}). Pad by {axis.span - axis.padded} more, or use a "

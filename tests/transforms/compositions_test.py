@@ -23,6 +23,12 @@ SIGNS = np.float32([[1, 5], [7, 3], [2, 6]])  # Each row is normalised to 1 and 
 NUMBERS = ("NHC", "HIO", "NHC")
 
 
+def streamed(x, w, n):
+    stream = jaxconv.stream(lambda x: jaxconv.conv(x, w, padding="same", numerics=n), x)
+    state, y = stream.step(stream.init(), x)
+    return jnp.hstack([y, stream.flush(state)])[:, stream.delay :]
+
+
 # For each function of (x, w): how jaxconv computes it with some numerics, and how the oracle does.
 FUNCTIONS = {
     "conv": (
@@ -39,6 +45,11 @@ FUNCTIONS = {
         )[0],
         lambda x, w: oracle.conv(x, w, history=x[:, -1:], op="causal_conv"),
     ),
+    "causal_conv_transpose": (
+        lambda x, w, n: jaxconv.causal_conv_transpose(x, w, history=x[:, :1], numerics=n)[0],
+        lambda x, w: oracle.conv(x, w, history=x[:, :1], op="causal_conv_transpose"),
+    ),
+    "stream": (streamed, lambda x, w: oracle.conv(x, w, padding="same")),
     "initial_history": (
         lambda x, w, n: jaxconv.initial_history(x, w, padding_mode="replicate") * w[0, 0],
         lambda x, w: x[:, :1] * w[0, 0],

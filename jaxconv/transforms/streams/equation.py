@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
@@ -38,6 +38,21 @@ class ChunkLengthError(NotStreamableError):
 
 class TraceTooShortError(NotStreamableError):
     """The signal that the function was traced on is too short for its windows or strides."""
+
+
+class RefusedError(NotStreamableError):
+    """A rule's reason, with the equation that it refused."""
+
+    def __init__(self, equation: "Equation", reason: ValueError) -> None:
+        super().__init__(equation, reason)
+        self.equation, self.reason = equation, reason
+
+    def __str__(self) -> str:
+        return f"stream cannot run {self.equation} on chunks, because {self.reason}."
+
+
+def is_from_short_trace(error: object) -> TypeGuard[RefusedError]:
+    return isinstance(error, RefusedError) and isinstance(error.reason, TraceTooShortError)
 
 
 @dataclasses.dataclass(frozen=True)

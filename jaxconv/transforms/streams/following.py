@@ -9,7 +9,13 @@ from jax.extend.core import Jaxpr, Literal, Var
 
 from jaxconv.transforms import control_flow, rewriter
 from jaxconv.transforms.streams import calls, moves, pointwise, resizing, windows
-from jaxconv.transforms.streams.equation import Context, Equation, NotStreamableError, Operand
+from jaxconv.transforms.streams.equation import (
+    Context,
+    Equation,
+    NotStreamableError,
+    Operand,
+    RefusedError,
+)
 from jaxconv.transforms.streams.graph import Constant, Node, Value
 from jaxconv.transforms.streams.resizing import DependsOnLengthError, Pair
 
@@ -38,17 +44,6 @@ _ALWAYS_INLINED: dict[str, Rule] = {
     "jaxconv_portable": calls.portable,
     **dict.fromkeys(resizing.CALLS, calls.call),
 }
-
-
-class RefusedError(NotStreamableError):
-    """A rule's reason, with the equation that it refused."""
-
-    def __init__(self, equation: Equation, reason: ValueError) -> None:
-        super().__init__(equation, reason)
-        self.equation, self.reason = equation, reason
-
-    def __str__(self) -> str:
-        return f"stream cannot run {self.equation} on chunks, because {self.reason}."
 
 
 def _constant(arrays: Pair[Any], own_type: Any, is_literal: bool) -> Operand:

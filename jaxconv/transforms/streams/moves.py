@@ -15,7 +15,13 @@ from jax.extend.core import JaxprEqn
 
 from jaxconv.numerics.arithmetic import Arrays
 from jaxconv.transforms.streams import pointwise
-from jaxconv.transforms.streams.equation import MIXES_TIME, Equation, NotStreamableError, Operand
+from jaxconv.transforms.streams.equation import (
+    MIXES_TIME,
+    Equation,
+    NotStreamableError,
+    Operand,
+    is_from_short_trace,
+)
 from jaxconv.transforms.streams.graph import Edge, Kind, Node, Reach, Signal, Value
 from jaxconv.transforms.streams.resizing import DependsOnLengthError
 from jaxconv.transforms.streams.run import Run
@@ -276,6 +282,9 @@ def iota(equation: Equation) -> list[Node]:
 def empty(equation: Equation) -> list[Node]:
     """Returns the node for a result with no elements, which needs none of the operands."""
     own = equation.result_types[0]
+    for each in equation.operands:  # A longer trace might have elements here.
+        if is_from_short_trace(each.found):
+            raise each.found
     if not equation.sizes():
         return [Value(type=own, compute=lambda _: [jnp.zeros(own.shape, own.dtype)])]
     result = equation.signal(Kind.POINTWISE, is_uniform=True)

@@ -8,6 +8,7 @@ import jax
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr
 
+from jaxconv.spec.geometry import KernelTooLargeError
 from jaxconv.transforms import modules
 from jaxconv.transforms.streams import following, moves
 from jaxconv.transforms.streams.equation import (
@@ -16,9 +17,9 @@ from jaxconv.transforms.streams.equation import (
     Context,
     NotStreamableError,
     Operand,
-    TraceTooShortError,
+    RefusedError,
+    is_from_short_trace,
 )
-from jaxconv.transforms.streams.following import RefusedError
 from jaxconv.transforms.streams.graph import Kind, Reach, Signal
 
 type Graph = tuple[list[Signal], list[Signal], Any]  # The inputs, the outputs and their pytree.
@@ -80,8 +81,7 @@ class Model:
             try:
                 return self._graph(max(length // min(self.lengths), 2), remainders)
             except ValueError as error:
-                is_short = isinstance(getattr(error, "reason", None), TraceTooShortError)
-                if not (is_short or str(error).startswith("The kernel is larger")):
+                if not (is_from_short_trace(error) or isinstance(error, KernelTooLargeError)):
                     raise
                 errors.append(error)
         raise errors[-1]
