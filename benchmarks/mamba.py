@@ -39,7 +39,7 @@ def by_tap(history, x, w, bias):
 STEP_FORMS = {"jaxconv": in_jaxconv, "jnp, with a sum": by_sum, "jnp, tap by tap": by_tap}
 
 
-def called(step):
+def queued(step, wait=lambda y: y):
     """Returns a function that calls the step for each token, and donates the history."""
     step = jax.jit(step, donate_argnums=0)
 
@@ -47,9 +47,15 @@ def called(step):
         history = jnp.copy(history)
         for _ in range(STEPS):
             history, y = step(history, *arrays)
+            wait(y)
         return y
 
     return decode
+
+
+def awaited(step):
+    """Also waits for each result, as a decoder must before it can choose the next token."""
+    return queued(step, lambda y: y.block_until_ready())
 
 
 def scanned(step):
@@ -103,7 +109,7 @@ def main():
         for batch, channels in SIZES:
             shapes = [(batch, TAPS - 1, channels), (batch, 1, channels), (TAPS, 1, channels)]
             arrays = normal([*shapes, (channels,)], dtype)
-            for form in (called, scanned):
+            for form in (scanned, awaited, queued):
                 functions = {name: form(step) for name, step in STEP_FORMS.items()}
                 report(f"{dtype}, {batch} x {channels}, {form.__name__}", functions, arrays, STEPS)
     packed()
