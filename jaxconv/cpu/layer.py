@@ -134,12 +134,9 @@ class Layer:
         spec, batch = self.spec, self.spec.geometry.batch
         # A residual that is repeated along just one of two axes has no stride along both.
         axes = spec.geometry.axes if spec.residual_broadcasts else _merged(spec.geometry.axes)
+        history = spec.history_length if spec.has_history else 0
         spatial = (
-            _slide(
-                axis,
-                spec.is_transposed,
-                spec.history_length if spec.has_history and not index else 0,
-            )
+            _slide(axis, spec.is_transposed, history if index == 0 else 0)
             for index, axis in enumerate(axes)
         )
         return (Slide(batch, batch), *spatial)

@@ -267,6 +267,5 @@ def call[T](
     assert len(operands) + len(results) == len(kernel.buffers) < _CLAIMED - _BUFFERS
     scratch = jax.ShapeDtypeStruct((kernel.workers, kernel.scratch_bytes), np.uint8)
     aliases = {0: 0} if in_place else {}
-    return list(
-        jax.ffi.ffi_call(name, [*results, scratch], input_output_aliases=aliases)(*operands)[:-1]
-    )
+    run = jax.ffi.ffi_call(name, [*results, scratch], input_output_aliases=aliases)
+    return list(run(*operands)[:-1])

@@ -12,10 +12,11 @@ from jaxconv.cpu import conv as cpu
 from jaxconv.cpu.decode import history as kernel
 from jaxconv.dispatch.request import Request
 from jaxconv.dispatch.target import target_for
+from jaxconv.numerics import placement
 from jaxconv.numerics.arithmetic import Arrays, BatchDims
 from jaxconv.ops import primitive
 from jaxconv.ops.rules import mapped, transposition
-from jaxconv.sharding import explicit, signature
+from jaxconv.sharding import signature
 from jaxconv.sharding.lowering import Sharded
 from jaxconv.spec import stream
 from jaxconv.spec.conv import ConvSpec, Operands
@@ -28,23 +29,17 @@ def next_history(
     operands: Operands, y: jax.Array, spec: ConvSpec, implementation: object
 ) -> jax.Array:
     """Returns the history for the chunk after this one, whose output is y."""
-    geometry = spec.geometry
+    geometry, inputs = spec.geometry, jax.tree.leaves((operands.x, operands.history))
     is_decode = (
         spec.has_history
-        and not (spec.axis_names or geometry.is_symbolic)
+        and not geometry.is_symbolic
         and geometry.x_shape[1] == 1 < spec.history_length == stream.next_history_length(spec)
         and geometry.groups == geometry.in_channels > 1
     )
-    if is_decode and implementation in (None, "cpu"):
-        return _shifted(operands.x, operands.history, y, spec=spec)
-    return _after(
-        *(each for each in (operands.x, operands.history) if each is not None), stream=spec
-    )
-
-
-@functools.partial(jax.jit, static_argnames="spec")
-def _shifted(*arrays: jax.Array, spec: ConvSpec) -> jax.Array:
-    return shift_p.bind(*primitive.aligned(arrays, _signature(spec)), spec=spec)
+    # On a mesh, taking y as an operand would give the history y's sharding.
+    if is_decode and implementation in (None, "cpu") and placement.mesh_of(jax.typeof(y)).empty:
+        return shift_p.bind(*inputs, y, spec=spec)
+    return _after(*inputs, stream=spec)
 
 
 def _signature(spec: ConvSpec) -> signature.Signature:
@@ -69,8 +64,7 @@ def _compute(
 
 
 def _abstract_eval(*types: ShapedArray, spec: ConvSpec) -> primitive.Typed:
-    results = [(spec.history_shape, spec.x_dtype)]
-    return explicit.result_types(_signature(spec), types, results)[0], frozenset()
+    return types[1].update(weak_type=False), frozenset()
 
 
 def _jvp(primals: Arrays, tangents: Arrays, *, spec: ConvSpec) -> primitive.WithTangents:

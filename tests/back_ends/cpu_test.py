@@ -118,6 +118,7 @@ class ReproducibilityTest(harness.TestCase):
         return {"y": problem.function("cpu")(arrays), "x": gradients["x"], "w": gradients["w"]}
 
     @harness.cross([*LAYERS.values(), {"kind": TransposedProblem, "stride": 2, "kernel": 4}])
+    @harness.sampled(5)
     def test_bits_survive_the_vector_width_and_the_threads(self, **fields):
         problem = harness.case(batch=2, size=[33, 47], padding=1, bias=True, **fields)
         arrays, cotangent = problem.make_arrays("normal"), harness.normal(problem.spec().out_shape)

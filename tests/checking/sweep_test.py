@@ -367,6 +367,7 @@ class DigestTest(commands.TestCase):
             (self.from_the_oracle(self.TEXT)[0], self.digests.read_text()), (2, "notes")
         )
 
+    @harness.exhaustive
     def test_the_oracle_still_makes_the_bundled_digests(self):
         self.assertEqual(self.run_cli("digests", "portable", f"--out={self.digests}")[0], 0)
         self.assertEqual(

@@ -314,6 +314,10 @@ class DecodeTest(harness.TestCase):
             with jax.set_mesh(meshes.mesh(mode, (2, 2))):
                 split = jax.device_put((history, x), jax.P("a"))
                 self.assert_values(jax.jit(following)(*split), expected)
+        split = jax.device_put(
+            (history, x), jax.NamedSharding(meshes.mesh("automatic"), jax.P("a"))
+        )
+        self.assert_values(jax.jit(following)(*split), expected)
 
 
 @harness.sampled(2)

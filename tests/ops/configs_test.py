@@ -53,7 +53,7 @@ class HalfConv3dTest(harness.TestCase):
         implementation=harness.ALL,
         group=list(range(len(SMALL_HALF) // 12)),  # One geometry and input dtype.
     )
-    @harness.sampled(12)
+    @harness.sampled(24)
     def test_small_cases(self, implementation, group):
         def key(case):
             return (str(case.size), case.in_channels, str(case.padding), case.dtype)

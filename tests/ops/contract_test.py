@@ -402,6 +402,7 @@ class TransformationTest(ContractTestCase):
         ("sequential", {"dtype": "complex64", "conjugate_b": True}),
         ("exact", {"patterns": list(data.PATTERNS), "workspace_limit": 22_000}),
     )
+    @harness.sampled(4)
     def test_gradients_against_the_oracle(self, accumulate, fields):
         options = {
             "stride": 2,

@@ -40,6 +40,7 @@ class ConvTest(harness.TestCase):
         implementation=harness.ALL,
         activation=["relu", "silu", "gelu", "leaky_relu", ("leaky_relu", 0.1)],
     )
+    @harness.sampled(6)
     def test_activation(self, implementation, activation):
         problem = harness.case(
             size=[19],

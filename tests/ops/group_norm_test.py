@@ -159,6 +159,7 @@ class PortableTest(harness.TestCase):
         y = jaxconv.conv(one * 1e-39, one, norm=jaxconv.Norm(one[0, 0]), numerics=EXACT)
         np.testing.assert_allclose(y, 1e-35, rtol=1e-5)
 
+    @harness.exhaustive
     def test_tangents_are_the_fast_ones_and_vmap_changes_no_bit(self):
         fast = functools.partial(jaxconv.group_norm, groups=2, activation="silu")
         exact, given = functools.partial(fast, numerics=EXACT), (X, GAMMA, BETA)
@@ -176,7 +177,7 @@ class ShardedTest(harness.TracingTestCase):
     @parameterized.product(
         kind=("Auto", "Explicit"), axis=(0, 1, 2), numerics=(jaxconv.Numerics(), EXACT)
     )
-    @harness.sampled(6)
+    @harness.sampled(12)
     def test_any_axis_may_be_split(self, kind, axis, numerics):
         x = harness.normal((2, 16, 6))
         norm = functools.partial(jaxconv.group_norm, groups=3, numerics=numerics)
@@ -197,6 +198,7 @@ class ShardedTest(harness.TracingTestCase):
         for one, other in zip(actual, expected, strict=True):
             np.testing.assert_allclose(one, other, rtol=0, atol=0 if numerics.is_portable else 1e-5)
 
+    @harness.exhaustive
     def test_shard_map_adds_the_vectors_gradients_exactly(self):
         norm = functools.partial(jaxconv.group_norm, groups=3, numerics=EXACT)
         mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], ("d",))

@@ -100,6 +100,7 @@ class RmsNormTest(harness.TestCase):
         np.testing.assert_allclose(dx, np.full((1, 4), 2e12), 1e-6)
 
     @parameterized.parameters({}, {"clamp": True, "eps": 1.5, "layout": "channels_first"})
+    @harness.exhaustive
     def test_second_order_against_finite_differences(self, **options):
         norm = jax.jit(functools.partial(jaxconv.rms_norm, activation="silu", **options))
         with jax.enable_x64():

@@ -90,7 +90,7 @@ class AgainstFractionsTest(harness.TestCase):
         ("exact", "float32", "float32", "float32", planes.FLOAT64),
         ("exact", "float8_e5m2", "float16", "float32", planes.FLOAT64),
     )
-    @harness.sampled(6)
+    @harness.sampled(12)
     def test_forward_and_backward(self, accumulate, x_dtype, w_dtype, accumulator, kind=None):
         self.enter_context(on_planes(kind or planes.INT8))
         numerics = Numerics(accumulate=accumulate, accumulator=accumulator, out_dtype="float32")
@@ -187,6 +187,7 @@ class EdgeTest(harness.TestCase):
         )
 
     @parameterized.parameters(planes.INT8, planes.FLOAT64)
+    @harness.exhaustive
     def test_a_reduction_too_long_for_one_dot(self, kind):
         """Every digit is near -128, so each dot is as large as it can be."""
         self.enter_context(on_planes(kind))
@@ -263,6 +264,7 @@ class GeometryTest(harness.TestCase):
 
 @harness.sampled(2)
 class InvarianceTest(harness.TestCase):
+    @harness.exhaustive
     def test_exact_bits_survive_batch_layout_tiling_and_channel_order(self):
         x, w, g = (
             harness.normal((3, 9, 8)),

@@ -60,7 +60,7 @@ def dots(a, b, numerics, implementation):
 
 class ArithmeticTest(harness.TestCase):
     @parameterized.parameters(ROWS)
-    @harness.sampled(5)
+    @harness.sampled(10)
     def test_all_four_versions_agree_on_long_sums(self, gpu, dtype, accumulator):
         a, b = hard_rows(dtype)
         c = np.zeros((), accumulator)

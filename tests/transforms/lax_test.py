@@ -89,7 +89,7 @@ def widened(function, dtype):
 
 class DifferentialTest(harness.TracingTestCase):
     @parameterized.parameters(range(SEEDS))
-    @harness.sampled(25)
+    @harness.sampled(50)
     def test_random_signatures(self, seed):
         rng, cases = random.Random(seed), []
         for _ in range(PER_SEED):

@@ -45,7 +45,10 @@ def _kernel(rows: _Rows, host: Host) -> Kernel:
 
 
 def shifted(history: jax.Array, x: jax.Array, y: jax.Array, axis: int) -> jax.Array:
-    """Returns the next history, given one frame. It reads no y, but so runs after y is made."""
+    """Returns the next history, given one frame.
+
+    y is not read. It makes this run after the convolution, so that XLA needs no copy.
+    """
     size = math.prod(history.shape[axis + 1 :]) * history.dtype.itemsize
     rows = _Rows(math.prod(history.shape[:axis]), history.shape[axis], size)
     result = jax.ShapeDtypeStruct(history.shape, history.dtype)

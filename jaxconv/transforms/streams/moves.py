@@ -54,7 +54,7 @@ def filled(source: Signal, reach: Reach, fill: Value | None = None) -> Signal:
         end = max(min(stop, run.end(source)), start) if run.is_last else stop
         array = run.window(source, start, end)
         if end < stop:
-            array = source.join(array, source.zeros(stop - end) + value)
+            array = source.join(array, jnp.full_like(source.zeros(stop - end), value))
         is_zero = fill is None and run.starts_with_zeros(source)
         if reach.first(0) < 0 and run.count_before(0, start, stop) and not is_zero:
             array = source.where(run.indices(source, range(start, stop), 0) < 0, value, array)
@@ -128,11 +128,9 @@ def pad(equation: Equation) -> list[Node]:
         ends = reach.padding(first, count, start, stop) if count else (stop - start, 0)
         own = with_entry(config, source.axis, (*ends, interior))
         array = run.window(padded, first, first + count)
-        return (
-            equation.bind(array, run.value(fill), padding_config=own)
-            if any(map(any, own))
-            else [array]
-        )
+        if not any(map(any, own)):
+            return [array]
+        return equation.bind(array, run.value(fill), padding_config=own)
 
     return equation.signals(Kind.VIEW, compute=compute, reads=((padded, reach),), values=(fill,))
 
@@ -150,10 +148,10 @@ def slice_(equation: Equation) -> list[Node]:
     start, stop, from_end, to_end = (
         a if a == b else None for a, b in zip(first, second, strict=True)
     )
-    if (start, to_end, strides[axis]) == (0, 0, 1):
-        return pointwise.nodes(equation)
     names = ("start_indices", "limit_indices")
     equation.same(lambda each: [with_entry(each.params[name], axis, 0) for name in names])
+    if (start, to_end, strides[axis]) == (0, 0, 1):
+        return pointwise.nodes(equation)
 
     def sliced(array: jax.Array) -> Arrays:
         starts = with_entry(params["start_indices"], axis, 0)
