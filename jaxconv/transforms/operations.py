@@ -124,6 +124,8 @@ def obstacle_of(equation: JaxprEqn) -> str | None:
     if replacements.is_opaque(equation):
         return f"jaxconv has no {name}"
     if replacements.kind_of(equation):
+        if equation.params.get("reduction_order") is not None:
+            return "it has a reduction_order, which jaxconv does not sum in"
         is_partial = replacements.result_type(equation).sharding.spec.unreduced
         return "jaxconv has no unreduced results" if is_partial else None
     return None if name in control_flow.RULES else f"it is inside {name}, which is not rewritten"

@@ -12,6 +12,7 @@ from jax import lax
 
 import jaxconv
 from jaxconv import Numerics, with_numerics
+from jaxconv.transforms import operations
 
 FP8, EXACT = Numerics(operands="float8_e4m3fn"), Numerics(accumulate="exact")
 STOCHASTIC = Numerics(round_result="float8_e4m3fn", rounding="stochastic")
@@ -206,6 +207,12 @@ class ReportTest(harness.TracingTestCase):
         )
         self.assertRegex(report, r"encoder/conv, .*with_numerics_test.py:\d+")
         self.assertRegex(report, "left convolution 1: .*`where`.*\nleft dot 3: .*integer sums")
+
+    def test_a_dot_with_its_own_order_is_left(self):
+        (plain,) = jax.make_jaxpr(jnp.dot)(X.ravel(), X.ravel()).eqns
+        ordered = plain.replace(params=plain.params | {"reduction_order": "any"})  # From JAX 0.12.
+        self.assertIsNone(operations.obstacle_of(plain))
+        self.assertIn("reduction_order", operations.obstacle_of(ordered))
 
     def test_the_operands_of_a_contraction(self):
         f = with_numerics(lambda x: jaxconv.contract("nch,cok->noh", x, W, x, alpha=2, beta=3))
