@@ -78,6 +78,11 @@ FUNCTIONS = {
     "dynamic_slice": (lambda x: lax.dynamic_slice_in_dim(x, 1, x.shape[1] - 3, 1), 3, 1),
     "patches": (lambda x: conv(x).reshape(2, -1, 8), 1, 6),
     "nearest": (lambda x: jax.image.resize(conv(x), (2, 3 * x.shape[1], 2), "nearest"), 3, 3),
+    "nearest after padding": (
+        lambda x: jax.image.resize(pad(x, 0, 1, "edge"), (2, 2 * x.shape[1] + 2, 2), "nearest"),
+        0,
+        1,
+    ),
     "per frame": (per_frame, 1, 3),
     "scan over layers": (in_layers, 3, 7),
     "position": (lambda x: conv(x) + jnp.arange(x.shape[1])[:, None], 1, 3),

@@ -94,9 +94,15 @@ def joined(before: Sequence[Node], source: Signal, after: Sequence[Node]) -> Sig
         first = source.where(indices < low, first, source.cut(array, 0, count))
         return [source.join(first, source.cut(array, count, stop - start))]
 
-    reads, extra = ((source, Reach(low=low)),), source.extra + low + high
+    shape = with_entry(source.type.shape, source.axis, source.type.shape[source.axis] + low + high)
     return view_of(
-        source, compute=compute, reads=reads, values=(prefix,), later=(suffix,), extra=extra
+        source,
+        type=source.type.update(shape=shape),
+        extra=source.extra + low + high,
+        compute=compute,
+        reads=((source, Reach(low=low)),),
+        values=(prefix,),
+        later=(suffix,),
     )
 
 
