@@ -35,6 +35,7 @@ from jaxconv.check.problems import KINDS, GradientProblem, Keywords, Problem, gr
 from jaxconv.check.verdict import Verdict
 from jaxconv.cli import problem_flags
 from jaxconv.cli.parser import Parser, progress_bar
+from jaxconv.spec.conv_arguments import STREAM_OPS
 from jaxconv.sweep.generate import PROBLEM_FILE
 
 _GRADIENTS = {f"d{name}": name for name in gradient.NAMES}
@@ -99,7 +100,7 @@ def _dumps(options: argparse.Namespace, source: str | None, base: Problem | None
     wanted = {
         "gamma": options.norm or options.op in ("rms_norm", "group_norm") or "gamma" in shapes,
         "frequency": "frequency" in shapes,
-        "history": str(options.op).startswith("causal") or "history" in shapes,
+        "history": options.op in STREAM_OPS or "history" in shapes,
     } | dict.fromkeys(outputs, not found.keys() & outputs)
     names = [name for name in (*_input_names(), "dy", *outputs) if wanted.get(name, True)]
     with located(f"--dumps={source}"):
