@@ -13,10 +13,13 @@ from jaxconv.ops.im2col import im2col
 from jaxconv.ops.norms.group_norm import group_norm
 from jaxconv.ops.norms.rms_norm import rms_norm
 from jaxconv.ops.packing import PackedWeights, pack_weights
+from jaxconv.ops.quantized.array import Quantized
+from jaxconv.ops.quantized.quantize import quantize
 from jaxconv.ops.round_to import round_to
 from jaxconv.spec.accumulate.order import SumOrder
 from jaxconv.spec.norm import Norm
 from jaxconv.spec.numerics import Numerics
+from jaxconv.spec.quantization.recipes import Recipe
 from jaxconv.transforms.operations import Operation
 from jaxconv.transforms.streams.stream import stream
 from jaxconv.transforms.with_numerics import with_numerics
@@ -28,6 +31,8 @@ __all__ = [
     "Numerics",
     "Operation",
     "PackedWeights",
+    "Quantized",
+    "Recipe",
     "SumOrder",
     "causal_conv",
     "causal_conv_transpose",
@@ -40,6 +45,7 @@ __all__ = [
     "initial_history",
     "lax",
     "pack_weights",
+    "quantize",
     "rms_norm",
     "round_to",
     "stream",

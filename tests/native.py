@@ -111,10 +111,12 @@ def other_hosts(cores):
     LLVM splits vectors that are too wide for it.
     """
     here = dataclasses.replace(host.detect(), cores=cores)
-    plain = dataclasses.replace(here, has_bfloat16_dot=False)
+    plain = dataclasses.replace(here, has_bfloat16_dot=False, has_vnni=False)
     oldest = plain if here.is_arm else dataclasses.replace(plain, name="haswell", features="")
     return [
-        dataclasses.replace(here, lanes=16, registers=32),
+        dataclasses.replace(
+            here, lanes=16, registers=32, has_vnni=here.has_vnni and here.lanes == 16
+        ),
         dataclasses.replace(oldest, lanes=8, registers=16),
         dataclasses.replace(plain, lanes=4, registers=32),
     ]

@@ -98,6 +98,16 @@ class Blocking:
         return 2 if self.tile.product is Product.BFLOAT16_PAIRS else 1
 
     @property
+    def depth(self) -> int:
+        """How many neighbouring input channels share a word. `inputs` counts words."""
+        return self.tile.depth
+
+    @property
+    def channels(self) -> int:
+        """The input channels that are multiplied at once."""
+        return self.halves * self.depth * self.inputs
+
+    @property
     def panel_shape(self) -> tuple[int, int]:
         """The groups and the output channels that a register tile spans."""
         columns = self.tile.columns

@@ -1,23 +1,26 @@
 """The `cpu` implementation: what it supports, where it is the default, and its three passes."""
 
+import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 
 import jax
 
 from jaxconv.cpu import epilogue, ffi, forward, runtime, schedule, weight_gradient
 from jaxconv.cpu.codegen import host
 from jaxconv.cpu.codegen.host import Host
-from jaxconv.cpu.codegen.views import ELEMENTS, READABLE
+from jaxconv.cpu.codegen.views import ELEMENTS, INTEGERS, WITH_FP8
 from jaxconv.cpu.exact import kernel as exact_kernel
-from jaxconv.cpu.layer import Layer, cdiv
+from jaxconv.cpu.integers.dots import Dot
+from jaxconv.cpu.layer import Layer, Scaling, cdiv
 from jaxconv.cpu.runtime import Kernel
 from jaxconv.cpu.tensor_cores import kernel as tensor_core_kernel
 from jaxconv.spec import formats
 from jaxconv.spec.contract import ContractSpec
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.geometry import INDEX_LIMIT
-from jaxconv.spec.numerics import Numerics, mode_of
+from jaxconv.spec.numerics import Numerics, mode_of, plain_mode
 from jaxconv.spec.plan import Plan
 from jaxconv.spec.summation import Across
 from jaxconv.spec.target import Target
@@ -35,7 +38,7 @@ def _has_portable_kernel(numerics: Numerics) -> bool:
 
 
 def _types(numerics: Numerics) -> list[str]:
-    return list(READABLE if mode_of(numerics).emulates_gpu else ELEMENTS)
+    return list(WITH_FP8 if mode_of(numerics).emulates_gpu else ELEMENTS)
 
 
 def portable_kernel(spec: ContractSpec) -> Summer:
@@ -53,18 +56,21 @@ def why_unsupported(spec: ConvSpec, target: Target) -> str | None:
         return (
             f"the kernels take 1 to 3 spatial axes, not {geometry.rank}; pass implementation='xla'"
         )
-    if numerics.is_portable and not _has_portable_kernel(numerics):
+    is_integer, is_portable = formats.is_integer(spec.x_dtype), plain_mode(numerics) != "fast"
+    if is_integer and spec.is_circular_transposed:
+        return "the integer kernel has no circular transposed form; pass implementation='xla'"
+    if is_portable and not _has_portable_kernel(numerics):
         return f"the kernels have no accumulate={numerics.accumulate!r}; pass implementation='xla'"
     kernel = f"the {numerics.accumulate} kernel"
-    if numerics.is_portable and spec.workspace_limit is not None:
+    if is_portable and spec.workspace_limit is not None:
         return f"{kernel} takes no workspace_limit; pass implementation='xla'"
-    if numerics.is_portable and max(geometry.positions, geometry.terms) > INDEX_LIMIT:
+    if is_portable and max(geometry.positions, geometry.terms) > INDEX_LIMIT:
         return f"{kernel} sums at most {INDEX_LIMIT} terms; pass implementation='xla'"
-    if formats.widened(numerics.accumulator) != "float32":
+    if formats.widened(numerics.accumulator) not in ("float32", "int32"):
         return f"the kernels sum in float32, not {numerics.accumulator}; pass implementation='xla'"
     operands = (spec.x_dtype, spec.w_dtype, spec.bias_dtype, spec.residual_dtype, spec.gamma_dtype)
     for dtype in filter(None, (*operands, spec.frequency_dtype, numerics.out_dtype)):
-        if dtype not in (types := _types(numerics)):
+        if dtype not in (types := _types(numerics)) and not (is_integer and dtype in INTEGERS):
             return f"the kernels take {', '.join(types)}, not {dtype}; pass implementation='xla'"
     phases = math.prod(min(axis.stride, axis.size) for axis in geometry.axes)
     if max(geometry.taps, phases) > _MOST_TAPS:
@@ -103,7 +109,7 @@ def why_not_default(spec: ConvSpec, target: Target, backward: bool) -> str | Non
     if reason := why_unsupported(spec, target):
         return reason
     phases = math.prod(axis.stride for axis in spec.geometry.axes) if spec.is_transposed else 1
-    if phases >= 16 and not spec.numerics.is_portable and spec.geometry.out_channels == 1:
+    if phases >= 16 and not spec.numerics.has_one_sum and spec.geometry.out_channels == 1:
         return "'xla' is faster for one output channel, as it multiplies all phases at once"
     limit = spec.workspace_limit
     if limit is not None and spec.is_circular_transposed:
@@ -115,7 +121,7 @@ def why_not_default(spec: ConvSpec, target: Target, backward: bool) -> str | Non
 
 def plan(spec: ConvSpec, target: Target) -> Plan:
     geometry = spec.geometry
-    if spec.numerics.is_portable:
+    if plain_mode(spec.numerics) != "fast":
         return pure_jax.plan(strategies.TUNED, spec, target, portable_kernel)
     if geometry.batch == 0:
         return Plan("nothing", geometry.y_shape, 0)
@@ -123,6 +129,7 @@ def plan(spec: ConvSpec, target: Target) -> Plan:
     blocking = found.blocking
     method = ["direct", "Winograd F(4, 3)", "Winograd F(4x4, 3x3)"][blocking.winograd_axes]
     tile = blocking.tile
+    method += {None: "", Dot.BYTES: " VNNI", Dot.PAIRS: " int16"}[tile.integers]
     sizes = [
         min(n * s.phases, s.outputs) for n, s in zip(blocking.box, blocking.slides, strict=True)
     ]
@@ -139,7 +146,7 @@ def plan(spec: ConvSpec, target: Target) -> Plan:
 def forward_kernel(layer: Layer, machine: Host) -> Kernel:
     spec, found = layer.spec, schedule.for_forward(layer, machine)
     write = functools.partial(forward.write_task, found.blocking, machine.lanes)
-    buffers = (*spec.operand_names, *epilogue.RESULTS[: spec.results])
+    buffers = (*spec.operand_names, *layer.scaling.buffers, *epilogue.RESULTS[: spec.results])
     return Kernel(buffers, [(found.tasks, write)], found.workers, found.scratch_bytes)
 
 
@@ -157,15 +164,23 @@ def weight_gradient_kernel(layer: Layer, machine: Host) -> Kernel:
 
 
 def _run_forward(layer: Layer, arrays: list[jax.Array]) -> list[jax.Array]:
-    results = [jax.ShapeDtypeStruct(*layer.spec.type_of("y"))] * layer.spec.results
+    results = [jax.ShapeDtypeStruct(layer.spec.out_shape, layer.out_dtype)] * layer.spec.results
     return runtime.call(forward_kernel, layer, arrays, results)
 
 
 def conv(operands: Operands, spec: ConvSpec, target: Target) -> list[jax.Array]:
-    if spec.numerics.is_portable:
+    if plain_mode(spec.numerics) != "fast":
         return pure_jax.conv(strategies.TUNED, operands, spec, target, portable_kernel)
     spec = spec.replace(x_dtype=operands.x.dtype.name, w_dtype=operands.w.dtype.name)
     return _run_forward(Layer.of(spec), [getattr(operands, name) for name in spec.operand_names])
+
+
+def scaled_conv(
+    named: Mapping[str, jax.Array], spec: ConvSpec, scaling: Scaling
+) -> list[jax.Array]:
+    """Returns the results of a convolution of integers, with its scales and any requantisation."""
+    layer = dataclasses.replace(Layer.of(spec), scaling=scaling)
+    return _run_forward(layer, [named[name] for name in (*spec.operand_names, *scaling.buffers)])
 
 
 def input_gradient(g: jax.Array, w: jax.Array, spec: ConvSpec, target: Target) -> jax.Array:

@@ -10,6 +10,7 @@ from jaxconv.cpu.codegen import scalar_jax
 from jaxconv.cpu.codegen.elementwise import Extent, elementwise
 from jaxconv.cpu.codegen.ir import Function, Int, Module, Pointer, Type, Value
 from jaxconv.cpu.codegen.views import View, dense_strides
+from jaxconv.cpu.integers import epilogue as integers
 from jaxconv.cpu.layer import Layer
 from jaxconv.numerics import activations, arithmetic, noise, norm, rounding
 from jaxconv.spec.activation import Activation
@@ -116,34 +117,61 @@ def finish(
     spec, f = layer.spec, scales.address.function
     per_channel = (*[0] * len(layer.slides), layer.outputs, 1)
 
-    def view(name: str, strides: Sequence[int]) -> View:
-        dtype = spec.numerics.out_dtype if name in RESULTS else getattr(spec, f"{name}_dtype")
-        return View.of(buffers[name], dtype, strides).moved(*first)
+    dtypes = dict.fromkeys(RESULTS, layer.out_dtype) | {"integer_bias": "int32", "scale": "float32"}
 
-    results = [view(name, layer.y_strides) for name in RESULTS[: spec.results]]
-    optional = {"bias": per_channel, "residual": layer.residual_strides}
-    addends = [view(name, strides) for name, strides in optional.items() if name in buffers]
+    def views(**wanted: Sequence[int]) -> list[View]:
+        """Returns those of the buffers that the layer has, given their strides."""
+        return [
+            View.of(
+                buffers[name], dtypes.get(name) or getattr(spec, f"{name}_dtype"), strides
+            ).moved(*first)
+            for name, strides in wanted.items()
+            if name in buffers
+        ]
+
+    results = views(y=layer.y_strides, prenorm=layer.y_strides)
+    addends = views(bias=per_channel, residual=layer.residual_strides)
+    frequency, scaling = (
+        views(frequency=per_channel),
+        dict.fromkeys(("integer_bias", "scale"), per_channel),
+    )
+    total = (
+        View(sums.base.to("i32"), sums.strides, sums.offset, "int32") if layer.is_integer else sums
+    )
+    if layer.out_dtype == "int32":
+        sources = [total, *addends]
+        return elementwise(
+            f, results, sources, extents, lanes, lambda v, _: [integers.in_int32(spec, *v)]
+        )
+    sources = [total, *views(**scaling), *addends]
     key = [(Pointer(buffers["key"], "i32") + i).load() for i in (0, 1)] if "key" in buffers else []
+    requantize = layer.scaling.format and integers.Requantizer(layer.scaling.format, buffers)
 
-    frequency = [view("frequency", per_channel)] if "frequency" in buffers else []
+    def before_norm(values: list[Value]) -> Value:
+        value, *others = values
+        if layer.is_integer:
+            value = integers.scaled(value, **{n: others.pop(0) for n in scaling if n in buffers})
+        return _added(spec, value, *others)
 
     def stored(z: Value, normalised: Value, offset: Int, *alpha: Value) -> list[Value]:
         if spec.activation:
             normalised = scalar_jax.apply(_activate, normalised, *alpha, activation=spec.activation)
+        if requantize:
+            return [requantize(normalised)]
         return [_rounded(spec, each, offset, key) for each in (normalised, z)[: spec.results]]
 
     def without_norm(values: list[Value], offset: Int) -> list[Value]:
-        z = _added(spec, *values[: 1 + len(addends)])
-        return stored(z, z, offset, *values[1 + len(addends) :])
+        z = before_norm(values[: len(sources)])
+        return stored(z, z, offset, *values[len(sources) :])
 
     def with_norm(values: list[Value], offset: Int) -> list[Value]:
         z, scale, gamma = values
         return stored(z, z * scale * gamma, offset)
 
     if spec.norm is None:
-        return elementwise(f, results, [sums, *addends, *frequency], extents, lanes, without_norm)
-    if addends or spec.numerics.round_sum:
-        elementwise(f, [sums], [sums, *addends], extents, lanes, lambda v, _: [_added(spec, *v)])
+        return elementwise(f, results, [*sources, *frequency], extents, lanes, without_norm)
+    if addends or spec.numerics.round_sum or layer.is_integer:
+        elementwise(f, [sums], sources, extents, lanes, lambda values, _: [before_norm(values)])
     scale = View(scales, (*dense_strides([extent.most for extent in extents[:-2]]), 0, 0))
     _write_scales(f, layer, scale, sums, [extent.length for extent in extents[:-2]])
-    elementwise(f, results, [sums, scale, view("gamma", per_channel)], extents, lanes, with_norm)
+    elementwise(f, results, [sums, scale, *views(gamma=per_channel)], extents, lanes, with_norm)

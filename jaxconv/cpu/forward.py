@@ -26,6 +26,7 @@ from jaxconv.cpu.codegen.elementwise import Extent, part, whole
 from jaxconv.cpu.codegen.ir import Function, Int, Pointer, Value
 from jaxconv.cpu.codegen.views import View, dense_strides
 from jaxconv.cpu.decode import sums as decode
+from jaxconv.cpu.integers import packing as integer_packing
 from jaxconv.cpu.layer import cdiv, round_up
 from jaxconv.cpu.microkernel import DOT_LANES, ENTRY, Product, Run, Table, TableWriter
 
@@ -41,6 +42,7 @@ def _sums_in_place(blocking: Blocking) -> bool:
     groups, outputs = blocking.panel_shape
     return (
         is_plain
+        and not layer.is_integer
         and spec == spec.without_epilogue()
         and blocking.slides == layer.slides  # Not those of Winograd's products.
         and not (blocking.winograd_axes or decode.suits(layer))
@@ -93,7 +95,7 @@ def _run(blocking: Blocking) -> Run:
 def _prefetched(blocking: Blocking) -> list[str]:
     """Returns the operands that are large, and are packed from many short rows."""
     layer, geometry = blocking.layer, blocking.layer.spec.geometry
-    if blocking.halves * blocking.inputs >= layer.inputs or layer.spec.workspace_limit is not None:
+    if blocking.channels >= layer.inputs or layer.spec.workspace_limit is not None:
         return []
     if _reads_weights_in_place(blocking):
         return []
@@ -143,13 +145,14 @@ class _Task:
     box: list[Int]
     group: Int
     output: Int
+    integers: integer_packing.Window | None
 
     def _prefetch(self, block: Int) -> prefetch.Queue | None:
         """Queues the operands of the block of input channels that follows this one."""
         blocking, layer, inner = self.blocking, self.blocking.layer, self.blocking.transformed
         if not (names := _prefetched(blocking)):
             return None
-        spec, size = layer.spec, blocking.halves * blocking.inputs
+        spec, size = layer.spec, blocking.channels
         queue, following = prefetch.Queue(self.scratch["upcoming"]), block + size
         groups, outputs = blocking.output_channels(self.group, self.output)
         queue.clear()
@@ -169,10 +172,10 @@ class _Task:
 
     def _inputs(self, first: Int) -> Extent:
         blocking, total = self.blocking, self.blocking.layer.inputs
-        if total % (blocking.halves * blocking.inputs) == 0:
-            return whole(blocking.inputs)
-        count = ir.maximum(ir.minimum(total - first, blocking.inputs), 0)
-        return Extent(count, blocking.inputs)
+        size = blocking.depth * blocking.inputs
+        if total % blocking.channels == 0:
+            return whole(size)
+        return Extent(ir.maximum(ir.minimum(total - first, size), 0), size)
 
     def _pack_window(self, block: Int, buffer: Pointer, half: Int) -> None:
         blocking, layer = self.blocking, self.blocking.layer
@@ -186,7 +189,9 @@ class _Task:
         )
         assert x is not None
         channels = [part(self.group, blocking.groups, layer.groups), self._inputs(first)]
-        packing.pack_window(blocking, buffer, x, history, self.box, channels, self.lanes)
+        packing.pack_window(
+            blocking, buffer, x, history, self.box, channels, self.lanes, self.integers
+        )
 
     def _pack_panel(self, block: Int, group: Int, output: Int, buffer: Pointer, half: Int) -> None:
         blocking, layer, spec = self.blocking, self.blocking.layer, self.blocking.layer.spec
@@ -201,8 +206,12 @@ class _Task:
         strides = (blocking.inputs * blocking.tile.columns, 1, blocking.tile.columns, 1)
         if blocking.tile.product is Product.DOT:
             strides = (*strides[:2], 1, blocking.inputs)
-        packing.clear_if_short(buffer, _panel_floats(blocking), extents, shape)
+        words = [*extents[:2], integer_packing.words_of(extents[2], blocking.depth), extents[3]]
+        packing.clear_if_short(buffer, _panel_floats(blocking), words, shape)
         w = View.of(self.buffers["w"], spec.w_dtype, layer.w_strides).moved(0, group, first, output)
+        if layer.is_integer:
+            target = View(buffer, strides)
+            return integer_packing.pack_weights(blocking, target, w, extents, self.lanes)
         to = packing.needed_rounding(spec.w_dtype, spec.numerics.operands[1])
         packing.copy(View(buffer, strides), w, extents, self.lanes, to)
 
@@ -241,6 +250,8 @@ class _Task:
             return w.moved(0, group, block, output).pointer, False
         pack = functools.partial(self._pack_panel, block, group, output)
         packing.pack_halves(blocking, scratch["panel"], floats, pack)
+        if self.integers:
+            return scratch["panel"], self.integers.padding.equals(0)
         # Zero times inf is NaN, so only finite weights may skip the padding.
         may_skip = packing.is_finite(blocking, scratch["panel"], floats, self.positions.has_masks())
         if not blocking.winograd_axes:
@@ -276,6 +287,7 @@ class _Task:
         if _sums_in_place(blocking):
             y = View.of(self.buffers["y"], "float32", blocking.layer.y_strides)
             sums = y.moved(*blocking.outputs_of(self.box)[0], self.group, self.output).pointer
+        padding = self.integers.padding if self.integers else 0
         for group, output in blocking.panels_of(f, self.group, self.output):
             panel, may_skip = self._panel(block, group, output)
             for point in f.range(blocking.points):
@@ -285,7 +297,7 @@ class _Task:
                     c = sums + point * plane(_sums_floats(inner))
                     c += ir.dot((*phase, group, output), _sums_strides(inner))
                     arguments = (a, b, c), upcoming, rows, runs, may_skip, block < 1
-                    microkernel.multiply(blocking.tile, _run(inner), *arguments)
+                    microkernel.multiply(blocking.tile, _run(inner), *arguments, padding)
 
     @functools.cached_property
     def positions(self) -> TableWriter:
@@ -305,7 +317,7 @@ class _Task:
             decode.write(layer, self.buffers, sums, first, extents, self.lanes)
         else:
             rows = self.positions.padded(blocking.tile)
-            for block in self.f.range(layer.inputs, step=blocking.halves * blocking.inputs):
+            for block in self.f.range(layer.inputs, step=blocking.channels):
                 self._add_block(rows, block)
         if _sums_in_place(blocking):
             return
@@ -333,4 +345,5 @@ def write_task(
         *box, groups, outputs = ir.unravel(index, grid)
     places = allocate(scratch, scratch_floats(blocking))
     first = groups * blocking.groups, outputs * blocking.outputs
-    _Task(blocking, lanes, f, buffers, places, box, *first).write()
+    integers = integer_packing.Window.of(f, blocking, buffers) if blocking.tile.integers else None
+    _Task(blocking, lanes, f, buffers, places, box, *first, integers).write()

@@ -94,12 +94,25 @@ class WeightStrides(NamedTuple):
     output: int
 
 
+class Scaling(NamedTuple):
+    """What a layer of integers with scales has beyond its spec, which is that of the real values.
+
+    Attributes:
+      buffers: Any of "x_zero_point", "integer_bias", "scale", "y_scale" and "y_zero_point".
+      format: The integer format that the result is requantised to, if it is.
+    """
+
+    buffers: tuple[str, ...] = ()
+    format: str | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class Layer:
     """A convolution or a transposed one. Make one with `of` or `of_input_gradient`."""
 
     spec: ConvSpec
     w_strides: WeightStrides
+    scaling: Scaling = dataclasses.field(default_factory=Scaling)
 
     @classmethod
     def of(cls, spec: ConvSpec) -> "Layer":
@@ -161,6 +174,14 @@ class Layer:
         if self.inputs == self.outputs == 1:
             return self.groups > 1
         return self.groups >= 8 and max(self.inputs, self.outputs) <= 4
+
+    @property
+    def is_integer(self) -> bool:
+        return formats.is_integer(self.spec.x_dtype)
+
+    @property
+    def out_dtype(self) -> str:
+        return formats.read_as(self.scaling.format or self.spec.numerics.out_dtype)
 
     @property
     def has_bfloat16_operands(self) -> bool:

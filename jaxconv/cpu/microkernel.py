@@ -20,14 +20,18 @@ from jaxconv.cpu.codegen.ir import (
     ADDRESS,
     FLAG,
     INDEX,
+    Element,
     Function,
     Int,
     Module,
+    Operand,
     Pointer,
     Type,
     Value,
     Variable,
 )
+from jaxconv.cpu.integers import dots
+from jaxconv.cpu.integers.dots import Dot
 from jaxconv.cpu.prefetch import Queue
 
 # An entry of either table is an offset into `a`, one into `c` or `b`, and a bit mask. A run is
@@ -36,6 +40,7 @@ ENTRY = 3
 # The lanes of a dot product are partial sums, so their number is the same on every CPU.
 DOT_LANES = 8
 _UNROLL = 4
+_BYTE = Type("i8")
 
 
 class Product(enum.Enum):
@@ -49,12 +54,22 @@ class Product(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """A register tile: `rows` by `vectors` accumulators, of `lanes` lanes each."""
+    """A register tile: `rows` by `vectors` accumulators, of `lanes` lanes each.
+
+    Attributes:
+      integers: The instruction, if the operands are integers and the sums int32.
+    """
 
     product: Product
     rows: int
     vectors: int
     lanes: int
+    integers: Dot | None = None
+
+    @property
+    def depth(self) -> int:
+        """The integers of one operand in each lane."""
+        return self.integers.value if self.integers and self.product is Product.OUTER else 1
 
     @property
     def columns(self) -> int:
@@ -99,8 +114,12 @@ def _step(
         else:
             left = [row.load().broadcast(tile.lanes)] * tile.vectors
         for i, (x, y) in enumerate(zip(left, right, strict=True)):
-            is_pairs = tile.product is Product.BFLOAT16_PAIRS
-            sums[i] = _add_pairs(x, y, sums[i]) if is_pairs else x.intrinsic("fma", y, sums[i])
+            if tile.integers:
+                sums[i] = dots.add(tile.integers, x, y, sums[i])
+            elif tile.product is Product.BFLOAT16_PAIRS:
+                sums[i] = _add_pairs(x, y, sums[i])
+            else:
+                sums[i] = x.intrinsic("fma", y, sums[i])
 
 
 def _lane_sums(vectors: Sequence[Value]) -> list[Value]:
@@ -145,18 +164,34 @@ def _store(tile: Tile, rows: Sequence[Pointer], sums: list[Value], is_first: Val
             place.store(total if overwrites else place.load(width) + total)
 
 
+def _starting_sums(tile: Tile, run: Run, b: Pointer, runs: "Table", byte: Value) -> list[Operand]:
+    """Returns zeros, or for bytes minus the products of the weights with x's zero point."""
+    if tile.integers is not Dot.BYTES:
+        return [0] * tile.vectors
+    f, one_row = byte.function, dataclasses.replace(tile, rows=1)
+    totals = [f.variable(0, Type("i32", tile.lanes)) for _ in range(tile.vectors)]
+    (word := f.stack("i32", 1)).clear(1, byte)
+    for index in f.range(ir.select(byte.equals(0), 0, runs.count)):
+        weights = b + (runs.entries + index * ENTRY + 1).load()
+        _add_terms(one_row, dataclasses.replace(run, a_step=0), [word], weights, [totals])
+    return [0 - each.get() for each in totals]
+
+
 def _write(f: Function, tile: Tile, run: Run, prefetches: bool) -> None:
-    a, b, c, upcoming = (Pointer(each, "float") for each in f.arguments[:4])
+    element: Element = "i32" if tile.integers else "float"
+    a, b, c = (Pointer(each, element) for each in f.arguments[:3])
+    upcoming = Pointer(f.arguments[3], "float")
     rows, runs = (Pointer(each, "i64") for each in f.arguments[4:6])
-    row_count, run_count, may_skip, is_first = f.arguments[6:]
-    vector, spare = Type("float", tile.lanes), f.stack("float", tile.columns).address
-    Pointer(spare, "float").clear(tile.columns)
+    row_count, run_count, may_skip, is_first, padding = f.arguments[6:]
+    vector, spare = Type(element, tile.lanes), f.stack(element, tile.columns).address
+    Pointer(spare, element).clear(tile.columns)
+    starting = _starting_sums(tile, run, b, Table(runs, run_count), padding)
     for first_row in f.range(row_count, step=tile.rows):
         entries = [rows + (first_row + row) * ENTRY for row in range(tile.rows)]
         starts = [a + entry.load() for entry in entries]
         shared = functools.reduce(operator.and_, ((entry + 2).load() for entry in entries))
         mask = ir.select(may_skip, shared, 0)
-        totals = [[f.variable(0, vector) for _ in range(tile.vectors)] for _ in starts]
+        totals = [[f.variable(each, vector) for each in starting] for _ in starts]
         if prefetches and not run.is_long:
             Queue(upcoming).take_turn()
         for index in f.range(run_count):
@@ -171,7 +206,7 @@ def _write(f: Function, tile: Tile, run: Run, prefetches: bool) -> None:
         targets = [
             Pointer(
                 ir.select(first_row + row < row_count, (c + (entry + 1).load()).address, spare),
-                "float",
+                element,
             )
             for row, entry in enumerate(entries)
         ]
@@ -195,20 +230,22 @@ def multiply(
     runs: Table,
     may_skip: Value | bool,
     is_first: Value | bool,
+    padding: Int = 0,
 ) -> None:
     """Adds the products of a and b to c, or with `is_first` overwrites c.
 
     The table of rows must be `padded`. The results of the extra rows are thrown away.
+    `padding` is the byte that stands for zero in `a`, if that holds bytes.
     """
     f = rows.entries.address.function
     module: Module = f.module
     if "multiply" not in module.definitions:
-        with module.function("multiply", *[ADDRESS] * 6, INDEX, INDEX, FLAG, FLAG) as inner:
+        with module.function("multiply", *[ADDRESS] * 6, INDEX, INDEX, FLAG, FLAG, _BYTE) as inner:
             _write(inner, tile, run, upcoming is not None)
     queue = upcoming.place if upcoming else Pointer(f.typed(0, ADDRESS), "float")
     addresses = (each.address for each in (*arrays, queue, rows.entries, runs.entries))
     flags = (f.typed(each, FLAG) for each in (may_skip, is_first))
-    f.call("multiply", ADDRESS, *addresses, rows.count, runs.count, *flags)
+    f.call("multiply", ADDRESS, *addresses, rows.count, runs.count, *flags, f.typed(padding, _BYTE))
 
 
 class TableWriter:

@@ -9,8 +9,10 @@ import math
 from jaxconv.cpu import boxes, weight_gradient, winograd
 from jaxconv.cpu.blocking import LINE
 from jaxconv.cpu.codegen.host import Host
+from jaxconv.cpu.integers.dots import Dot
 from jaxconv.cpu.layer import Layer, Slide, cdiv, round_up
 from jaxconv.cpu.microkernel import DOT_LANES, Product
+from jaxconv.spec.formats import BYTE_INTEGERS
 from jaxconv.spec.numerics import mode_of
 
 _TERMS_PER_BLOCK, _WINOGRAD_TERMS_PER_BLOCK = 432, 72
@@ -27,8 +29,8 @@ def count_winograd_axes(layer: Layer) -> int:
         is_dense = slide.kernel == winograd.TAPS == slide.offsets[-1] - slide.offsets[0] + 1
         return is_dense and slide.stride == 1 and slide.steps >= winograd.OUTPUTS - 1
 
-    slides = layer.slides
-    if not mode_of(layer.spec.numerics).allows_winograd or min(layer.inputs, layer.outputs) < LINE:
+    slides, is_allowed = layer.slides, mode_of(layer.spec.numerics).allows_winograd
+    if layer.is_integer or not is_allowed or min(layer.inputs, layer.outputs) < LINE:
         return 0
     if any(slide.phases > 1 or len(slide.taps) < slide.kernel for slide in slides):
         return 0
@@ -41,6 +43,8 @@ def choose_product(layer: Layer, host: Host, winograd_axes: int, may_dot: bool) 
     """Returns what the lanes of a vector hold. The weight gradient has no dot product form."""
     if layer.has_narrow_groups:
         return Product.BY_GROUP
+    if layer.is_integer:
+        return Product.OUTER
     if may_dot and layer.outputs <= 4 and layer.inputs >= 2 * DOT_LANES:
         return Product.DOT
     if host.has_bfloat16_dot and layer.has_bfloat16_operands and not winograd_axes:
@@ -48,8 +52,16 @@ def choose_product(layer: Layer, host: Host, winograd_axes: int, may_dot: bool) 
     return Product.OUTER
 
 
-def input_block(layer: Layer, product: Product, winograd_axes: int) -> int:
-    """Returns how many input channels one chain of FMAs covers."""
+def choose_dot(layer: Layer, host: Host) -> Dot | None:
+    """Returns the instruction for a layer of integers. All give the same sums."""
+    if not layer.is_integer:
+        return None
+    are_bytes = layer.spec.x_dtype in BYTE_INTEGERS and layer.spec.w_dtype == "int8"
+    return Dot.BYTES if host.has_vnni and are_bytes and not layer.has_narrow_groups else Dot.PAIRS
+
+
+def input_block(layer: Layer, product: Product, winograd_axes: int, depth: int) -> int:
+    """Returns how many words of `depth` input channels one chain of FMAs covers."""
     axes, is_transposed = layer.spec.geometry.axes, layer.spec.is_transposed
     taps = math.prod(cdiv(axis.kernel, axis.stride if is_transposed else 1) for axis in axes)
     terms, multiple = _TERMS_PER_BLOCK, DOT_LANES if product is Product.DOT else 1
@@ -58,7 +70,7 @@ def input_block(layer: Layer, product: Product, winograd_axes: int) -> int:
         terms, multiple = _WINOGRAD_TERMS_PER_BLOCK, LINE
     elif product is Product.DOT:
         terms *= DOT_LANES
-    channels = cdiv(layer.inputs, 2 if product is Product.BFLOAT16_PAIRS else 1)
+    channels = cdiv(layer.inputs, 2 if product is Product.BFLOAT16_PAIRS else depth)
     # A panel holds the taps of every phase.
     most = min(3 * terms // (2 * taps), 4 * terms // layer.spec.geometry.taps, _MOST_INPUTS)
     most = max(3 * terms // (2 * taps) if winograd_axes else most, LINE)

@@ -1,5 +1,6 @@
-"""Copies blocks of the operands into scratch as float32, with their padding and their rounding."""
+"""Copies blocks of the operands into scratch in 32-bit words, with their padding and rounding."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -9,6 +10,7 @@ from jaxconv.cpu.codegen import ir, scalar_jax
 from jaxconv.cpu.codegen.elementwise import Extent, elementwise
 from jaxconv.cpu.codegen.ir import Int, Pointer, Type, Value
 from jaxconv.cpu.codegen.views import View, dense_strides
+from jaxconv.cpu.integers import packing as integer_packing
 from jaxconv.cpu.layer import Slide
 from jaxconv.numerics import rounding
 from jaxconv.spec import formats
@@ -53,10 +55,10 @@ def _copied_from(index: Value, slide: Slide) -> Int:
     return wrapped if slide.mode == "circular" else ir.minimum(wrapped, period - wrapped)
 
 
-def _clear_slots(packed: View, start: Int, stop: Int) -> None:
+def _clear_slots(packed: View, start: Int, stop: Int, byte: Int) -> None:
     for has_any in packed.base.address.function.cases(start < stop):
         if has_any:
-            packed.moved(start).pointer.clear((stop - start) * packed.strides[0])
+            packed.moved(start).pointer.clear((stop - start) * packed.strides[0], byte)
 
 
 def pack_window(
@@ -67,17 +69,20 @@ def pack_window(
     box: list[Int],
     channels: Sequence[Extent],
     lanes: int,
+    integers: integer_packing.Window | None = None,
 ) -> None:
     """Packs a box's window. The views of x and its history start at the block's first channel."""
     f, spec, origin = buffer.address.function, blocking.layer.spec, blocking.origin(box)
     to = needed_rounding(spec.x_dtype, spec.numerics.operands[0])
+    copy_block = integers.copy if integers else functools.partial(copy, to=to)
+    padding = integers.padding if integers else 0
 
     def stretch(axis: int, target: View, source: View, first: Int, count: Int) -> None:
         """Packs `count` slots from the inputs at `first` and on, none of which is padding."""
         window, (stride, *others) = blocking.windows[axis], source.strides
         source = source.moved(first).with_strides((stride * window.spacing, *others))
         if axis == len(blocking.slides) - 1:
-            return copy(target, source, [Extent(count, window.length), *channels], lanes, to)
+            return copy_block(target, source, [Extent(count, window.length), *channels], lanes)
         for slot in f.range(count):
             past = history.at(first + slot) if history and axis == 0 else None
             fill(axis + 1, target.at(slot), source.at(slot), past)
@@ -101,12 +106,12 @@ def pack_window(
             end = slide.end(slide.steps)
             low, high = slots_before(min(0, end), first), slots_before(min(slide.size, end), first)
             filled = high if slide.mode == "zeros" else slots_before(end, first)
-            _clear_slots(target, filled, window.length)
+            _clear_slots(target, filled, window.length, padding)
             if slide.mode == "zeros":
                 if past and slide.history:
                     stretch(axis, target, past, first + slide.history, low)
                 else:
-                    _clear_slots(target, 0, low)
+                    _clear_slots(target, 0, low, padding)
                 stretch(axis, target.moved(low), source, first + low * window.spacing, high - low)
                 continue
             # The inside is one stretch, and each slot of padding is another.
@@ -117,7 +122,8 @@ def pack_window(
                 index = _copied_from(first + slot * window.spacing, slide)
                 stretch(axis, target.moved(slot), source, index, count)
 
-    clear_if_short(buffer, blocking.window_floats, channels[1:], [blocking.inputs])
+    if not integers:  # Any integer will do where the weights are zero.
+        clear_if_short(buffer, blocking.window_floats, channels[1:], [blocking.inputs])
     fill(0, View(buffer, blocking.window_strides), x, None)
 
 

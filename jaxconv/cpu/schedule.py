@@ -13,6 +13,7 @@ from jaxconv.cpu import boxes, cost, forward, order, weight_gradient, winograd
 from jaxconv.cpu.blocking import LINE, Blocking, scratch_bytes
 from jaxconv.cpu.codegen.host import Host
 from jaxconv.cpu.decode import sums as decode
+from jaxconv.cpu.integers.dots import Dot
 from jaxconv.cpu.layer import Layer, cdiv
 from jaxconv.cpu.microkernel import DOT_LANES, Product, Tile
 from jaxconv.spec.plan import ALLOCATION_SLACK
@@ -51,11 +52,13 @@ def _share_bytes(layer: Layer, shares: int) -> int:
 def _tiles(layer: Layer, product: Product, host: Host, rows: int, terms: int) -> list[Tile]:
     """Returns the tile that covers the sums soonest, and under a workspace limit the smallest."""
     columns = layer.groups if layer.has_narrow_groups else layer.outputs
+    dot = order.choose_dot(layer, host)
+    spare = 1 + (dot is Dot.PAIRS)  # Without VNNI, the products need a register too.
 
     def fits(tile: Tile) -> bool:
         # Arm multiplies by a lane of a register, so every row holds one.
         vectors = (tile.rows + 1) * tile.vectors * cdiv(tile.lanes, host.lanes)
-        return vectors + (tile.rows if host.is_arm else 1) <= host.registers
+        return vectors + (tile.rows if host.is_arm else spare) <= host.registers
 
     def cycles(tile: Tile) -> float:
         count = cdiv(columns, tile.columns) * cdiv(rows, tile.rows)
@@ -63,12 +66,12 @@ def _tiles(layer: Layer, product: Product, host: Host, rows: int, terms: int) ->
 
     widths = [DOT_LANES] if product is Product.DOT else [n for n in (16, 8, 4) if n <= host.lanes]
     tiles = (
-        Tile(product, height, vectors, lanes)
+        Tile(product, height, vectors, lanes, dot)
         for lanes in widths
         for vectors in (range(1, 7) if lanes in (widths[0], columns) else [1])
         for height in range(1, _MOST_ROWS + 1)
     )
-    best, smallest = min(filter(fits, tiles), key=cycles), Tile(product, 1, 1, widths[-1])
+    best, smallest = min(filter(fits, tiles), key=cycles), Tile(product, 1, 1, widths[-1], dot)
     return [best] if layer.spec.workspace_limit is None else [best, smallest]
 
 
@@ -133,10 +136,12 @@ def _with_best_rows(schedule: Schedule, rows: int) -> Schedule:
 def for_forward(layer: Layer, host: Host) -> Schedule:
     winograd_axes = order.count_winograd_axes(layer)
     product = order.choose_product(layer, host, winograd_axes, may_dot=True)
-    inputs = order.input_block(layer, product, winograd_axes)
+    depth = Tile(product, 1, 1, 1, order.choose_dot(layer, host)).depth
+    inputs = order.input_block(layer, product, winograd_axes, depth)
     tiles = _tiles(layer, product, host, min(layer.steps, 840), layer.spec.geometry.taps * inputs)
     phases = math.prod(slide.phases for slide in layer.slides)
     per_weight = cost.cycles_per_float(weight_gradient.elements(layer), layer.w_strides.output)
+    per_weight *= (1 + depth) / 2
 
     def schedule(box: tuple[int, ...], tile: Tile, groups: int, outputs: int) -> Schedule:
         blocking = Blocking(layer, layer.slides, tile, box, groups, inputs, outputs, winograd_axes)
@@ -147,7 +152,7 @@ def for_forward(layer: Layer, host: Host) -> Schedule:
         )
         if decode.suits(layer):
             block = math.prod(box) * groups * terms * cost.CYCLES_PER_DECODED_TERM
-        cycles = cdiv(layer.inputs, blocking.halves * inputs) * block + 10 * math.prod(box)
+        cycles = cdiv(layer.inputs, blocking.channels) * block + 10 * math.prod(box)
         cycles += math.prod(box) * phases * groups * outputs * cost.CYCLES_PER_PACKED_FLOAT
         tasks = math.prod(forward.task_grid(blocking))
         return _scheduled(blocking, host, tasks, cycles, forward.scratch_floats(blocking))

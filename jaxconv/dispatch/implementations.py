@@ -60,8 +60,8 @@ class Implementation(Row[ConvSpec]):
       sums: Convolves a tangent or a cotangent of any dtype, with no epilogue.
       weight_gradient: Computes it from x and the cotangent of the sums.
       input_gradient: Computes it from that cotangent and w. An implementation that has one also
-        runs transposed convolutions, and takes either weight layout in every pass. For the rest,
-        `passes` builds all three from their ordinary convolutions.
+        runs transposed and integer convolutions, and takes either weight layout in every pass.
+        For the rest, `passes` builds all three from their ordinary convolutions.
       backward_data: Given a zero-padded spec and the cotangent's dtype, returns a method that gives
         the input gradient in one library call, if it has one.
       portable_kernel: Its way to sum in the portable modes that it supports, if not in pure JAX.

@@ -16,7 +16,7 @@ from jaxconv.xla import history, input_gradient, storage, transposed, untiled, w
 
 def _runs_whole(chosen: Implementation, spec: ConvSpec) -> bool:
     """Returns whether the back end's own forward pass takes the call as it is."""
-    if chosen.input_gradient and not sums.is_needed(spec):
+    if chosen.input_gradient and (spec.numerics.accumulator == "int32" or not sums.is_needed(spec)):
         return not spec.is_circular_transposed
     return not spec.is_transposed
 

@@ -105,7 +105,11 @@ def barrier_on_cpu(x: jax.Array) -> jax.Array:
 
 def _native_convert(x: jax.Array, dtype: str) -> jax.Array:
     """Returns x as `dtype`. fp8 needs the primitive, as `rounding.cast` has no gradient there."""
-    return convert(x, dtype) if dtype in formats.FP8_DTYPES else rounding.cast(x, dtype)
+    return (
+        convert(x, dtype)
+        if dtype in formats.FORMATS and formats.itemsize(dtype) == 1
+        else rounding.cast(x, dtype)
+    )
 
 
 def _add(a: jax.Array, b: jax.Array) -> jax.Array:

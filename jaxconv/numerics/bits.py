@@ -98,10 +98,17 @@ def recast(x: jax.Array, dtype: str) -> jax.Array:
     """Returns values that fit in `dtype` as that type, keeping subnormals, with one NaN payload."""
     if x.dtype == "bfloat16":
         x = to_float(of(x).astype(np.int32) << 16)
+    elif x.dtype == formats.E8M0:
+        code = unsigned(of(x)).astype(np.int32)
+        x = to_float((code << 23) | jnp.where((code == 0) | (code == 255), np.int32(1 << 22), 0))
     elif x.dtype.itemsize < 4:
         x = x.astype(np.float32)  # Their subnormals are normal in float32.
     if x.dtype != formats.widened(dtype):
         x = _to_float64(x) if dtype == "float64" else _to_float32(x)
+    if dtype == formats.E8M0:
+        return lax.bitcast_convert_type((of(x) >> 23).astype(np.uint8), dtype)
+    if FORMATS[dtype].specials == "finite":
+        return jnp.where(is_nan(x), 0, x).astype(dtype)
     bits = (of(x) >> 16).astype(np.int16) if dtype == "bfloat16" else of(x.astype(dtype))
     return lax.bitcast_convert_type(jnp.where(is_nan(x), constant(np.nan, dtype), bits), dtype)
 

@@ -18,6 +18,17 @@ from jaxconv.spec.formats import FORMATS, Format
 NOISE_BITS = 32
 
 
+class _Integers(Format):
+    """A format whose subnormals are the integers."""
+
+    @property
+    def min_exponent(self) -> int:
+        return self.fraction_bits
+
+
+_INTEGERS = _Integers("integers", 8, 16, np.dtype(np.float32))
+
+
 def round_to(
     x: jax.Array,
     target: str | None,
@@ -31,6 +42,8 @@ def round_to(
     """
     if target not in FORMATS:
         return x
+    if target == formats.E8M0:
+        return _to_power_of_two(x, mode, saturate, noise)
     source = FORMATS[x.dtype.name]
     to = source if source.fits_in(FORMATS[target]) else FORMATS[target]
     if to is source and not saturate:
@@ -47,6 +60,41 @@ def round_to(
     rounded = _within_range(rounded, magnitude, source, to, saturate, mode == "toward_zero")
     result = rounded | bits.sign(x)
     return bits.to_float(jnp.where(rounded == 0, 0, result) if to.specials == "fnuz" else result)
+
+
+def to_integer(x: jax.Array, mode: str = "nearest", noise: jax.Array | None = None) -> jax.Array:
+    """Returns floats rounded once to whole numbers, in the same dtype, if they are below 2**16."""
+    source, magnitude = FORMATS[x.dtype.name], bits.magnitude(x)
+    if mode == "nearest":
+        rounded = _nearest(magnitude, source, _INTEGERS)
+    else:
+        rounded = _truncated(magnitude, source, _INTEGERS, noise if mode == "stochastic" else None)
+    is_small = magnitude < bits.constant(2.0**_INTEGERS.min_exponent, x.dtype)
+    return bits.to_float(jnp.where(is_small, rounded, magnitude) | bits.sign(x))
+
+
+def _to_power_of_two(x: jax.Array, mode: str, saturate: bool, noise: jax.Array | None) -> jax.Array:
+    """Rounds to E8M0. A tie goes up, and negative values and zero are NaN."""
+    source, target = FORMATS[x.dtype.name], FORMATS[formats.E8M0]
+    least, nan = (bits.constant(value, x.dtype) for value in (target.smallest, np.nan))
+    magnitude = jnp.maximum(bits.magnitude(x), least)
+    # The least value is subnormal in float32, so its step is its own size.
+    if source.min_exponent > target.min_exponent:
+        step = jnp.where(magnitude < 2 * least, least, 2 * least)
+    else:
+        step = jnp.full_like(magnitude, 1 << source.fraction_bits)
+    down = magnitude & -step
+    rest = (magnitude - down) * ((1 << source.fraction_bits) // step)
+    goes_up: jax.Array | bool = mode == "nearest" and rest >= 1 << (source.fraction_bits - 1)
+    if mode == "stochastic":
+        assert noise is not None
+        spare = NOISE_BITS - source.fraction_bits
+        goes_up = (rest << spare if spare > 0 else rest >> -spare).astype(np.uint32) > ~noise
+    rounded = jnp.where(goes_up, down + step, down)
+    rounded = _within_range(rounded, magnitude, source, target, saturate, mode == "toward_zero")
+    is_zero = bits.magnitude(x) == 0
+    has_value = jnp.where(is_zero, saturate, bits.of(x) >= 0)
+    return bits.to_float(jnp.where(has_value, rounded, nan))
 
 
 def _nearest(magnitude: jax.Array, source: Format, target: Format) -> jax.Array:
@@ -98,7 +146,7 @@ def _within_range(
     infinity, nan, largest = (
         bits.constant(value, source.dtype) for value in (np.inf, np.nan, target.largest)
     )
-    beyond = infinity if target.specials == "ieee" else nan
+    beyond = {"ieee": infinity, "finite": largest}.get(target.specials, nan)
     overflow = largest if saturate or toward_zero else beyond
     rounded = jnp.where(rounded > largest, overflow, rounded)
     # Saturation clamps inf too, except in the fnuz formats, whose hardware makes it NaN.
@@ -110,7 +158,7 @@ def _within_range(
 
 def cast(x: jax.Array, dtype: str) -> jax.Array:
     """Returns x as `dtype`, rounded once. The caller needs a barrier to stop XLA undoing it."""
-    if x.dtype != dtype and dtype in formats.FP8_DTYPES:
+    if x.dtype != dtype and dtype in FORMATS and formats.itemsize(dtype) == 1:
         return portable_cast(x, dtype)  # XLA would round to float16 on the way.
     if x.dtype == np.float64 and dtype in formats.HALF_DTYPES:
         x = round_to(x, dtype)  # XLA would round to float32 on the way.

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxconv.numerics import noise
-from jaxconv.spec import symbolic
+from jaxconv.numerics import arithmetic, noise
+from jaxconv.spec import formats, symbolic
 
 
 def as_array(name: str, value: object) -> jax.Array:
@@ -21,7 +21,35 @@ def as_array(name: str, value: object) -> jax.Array:
         return jnp.asarray(value)
     except (TypeError, ValueError) as error:
         shown = f"an array of {value.dtype}" if hasattr(value, "dtype") else repr(value)[:60]
-        raise TypeError(f"{name} is {shown}; pass a JAX or NumPy array of numbers.") from error
+        fix = "pass a JAX or NumPy array of numbers"
+        if hasattr(value, "dequantize"):
+            shown, fix = "a Quantized", f"pass {name}.dequantize()"
+        raise TypeError(f"{name} is {shown}; {fix}.") from error
+
+
+def as_readable(name: str, value: object) -> jax.Array:
+    """Returns an array that XLA can read. It cannot read fp6, so that is widened on the host."""
+    if (dtype := str(getattr(value, "dtype", ""))) not in formats.FP6_DTYPES:
+        return as_array(name, value)
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name} is a traced array of {dtype}, which XLA cannot read; convert it with NumPy "
+            f"first, as in np.asarray({name}).astype({formats.read_as(dtype)!r})."
+        )
+    return jnp.asarray(np.asarray(value).astype(np.float32).astype(formats.read_as(dtype)))
+
+
+def as_operand(name: str, value: object) -> jax.Array:
+    """Returns an array in the type that `formats.READ_AS` gives for its own."""
+    array = as_readable(name, value)
+    if (dtype := formats.READ_AS.get(str(array.dtype))) is None:
+        return array
+    return array.astype(dtype) if formats.is_integer(dtype) else arithmetic.convert(array, dtype)
+
+
+def stored(array: jax.Array, dtype: str) -> jax.Array:
+    """Returns a result in its own floating-point type, if it was computed in a wider one."""
+    return array if array.dtype == dtype else arithmetic.convert(array, dtype)
 
 
 def require_x64_for(**dtypes: str) -> None:

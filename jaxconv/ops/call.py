@@ -6,16 +6,17 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
+from jax import ShapeDtypeStruct
 
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS
 from jaxconv.dispatch.request import Request
-from jaxconv.ops import arrays, primitive
-from jaxconv.ops.fused import conv_p
-from jaxconv.ops.options import Pair
+from jaxconv.ops import arrays, fused
 from jaxconv.ops.packing import PackedWeights
-from jaxconv.sharding import manual, shards, signature
+from jaxconv.ops.quantized import arguments, stream
+from jaxconv.ops.quantized import call as quantized
+from jaxconv.ops.quantized.arguments import Output
+from jaxconv.ops.quantized.array import Quantized
+from jaxconv.sharding import manual
 from jaxconv.spec import checks, formats
 from jaxconv.spec.activation import split_per_channel
 from jaxconv.spec.conv import ConvSpec, Operands
@@ -23,6 +24,8 @@ from jaxconv.spec.conv_arguments import BUILDERS, STREAM_OPS
 from jaxconv.spec.formats import Shaped
 from jaxconv.spec.layout import parse_layout
 from jaxconv.spec.norm import Norm
+from jaxconv.spec.numerics import Numerics, in_readable_type
+from jaxconv.xla import history as histories
 
 
 def check_keywords(function: Any, options: Collection[str]) -> None:
@@ -32,15 +35,15 @@ def check_keywords(function: Any, options: Collection[str]) -> None:
 
 def check(
     build_spec: Callable[..., ConvSpec],
-    accept: Callable[[str, object], Shaped] = arrays.as_array,
+    accept: Callable[[str, object], Shaped] = arrays.as_operand,
     *,
     key: object = None,
     implementation: object = None,
-    **arguments: Any,
+    **options: Any,
 ) -> tuple[Operands, ConvSpec]:
     """Returns `read`'s result, given all the arguments of a call that JAX is to run."""
     del key, implementation  # No spec holds them. `run` checks them.
-    operands, spec = read(build_spec, accept, **arguments)
+    operands, spec = read(build_spec, accept, **options)
     arrays.require_x64_for(accumulator=spec.numerics.accumulator, out_dtype=spec.numerics.out_dtype)
     return operands, spec
 
@@ -54,17 +57,28 @@ def read(
     *,
     norm: object = None,
     axis_names: object = None,
+    requantize: object = None,
     **options: Any,
 ) -> tuple[Operands, ConvSpec]:
     """Returns the arrays that are present, each passed through `accept`, and the call's spec."""
     packed = isinstance(w, PackedWeights)
+    either = arguments.accept_either(accept)
     given: dict[str, Any] = {
-        "x": accept("x", x),
-        "w": accept("w", w.values if isinstance(w, PackedWeights) else w),
+        "x": either("x", x),
+        "w": either("w", w.values if isinstance(w, PackedWeights) else w),
     }
-    optional = {"bias": bias} | {name: options.pop(name, None) for name in ("residual", "history")}
+    optional = {"bias": bias, "residual": options.pop("residual", None)}
     given |= {name: accept(name, each) for name, each in optional.items() if each is not None}
-    given, vectors = _promoted_if_complex(given), {}
+    if (history := options.pop("history", None)) is not None:
+        given["history"] = either("history", history)
+    stream.check_history(given["x"], given.get("history"))
+    numerics = options.get("numerics", Numerics())
+    if arguments.is_quantized([given["x"], given["w"]], numerics, requantize):
+        arguments.check_options(options | {"axis_names": axis_names}, numerics, requantize)
+        given, described, options["numerics"] = _with_stand_ins(given, numerics, requantize)
+    else:
+        given = described = _promoted_if_complex(given)
+    vectors = {}
     if isinstance(norm, Norm):
         vectors["gamma"] = accept("gamma", norm.gamma)
         norm = dataclasses.replace(norm, gamma=vectors["gamma"])
@@ -76,13 +90,32 @@ def read(
         options["segment_ids"] = accept("segment_ids", options["segment_ids"])
     build = functools.partial(build_spec, norm=norm, packed=packed, **options)
     if axis_names is None:
-        spec = build(**given)
+        spec = build(**described)
         return Operands(**_with_whole_rank(given), **vectors), spec
     layout, given = parse_layout(options.get("layout", "channels_last")), _with_whole_rank(given)
     names = manual.parse(axis_names, given["x"], layout)
     spec = build(**manual.whole_shapes(given, names, layout)).replace(axis_names=names)
     manual.check(spec, is_stream=build_spec in map(BUILDERS.get, STREAM_OPS))
     return Operands(**given, **vectors), spec
+
+
+def _with_stand_ins(
+    given: dict[str, Any], numerics: Numerics, requantize: object
+) -> tuple[dict[str, Any], dict[str, Any], Numerics]:
+    """Returns a quantised call's arrays, and the arrays and numerics that its spec is made from."""
+    streamed = ("x", "w", "history")
+    given = {k: arguments.as_quantized(v) if k in streamed else v for k, v in given.items()}
+    x, w, numerics = arguments.stand_ins(given["x"], given["w"], numerics, requantize)
+    described = given | {"x": x, "w": w}
+    if isinstance(history := given.get("history"), Quantized):
+        is_alike = history.values.dtype == given["x"].values.dtype
+        described["history"] = ShapeDtypeStruct(
+            history.shape, (x if is_alike else history.values).dtype
+        )
+    is_real = not formats.is_integer(str(x.dtype))
+    if is_real and "bias" in given and formats.is_integer(str(given["bias"].dtype)):
+        described["bias"] = ShapeDtypeStruct(given["bias"].shape, "float32")
+    return given, described, numerics
 
 
 def _with_whole_rank(given: dict[str, Any]) -> dict[str, Any]:
@@ -113,28 +146,37 @@ def _promoted_if_complex(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def run(
-    operands: Operands, spec: ConvSpec, key: object, implementation: object
-) -> jax.Array | Pair:
+    operands: Operands,
+    spec: ConvSpec,
+    key: object,
+    implementation: object,
+    requantize: object = None,
+) -> Any:
     """Returns the result, or with `return_prenorm` the result and the value before the norm."""
     operands = operands._replace(key=arrays.key_words(key, spec.numerics.rounding, spec.out_shape))
-    results = _conv(
-        *(getattr(operands, each) for each in spec.operand_names),
-        spec=spec,
-        request=Request.parse(implementation, IMPLEMENTATIONS),
-    )
+    output = Output.parse(requantize, spec, arrays.as_readable)
+    results = run_checked(operands, spec, Request.parse(implementation, IMPLEMENTATIONS), output)
     return (results[0], results[1]) if spec.returns_prenorm else results[0]
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "request"))
-def _conv(*operands: jax.Array, spec: ConvSpec, request: Request) -> Sequence[jax.Array]:
-    if spec.is_empty_chunk:
-        return [jnp.zeros(spec.out_shape, spec.numerics.out_dtype)] * spec.results
+def run_checked(
+    operands: Operands, spec: ConvSpec, request: Request, output: Output | None = None
+) -> Sequence[Any]:
+    dtype, spec = spec.numerics.out_dtype, spec.replace(numerics=in_readable_type(spec.numerics))
+    if arguments.is_quantized(operands[:2], spec.numerics, output):
+        if spec.has_history:
+            operands, spec = _joined(operands, spec), spec.joined()
+        inputs = {name: getattr(operands, name) for name in spec.operand_names}
+        results = quantized.run(inputs, spec, request, output)
+    else:
+        given = (getattr(operands, name) for name in spec.operand_names)
+        results = fused.run(*given, spec=spec, request=request)
+    return results if output else [arrays.stored(each, dtype) for each in results]
 
-    def bind(*operands: jax.Array, spec: ConvSpec) -> list[jax.Array]:
-        aligned = primitive.aligned(operands, signature.of_conv(spec))
-        return conv_p.bind(*aligned, spec=spec, request=request)
 
-    if not spec.axis_names:
-        return bind(*operands, spec=spec)
-    split = manual.split_of(spec.axis_names)
-    return shards.conv(bind, operands, split, spec=spec.replace(axis_names=()))
+def _joined(operands: Operands, spec: ConvSpec) -> Operands:
+    if not isinstance(operands.x, Quantized):
+        return histories.join(operands, spec)
+    x = stream.with_checked_scales(operands.x, operands.history)
+    joined = stream.moved(lambda x, past: histories.joined(past, x, spec), x, operands.history)
+    return operands._replace(x=joined, history=None)

@@ -1,5 +1,6 @@
 """The causal convolutions and `initial_history`: convolving a stream one chunk at a time."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ from jaxconv.ops import call, segments
 from jaxconv.ops.next_history import next_history
 from jaxconv.ops.options import AxisNames, Padding, Pair, stream_overloads
 from jaxconv.ops.packing import PackedWeights
+from jaxconv.ops.quantized import stream as quantized
+from jaxconv.ops.quantized.arguments import Requantize
+from jaxconv.ops.quantized.array import Quantized
 from jaxconv.ops.rules import mapped
 from jaxconv.spec import checks, stream
 from jaxconv.spec.activation import ActivationLike
@@ -28,11 +32,11 @@ _first_history = mapped.straight_through(histories.first)
 
 @stream_overloads
 def causal_conv(
-    x: ArrayLike,
-    w: ArrayLike | PackedWeights,
+    x: ArrayLike | Quantized,
+    w: ArrayLike | Quantized | PackedWeights,
     bias: ArrayLike | None = None,
     *,
-    history: ArrayLike | None = None,
+    history: ArrayLike | Quantized | None = None,
     history_length: int | None = None,
     segment_ids: ArrayLike | None = None,
     stride: int | Sequence[int] = 1,
@@ -50,6 +54,7 @@ def causal_conv(
     workspace_limit: int | None = None,
     implementation: ImplementationName | None = None,
     axis_names: AxisNames = None,
+    requantize: Requantize = None,
 ) -> tuple[jax.Array | Pair, jax.Array]:
     """Convolves one chunk of a stream that runs along the first spatial axis.
 
@@ -73,24 +78,31 @@ def causal_conv(
       length is `history_length` while the stride divides every chunk, and otherwise carries the
       stride's phase.
     """
+    x = _as_chunk(x)
     operands, spec = call.check(BUILDERS["causal_conv"], **locals())
     if segment_ids is None or operands.x.shape[spec.time_axis] == 0:
-        return _run(operands, spec, key, implementation)
+        return _run(operands, spec, key, implementation, requantize)
     mode = stream.start_mode(padding_mode, spec.geometry.rank, "a segment", "drop segment_ids")
-    windows, following = segments.windows_and_history(
-        operands.x, operands.history, jnp.asarray(segment_ids), spec=spec, mode=mode
+    both = functools.partial(
+        segments.windows_and_history, ids=jnp.asarray(segment_ids), spec=spec, mode=mode
     )
+    if isinstance(chunk := operands.x, Quantized):
+        checked = quantized.with_checked_scales(chunk, operands.history)
+        windows = quantized.moved(lambda *each: both(*each)[0], checked, operands.history)
+        following = quantized.moved(lambda *each: both(*each)[1], chunk, operands.history)
+    else:
+        windows, following = both(chunk, operands.history)
     apart = stream.with_windows_apart(spec)
-    return call.run(operands._replace(x=windows), apart, key, implementation), following
+    return call.run(operands._replace(x=windows), apart, key, implementation, requantize), following
 
 
 @stream_overloads
 def causal_conv_transpose(
-    x: ArrayLike,
-    w: ArrayLike,
+    x: ArrayLike | Quantized,
+    w: ArrayLike | Quantized,
     bias: ArrayLike | None = None,
     *,
-    history: ArrayLike | None = None,
+    history: ArrayLike | Quantized | None = None,
     stride: int | Sequence[int] = 1,
     padding: Padding = "same",
     output_padding: int | Sequence[int] = 0,
@@ -106,6 +118,7 @@ def causal_conv_transpose(
     workspace_limit: int | None = None,
     implementation: ImplementationName | None = None,
     axis_names: AxisNames = None,
+    requantize: Requantize = None,
 ) -> tuple[jax.Array | Pair, jax.Array]:
     """Upsamples one chunk of a stream that runs along the first spatial axis.
 
@@ -121,20 +134,29 @@ def causal_conv_transpose(
       What `conv_transpose` would return, and the next history: the last
       dilation * (k - 1) // stride inputs, in x's layout and dtype.
     """
+    x = _as_chunk(x)
     operands, spec = call.check(BUILDERS["causal_conv_transpose"], **locals())
-    return _run(operands, spec, key, implementation)
+    return _run(operands, spec, key, implementation, requantize)
+
+
+def _as_chunk(x: ArrayLike | Quantized) -> ArrayLike | Quantized:
+    return x.dequantize() if isinstance(x, Quantized) and not quantized.keeps_values(x) else x
 
 
 def _run(
-    operands: Operands, spec: ConvSpec, key: object, implementation: object
-) -> tuple[jax.Array | Pair, jax.Array]:
-    y = call.run(operands, spec, key, implementation)
+    operands: Operands, spec: ConvSpec, key: object, implementation: object, requantize: object
+) -> tuple[Any, Any]:
+    y = call.run(operands, spec, key, implementation, requantize)
     return y, next_history(operands, jax.tree.leaves(y)[0], spec, implementation)
 
 
 def initial_history(
-    x: ArrayLike, w: ArrayLike | PackedWeights, *, op: StreamOpName = "causal_conv", **options: Any
-) -> jax.Array:
+    x: ArrayLike | Quantized,
+    w: ArrayLike | Quantized | PackedWeights,
+    *,
+    op: StreamOpName = "causal_conv",
+    **options: Any,
+) -> Any:
     """Returns the history that `history=None` stands for, to use as a `lax.scan`'s first carry.
 
     Args:
@@ -147,5 +169,7 @@ def initial_history(
     call.check_keywords(causal_conv_transpose if is_transposed else causal_conv, options)
     if options.get("history") is not None:
         raise TypeError("history is an array, but initial_history makes one; leave it out.")
-    operands, spec = call.check(BUILDERS[op], x=x, w=w, **options)
+    operands, spec = call.check(BUILDERS[op], x=_as_chunk(x), w=w, **options)
+    if isinstance(operands.x, Quantized):
+        return quantized.moved(lambda x, _: _first_history(x, stream=spec), operands.x, None)
     return _first_history(operands.x, stream=spec)

@@ -9,6 +9,8 @@ from jaxconv.dispatch.implementations import ImplementationName
 from jaxconv.ops import call
 from jaxconv.ops.options import AxisNames, Padding, Pair, prenorm_overloads
 from jaxconv.ops.packing import PackedWeights
+from jaxconv.ops.quantized.arguments import Requantize
+from jaxconv.ops.quantized.array import Quantized
 from jaxconv.spec.activation import ActivationLike
 from jaxconv.spec.conv_arguments import build_conv_spec
 from jaxconv.spec.geometry import PaddingMode
@@ -19,8 +21,8 @@ from jaxconv.spec.numerics import Numerics
 
 @prenorm_overloads
 def conv(
-    x: ArrayLike,
-    w: ArrayLike | PackedWeights,
+    x: ArrayLike | Quantized,
+    w: ArrayLike | Quantized | PackedWeights,
     bias: ArrayLike | None = None,
     *,
     stride: int | Sequence[int] = 1,
@@ -38,6 +40,7 @@ def conv(
     workspace_limit: int | None = None,
     implementation: ImplementationName | None = None,
     axis_names: AxisNames = None,
+    requantize: Requantize = None,
 ) -> jax.Array | Pair:
     """Cross-correlates x with w on any spatial axes: activation(norm(x * w + bias + residual)).
 
@@ -48,9 +51,10 @@ def conv(
 
     Args:
       x: (N, *S, Cin), or (N, Cin, *S) if channels-first. float64, float32, float16, bfloat16,
-        fp8, complex, or int8 if w is too.
+        fp8, fp6, fp4, complex, integers of up to 8 bits if w is too, or a `Quantized`.
       w: (*K, Cin/groups, Cout), or (Cout, Cin/groups, *K) if channels-first, or packed weights.
-      bias: (Cout,).
+        It may be a `Quantized` too.
+      bias: (Cout,). With scaled integers, an integer bias is added before the scales are applied.
       stride: One value, or one for each spatial axis.
       padding: One entry, or one for each spatial axis. An entry is an int, (low, high) where
         negative amounts crop, "valid", "same" or "causal". A bare "causal" is causal on the first
@@ -72,6 +76,8 @@ def conv(
         to be right. A named one never falls back to another.
       axis_names: Only inside `shard_map`: for each spatial axis, the mesh axis that splits it, or
         None. Devices then exchange halos, and the padding is that of the whole array.
+      requantize: Makes the result a `Quantized`: a recipe, whose blocks run along the channels, or
+        (format, scale, zero_point) with given scales.
 
     Returns:
       (N, *out, Cout), or (N, Cout, *out) if channels-first, in `numerics.out_dtype`. With
@@ -82,4 +88,4 @@ def conv(
       NotImplementedError: The implementation cannot run this call.
     """
     operands, spec = call.check(build_conv_spec, **locals())
-    return call.run(operands, spec, key, implementation)
+    return call.run(operands, spec, key, implementation, requantize)

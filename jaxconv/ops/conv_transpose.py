@@ -9,6 +9,8 @@ from jax.typing import ArrayLike
 from jaxconv.dispatch.implementations import ImplementationName
 from jaxconv.ops import call
 from jaxconv.ops.options import AxisNames, Padding, Pair, prenorm_overloads
+from jaxconv.ops.quantized.arguments import Requantize
+from jaxconv.ops.quantized.array import Quantized
 from jaxconv.spec.activation import ActivationLike
 from jaxconv.spec.conv_arguments import build_conv_transpose_spec
 from jaxconv.spec.layout import LayoutName
@@ -20,8 +22,8 @@ type TransposedMode = Literal["zeros", "circular"]
 
 @prenorm_overloads
 def conv_transpose(
-    x: ArrayLike,
-    w: ArrayLike,
+    x: ArrayLike | Quantized,
+    w: ArrayLike | Quantized,
     bias: ArrayLike | None = None,
     *,
     stride: int | Sequence[int] = 1,
@@ -40,6 +42,7 @@ def conv_transpose(
     workspace_limit: int | None = None,
     implementation: ImplementationName | None = None,
     axis_names: AxisNames = None,
+    requantize: Requantize = None,
 ) -> jax.Array | Pair:
     """Computes a transposed convolution as PyTorch defines it, with `conv`'s numerics.
 
@@ -60,4 +63,4 @@ def conv_transpose(
       outputs.
     """
     operands, spec = call.check(build_conv_transpose_spec, **locals())
-    return call.run(operands, spec, key, implementation)
+    return call.run(operands, spec, key, implementation, requantize)

@@ -15,8 +15,13 @@ from jaxconv.ops.causal_conv import causal_conv, causal_conv_transpose
 from jaxconv.ops.conv import conv
 from jaxconv.ops.conv_transpose import conv_transpose
 from jaxconv.ops.packing import PackedWeights
-from jaxconv.spec import checks, conv_arguments, stream
+from jaxconv.ops.quantized import arguments
+from jaxconv.ops.quantized import call as quantized
+from jaxconv.ops.quantized.arguments import Output
+from jaxconv.ops.quantized.array import Quantized
+from jaxconv.spec import checks, conv_arguments, formats, stream
 from jaxconv.spec.formats import Shaped
+from jaxconv.spec.numerics import in_readable_type
 from jaxconv.spec.plan import Plan
 from jaxconv.spec.target import EXPORTED
 
@@ -70,8 +75,8 @@ class Explanation:
 
 
 def explain(
-    x: ArrayLike | Shaped,
-    w: ArrayLike | Shaped | PackedWeights,
+    x: ArrayLike | Shaped | Quantized,
+    w: ArrayLike | Shaped | Quantized | PackedWeights,
     bias: ArrayLike | Shaped | None = None,
     *,
     op: conv_arguments.OpName = "conv",
@@ -92,7 +97,9 @@ def explain(
     requested = Request.parse(options.get("implementation"), IMPLEMENTATIONS)
     if checks.boolean("for_export", for_export):
         requested = dataclasses.replace(requested, why_portable=EXPORTED)
-    _, spec = call.check(conv_arguments.BUILDERS[op], _shaped, x=x, w=w, bias=bias, **options)
+    builder = conv_arguments.BUILDERS[op]
+    operands, spec = call.check(builder, _shaped, x=x, w=w, bias=bias, **options)
+    out_dtype = spec.numerics.out_dtype
     if spec.geometry.is_symbolic:
         raise ValueError(
             f"The result has the symbolic shape {spec.out_shape}, and a plan counts bytes; pass "
@@ -100,6 +107,11 @@ def explain(
         )
     if options.get("segment_ids") is not None:
         spec = stream.with_windows_apart(spec)
+    flops, spec = spec.geometry.flops, spec.replace(numerics=in_readable_type(spec.numerics))
+    if arguments.is_quantized(operands[:2], spec.numerics, requantize := options.get("requantize")):
+        spec = quantized.spec_of_sums({"x": operands.x, "w": operands.w}, spec)
+        output = Output.parse(requantize, spec, arrays.as_readable)
+        out_dtype = output.recipe.dtype if output else out_dtype
     if platform is not None:
         where: str = checks.choice("platform", platform, get_args(PlatformName.__value__))
     elif isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
@@ -123,16 +135,16 @@ def explain(
     runs = chosen not in why_not
     plan = passes.plan(IMPLEMENTATIONS[chosen], spec, target) if runs else None
     if plan and not plan.arithmetic:
-        operands = " by ".join(spec.operand_formats)
-        plan = dataclasses.replace(plan, arithmetic=f"{operands}, {spec.numerics.accumulator} sums")
+        types = " by ".join(spec.operand_formats)
+        plan = dataclasses.replace(plan, arithmetic=f"{types}, {spec.numerics.accumulator} sums")
     if plan and chosen == "xla" and advice.is_widened(spec, where):
         plan = dataclasses.replace(plan, arithmetic=f"{plan.arithmetic}, for which XLA widens them")
     return Explanation(
         chosen if runs else None,
         where,
         spec.out_shape,
-        spec.numerics.out_dtype,
-        spec.geometry.flops,
+        out_dtype,
+        flops,
         plan,
         why_not,
         advice.for_call(spec, where, chosen) if runs else (),
@@ -141,5 +153,7 @@ def explain(
 
 def _shaped(name: str, value: object) -> Shaped:
     if hasattr(value, "shape") and hasattr(value, "dtype"):
-        return jax.ShapeDtypeStruct(value.shape, jax.dtypes.canonicalize_dtype(value.dtype))
+        dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+        is_fp6 = dtype.name in formats.FP6_DTYPES
+        return jax.ShapeDtypeStruct(value.shape, formats.read_as(dtype.name) if is_fp6 else dtype)
     return arrays.as_array(name, value)

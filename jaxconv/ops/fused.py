@@ -19,13 +19,29 @@ from jaxconv.ops.round_to import store
 from jaxconv.ops.rules import batching, checkpoint, mapped, transposition
 from jaxconv.ops.rules.batching import Merge
 from jaxconv.ops.rules.mapped import NO_VMAP, Items
-from jaxconv.sharding import explicit, shards, signature
+from jaxconv.sharding import explicit, manual, shards, signature
 from jaxconv.sharding.lowering import Sharded
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.norm import NormCallSpec
 
 _supported = functools.partial(supported, IMPLEMENTATIONS)
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "request"))
+def run(*operands: jax.Array, spec: ConvSpec, request: Request) -> Arrays:
+    """Returns the results of a checked call."""
+    if spec.is_empty_chunk:
+        return [jnp.zeros(spec.out_shape, spec.numerics.out_dtype)] * spec.results
+
+    def bind(*operands: jax.Array, spec: ConvSpec) -> list[jax.Array]:
+        aligned = primitive.aligned(operands, signature.of_conv(spec))
+        return conv_p.bind(*aligned, spec=spec, request=request)
+
+    if not spec.axis_names:
+        return bind(*operands, spec=spec)
+    split = manual.split_of(spec.axis_names)
+    return shards.conv(bind, operands, split, spec=spec.replace(axis_names=()))
 
 
 def _named(arrays: Arrays, spec: ConvSpec) -> dict[str, jax.Array]:
@@ -75,7 +91,7 @@ def _jvp(
         frequency = _along_channels(ops.convert(frequency, spec.epilogue_dtype), z, spec)
     if dfrequency is not None:
         dfrequency = placement.like(tangents.spread("frequency", dfrequency, y, spec, items), y)
-    finish = functools.partial(_normalise_and_store, key=key, spec=spec, request=request)
+    finish = functools.partial(normalise_and_store, key=key, spec=spec, request=request)
     return primitive.jvp_of(finish, (z, gamma, frequency), (dz, dgamma, dfrequency))
 
 
@@ -93,7 +109,7 @@ def _before_norm(spec: ConvSpec) -> ConvSpec:
     return spec.without_norm_and_activation().replace(numerics=numerics)
 
 
-def _normalise_and_store(
+def normalise_and_store(
     z: jax.Array,
     gamma: jax.Array | None,
     frequency: jax.Array | None,
@@ -101,6 +117,7 @@ def _normalise_and_store(
     spec: ConvSpec,
     request: Request,
 ) -> list[jax.Array]:
+    """Returns the results, from the value before the norm. It is differentiable."""
     numerics, wide = spec.numerics, spec.epilogue_dtype
     widened = z.astype(wide)
     if spec.norm is None or not (numerics.is_portable or request.has_norm_backward):
@@ -155,7 +172,7 @@ def _for_items(arrays: Arrays, dims: BatchDims, *, spec: ConvSpec, request: Requ
             named[name] = _along_channels(named[name], total, spec)
         z = epilogue.add(total, named.get("bias"), named.get("residual"), spec)
         gamma, frequency, key = map(named.get, ("gamma", "frequency", "key"))
-        return _normalise_and_store(z, gamma, frequency, key, spec, request)
+        return normalise_and_store(z, gamma, frequency, key, spec, request)
 
     return jax.vmap(unfused, tuple(dims))(*arrays)
 

@@ -22,6 +22,15 @@ from jaxconv.spec.contract import ContractSpec
 from jaxconv.sums import contract, sampling
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def run(operands: dict[str, jax.Array], spec: ContractSpec) -> jax.Array:
+    """Returns the result of a checked call. `bind` names the operands."""
+    for name in operands.keys() & {"x", "w"}:  # Drops the axes that only broadcast.
+        operands[name] = operands[name].reshape(spec.type_of(name)[0])
+    aligned = primitive.aligned([*operands.values()], signature.of_contraction([*operands], spec))
+    return bind(dict(zip(operands, aligned, strict=True)), spec)
+
+
 def bind(arrays: dict[str, jax.Array], spec: ContractSpec) -> jax.Array:
     """Binds the primitive. The keys of `arrays` are keywords of `sums.contract.contract`."""
     return contract_p.bind(*arrays.values(), names=tuple(arrays), spec=spec)

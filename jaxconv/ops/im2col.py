@@ -40,7 +40,7 @@ def im2col(
       (N, *out, columns). Columns are in the order of that layout's flattened weights: (*K, C) for
       channels-last and (C, *K) for channels-first.
     """
-    x, order = arrays.as_array("x", x), parse_layout(layout)
+    x, order = arrays.as_operand("x", x), parse_layout(layout)
     dtype = formats.array_dtype("x", x)
     if out_dtype is not None:
         dtype = formats.dtype_name("out_dtype", out_dtype)
@@ -60,4 +60,5 @@ def im2col(
             f"have {geometry.positions * geometry.terms:,} elements, over 2**31 - 1; split x, or "
             "call conv(..., implementation='im2col'), which works in tiles."
         )
-    return _patch_matrix(x, geometry=geometry, layout=order, dtype=dtype)
+    moved_as = x.dtype.name if dtype in formats.READ_AS else dtype
+    return arrays.stored(_patch_matrix(x, geometry=geometry, layout=order, dtype=moved_as), dtype)

@@ -15,6 +15,8 @@ from jaxconv.dispatch.target import target_for
 from jaxconv.numerics import placement
 from jaxconv.numerics.arithmetic import Arrays, BatchDims
 from jaxconv.ops import primitive
+from jaxconv.ops.quantized import stream as quantized
+from jaxconv.ops.quantized.array import Quantized
 from jaxconv.ops.rules import mapped, transposition
 from jaxconv.sharding import signature
 from jaxconv.sharding.lowering import Sharded
@@ -27,8 +29,12 @@ _after = mapped.straight_through(histories.after)
 
 def next_history(
     operands: Operands, y: jax.Array, spec: ConvSpec, implementation: object
-) -> jax.Array:
+) -> jax.Array | Quantized:
     """Returns the history for the chunk after this one, whose output is y."""
+    if isinstance(operands.x, Quantized):
+        return quantized.moved(
+            lambda *each: _after(*jax.tree.leaves(each), stream=spec), operands.x, operands.history
+        )
     geometry, inputs = spec.geometry, jax.tree.leaves((operands.x, operands.history))
     is_decode = (
         spec.has_history

@@ -4,13 +4,18 @@ import dataclasses
 from typing import Literal
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv.numerics import arithmetic, rounding
 from jaxconv.ops import arrays
+from jaxconv.ops.quantized import array
+from jaxconv.ops.quantized.array import Quantized
+from jaxconv.ops.round_to import round_to
 from jaxconv.ops.rules import mapped
 from jaxconv.spec import checks, formats
 from jaxconv.spec.layout import LAYOUTS, Layout, LayoutName
+from jaxconv.spec.quantization import scales
 
 _convert = mapped.straight_through(rounding.convert)
 
@@ -20,7 +25,7 @@ _convert = mapped.straight_through(rounding.convert)
 class PackedWeights:
     """A pytree that `conv` takes as w, in either layout. `values` is (*K, Cin/groups, Cout)."""
 
-    values: jax.Array
+    values: jax.Array | Quantized
 
 
 jax.export.register_pytree_node_serialization(
@@ -32,7 +37,7 @@ jax.export.register_pytree_node_serialization(
 
 
 def pack_weights(
-    w: ArrayLike,
+    w: ArrayLike | Quantized,
     *,
     layout: LayoutName | Literal["ggml_packed"] = "channels_last",
     dtype: DTypeLike | None = None,
@@ -42,7 +47,7 @@ def pack_weights(
     Results have the same bits as with the plain weights, and gradients flow through packing.
 
     Args:
-      w: The weights.
+      w: The weights, which may be a `Quantized`.
       layout: The order that w is in: "channels_last" for (*K, Cin/groups, Cout), "channels_first"
         for (Cout, Cin/groups, *K), or "ggml_packed" for (Cout, *K, Cin/groups).
       dtype: A type to round the weights to, to nearest. By default they keep theirs.
@@ -50,12 +55,18 @@ def pack_weights(
     checks.choice("layout", layout, (*LAYOUTS, "ggml_packed"))
     if isinstance(w, PackedWeights):
         raise TypeError("w is already packed; pass it to conv as it is.")
-    values = arrays.as_array("w", w)
-    formats.array_dtype("w", values, formats.OPERAND_DTYPES)
-    if values.ndim < 3:
+    if np.ndim(w) < 3:
         raise ValueError(
-            f"w has shape {values.shape}; pass two axes of channels, and at least one of taps."
+            f"w has shape {np.shape(w)}; pass two axes of channels, and at least one of taps."
         )
+    ggml = (*range(1, np.ndim(w)), 0)
+    axes = ggml if layout == "ggml_packed" else Layout(layout).weight_axes(len(ggml))
+    if isinstance(w, Quantized):
+        if dtype is not None:
+            raise ValueError(f"dtype={dtype!r} rounds floats, but w is a Quantized; leave it out.")
+        return PackedWeights(_transposed(array.accepted("w", w), axes))
+    values = arrays.as_operand("w", w)
+    formats.array_dtype("w", values, formats.OPERAND_DTYPES)
     if dtype is not None:
         if values.dtype.name not in formats.FLOAT_DTYPES:
             raise ValueError(
@@ -63,10 +74,17 @@ def pack_weights(
             )
         dtype = formats.dtype_name("dtype", dtype)
         arrays.require_x64_for(dtype=dtype)
-        values = _convert(values, dtype=dtype)
-    ggml = (*range(1, values.ndim), 0)
-    axes = ggml if layout == "ggml_packed" else Layout(layout).weight_axes(values.ndim)
+        if dtype in formats.READ_AS:
+            values = round_to(arrays.stored(values, formats.widened(values.dtype.name)), dtype)
+        values = _convert(values, dtype=formats.read_as(dtype))
     if values.dtype != "bfloat16" or layout == "channels_last":
         return PackedWeights(values.transpose(axes))
     wide = arithmetic.convert(values, "float32")  # See xla/storage.py.
     return PackedWeights(arithmetic.convert(wide.transpose(axes), "bfloat16"))
+
+
+def _transposed(w: Quantized, axes: tuple[int, ...]) -> Quantized:
+    def move(leaf: jax.Array) -> jax.Array:
+        return leaf.reshape(scales.with_rank(leaf.shape, w.ndim)).transpose(axes)
+
+    return array.changed(jax.tree.map(move, w), jax.tree.map(move, array.carrier_of(w)))

@@ -27,8 +27,10 @@ def least_normal(name: str) -> float:
 def widen(values: ArrayLike) -> np.ndarray:
     """Returns the values as float64, int64 or complex128."""
     values = np.asarray(values)
+    if "int" in values.dtype.name:
+        return values.astype(np.int64)
     with np.errstate(invalid="ignore"):
-        return values.astype({"c": np.complex128, "i": np.int64}.get(values.dtype.kind, np.float64))
+        return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
 
 
 def from_parts(real: np.ndarray, imaginary: np.ndarray) -> np.ndarray:
@@ -49,6 +51,9 @@ def round_to(
         return values
     if name == "int32":
         return widen(values.astype(np.int32))
+    if "int" in name:
+        info, whole = ml_dtypes.iinfo(np.dtype(name)), to_whole(values, rounding, noise)
+        return np.clip(whole, info.min, info.max) + 0.0
     if name.startswith("complex"):
         part = np.finfo(name).dtype.name
         return from_parts(round_to(values.real, part), round_to(values.imag, part))
@@ -62,41 +67,57 @@ def round_to(
     with np.errstate(all="ignore"):
         unit = np.maximum(np.frexp(values)[1] - 1, least_exponent) - fraction_bits
         units = np.ldexp(np.abs(values, dtype=np.float64), -unit)
-        whole = np.rint(units) if rounding == "nearest" else np.floor(units)
-        if rounding == "stochastic":
-            whole = whole + (np.floor((units - whole) * 2.0**32) + noise >= 2.0**32)
-        size = np.ldexp(whole, unit)
+        whole = to_whole(units, rounding, noise)
+        size = np.ldexp(np.maximum(whole, name.endswith("fnu")), unit)
     is_fnuz = name.endswith("fnuz")
+    saturate = saturate or name.startswith(("float6", "float4"))  # They have no inf or NaN.
     clamps = np.where(
         np.isinf(values), saturate and not is_fnuz, saturate or rounding == "toward_zero"
     )
-    beyond = np.nan if is_fnuz or name.endswith("fn") else np.inf
+    beyond = np.nan if "fn" in name else np.inf
     rounded = np.copysign(np.where(size > largest, np.where(clamps, largest, beyond), size), values)
+    if name.endswith("fnu"):  # It has no sign, and no zero.
+        return np.where((values > 0) | ((values == 0) & saturate), np.abs(rounded), np.nan)
     return np.where(rounded == 0, 0.0, rounded) if is_fnuz else rounded
 
 
+@np.errstate(all="ignore")
+def to_whole(values: np.ndarray, rounding: RoundingName, noise: np.ndarray | None) -> np.ndarray:
+    """Rounds to whole numbers, and returns float64."""
+    sizes = np.abs(values, dtype=np.float64)
+    whole = np.rint(sizes) if rounding == "nearest" else np.floor(sizes)
+    if rounding == "stochastic":
+        whole = whole + (np.floor((sizes - whole) * 2.0**32) + noise >= 2.0**32)
+    return np.copysign(whole, values)
+
+
 def store(values: ArrayLike, dtype: str) -> np.ndarray:
-    """Rounds to nearest and converts. Every NaN gets the same bits."""
+    """Rounds to nearest and converts. Every NaN gets the same bits, or is 0 in a type with none."""
     rounded = round_to(values, dtype)
     if rounded.dtype.kind == "c":
         parts = (store(part, "float64") for part in (rounded.real, rounded.imag))
         return from_parts(*parts).astype(dtype)
-    return (rounded if dtype == "int32" else np.where(np.isnan(rounded), np.nan, rounded)).astype(
-        dtype
-    )
+    if dtype == "int32":
+        return rounded.astype(dtype)
+    has_nan = not dtype.startswith(("float6", "float4", "int", "uint"))
+    return np.where(np.isnan(rounded), np.nan if has_nan else 0, rounded).astype(dtype)
+
+
+def noise_at(key: Key, index: np.ndarray, rounding: RoundingName) -> np.ndarray | None:
+    """Returns the random bits for these flat indices, or None unless the rounding is stochastic."""
+    if rounding != "stochastic":
+        return None
+    if key is None:
+        raise ValueError("rounding='stochastic' has key=None; pass the key of the call.")
+    words, counters = jax.random.key_data(key), index.astype(np.uint32)
+    halves = threefry2x32_p.bind(words[0], words[1], np.zeros_like(counters), counters)
+    return np.bitwise_xor(*map(np.asarray, halves))
 
 
 def finish(values: np.ndarray, numerics: Numerics, key: Key, index: np.ndarray) -> np.ndarray:
     """Rounds and stores the result. `index` holds flat indices, for stochastic rounding."""
-    noise = None
-    if numerics.rounding == "stochastic":
-        if key is None:
-            raise ValueError("rounding='stochastic' has key=None; pass the key of the call.")
-        words = jax.random.key_data(key)
-        counters = index.astype(np.uint32)
-        halves = threefry2x32_p.bind(words[0], words[1], np.zeros_like(counters), counters)
-        noise = np.bitwise_xor(*map(np.asarray, halves))
     target = numerics.round_result or numerics.out_dtype
+    noise = noise_at(key, index, numerics.rounding)
     return store(
         round_to(values, target, numerics.rounding, numerics.saturate, noise), numerics.out_dtype
     )

@@ -81,7 +81,7 @@ def size_in(*formats: str) -> Elementwise:
 
     It aligns products by their factors' exponents, so a subnormal counts as the least normal value.
     """
-    least = min(0.0 if name.startswith("int") else least_normal(name) for name in formats)
+    least = min(0.0 if "int" in name else least_normal(name) for name in formats)
 
     def size(values: np.ndarray) -> np.ndarray:
         sizes = np.abs(values)

@@ -96,7 +96,9 @@ def build_contract_spec(
     """Returns the spec for `contract`'s arguments, without the axes that only broadcast."""
     arrays = {"a": a, "b": b, "c": c}
     shapes = {name: None if each is None else tuple(each.shape) for name, each in arrays.items()}
-    a_dtype, b_dtype, c_dtype = (None if each is None else str(each.dtype) for each in (a, b, c))
+    a_dtype, b_dtype, c_dtype = (
+        None if each is None else formats.read_as(str(each.dtype)) for each in (a, b, c)
+    )
     if checks.boolean("packed_int8", packed_int8):
         for name, array in (("a", a), ("b", b)):
             if array is not None and array.dtype not in ("int32", "uint32"):
@@ -139,7 +141,7 @@ def build_contract_spec(
 def check_scalar(name: str, value: object, dtype: str = "complex128") -> None:
     """Raises unless the value is one number that converts to `dtype` without changing kind."""
     array: Any = value if hasattr(value, "dtype") else np.asarray(value)
-    kind = "f" if str(array.dtype) in formats.FLOAT_DTYPES else getattr(array.dtype, "kind", "O")
+    kind = "f" if str(array.dtype) in formats.STORED_FLOATS else getattr(array.dtype, "kind", "O")
     if array.shape != () or kind not in "iufc":
         shown = f" has shape {array.shape}" if array.shape else f"={value!r}"
         raise TypeError(f"{name}{shown}; pass one number.")

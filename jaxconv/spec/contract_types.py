@@ -1,4 +1,4 @@
-"""The combinations of types that `contract` takes, which are those of Tensile's reference."""
+"""The combinations of types that `contract` takes, which include those of Tensile's reference."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -25,14 +25,13 @@ class Row:
         return f"a, b: {a}; accumulator: {accumulator}; c, out_dtype: {d}"
 
 
+_FNUZ = tuple(name for name in formats.FP8_DTYPES if name.endswith("fnuz"))
+_FP8 = tuple(name for name in formats.FP8_DTYPES if name not in _FNUZ)
 TABLE = (
     *(Row((name,), (name,), (name,)) for name in ("float32", "float64", "complex64", "complex128")),
     *(Row((name,), (name, "float32"), (name, "float32")) for name in ("float16", "bfloat16")),
-    *(Row((name,), ("int32",), ("int32",)) for name in ("int8", "int32")),
-    *(
-        Row(pair, ("float32",), (*pair, "float16", "float32"))
-        for pair in (("float8_e4m3fn", "float8_e5m2"), ("float8_e4m3fnuz", "float8_e5m2fnuz"))
-    ),
+    *(Row(names, ("int32",), ("int32",)) for names in (("int8", "uint8"), ("int32",))),
+    *(Row(names, ("float32",), (*names, "float16", "float32")) for names in (_FP8, _FNUZ)),
 )
 _UP_TO_FLOAT32 = tuple(name for name in formats.FLOAT_DTYPES if name != "float64")
 # Other people's kernels, which jaxconv only checks, may mix these freely.
@@ -46,7 +45,7 @@ def resolve(
 ) -> Numerics:
     """Returns the numerics with defaults filled in, given the dtypes of the arrays present."""
     given = {"a": a, "b": b, "accumulator": numerics.accumulator, "c": c}
-    given["out_dtype"] = numerics.out_dtype
+    given["out_dtype"] = formats.read_as(numerics.out_dtype)
     for row in (*table, _ON_TENSOR_CORES) if mode_of(numerics).emulates_gpu else table:
         if row.takes(*given.values()):
             if a is None and b is None:

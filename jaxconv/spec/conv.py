@@ -123,18 +123,19 @@ class ConvSpec:
     def next_rounding(self) -> str | None:
         """The format that each sum is rounded straight to, to nearest, if there is one."""
         numerics = self.numerics
-        if self.bias_dtype or self.residual_dtype or self.norm or not self._only_masks:
+        if self.bias_dtype or self.residual_dtype or self.norm or not self.only_masks:
             return numerics.round_sum
         return first_rounding(numerics)
 
     @property
-    def _only_masks(self) -> bool:
+    def only_masks(self) -> bool:
+        """Whether any activation just sets some values to zero."""
         return self.activation is None or self.activation.definition.only_masks
 
     @property
     def unrounded_cotangent_format(self) -> str:
         """The format that the sums' cotangent is sure to fit, before `cotangents` rounds it."""
-        is_narrow = self._only_masks and not self.norm
+        is_narrow = self.only_masks and not self.norm
         return self.numerics.out_dtype if is_narrow else self.epilogue_dtype
 
     @property
@@ -223,7 +224,7 @@ class ConvSpec:
         wide = formats.widened(self.numerics.accumulator)
         return self.without_epilogue().replace(
             geometry=self.geometry.adjoint,
-            numerics=self.numerics.unrounded(wide if self.x_dtype == "int8" else self.x_dtype),
+            numerics=self.numerics.unrounded(wide if wide == "int32" else self.x_dtype),
             x_dtype=wide,
             weight_layout=Layout.CHANNELS_LAST,
             has_padding=False,

@@ -162,10 +162,11 @@ def _build_spec(
     workspace_limit = checks.optional_integer("workspace_limit", workspace_limit, least=0)
     symbolic.check_no_limit(workspace_limit, *x.shape, *w.shape)
     x_dtype = formats.array_dtype("x", x, formats.OPERAND_DTYPES)
-    is_integer, is_complex = x_dtype == "int8", x_dtype in formats.COMPLEX_DTYPES
-    alike = (x_dtype,) if is_integer or is_complex else formats.FLOAT_DTYPES
+    is_integer, is_complex = formats.is_integer(x_dtype), x_dtype in formats.COMPLEX_DTYPES
+    alike: Sequence[str] = (x_dtype,) if is_complex else formats.FLOAT_DTYPES
+    alike = formats.BYTE_INTEGERS if is_integer else alike
     w_dtype = formats.array_dtype("w", w, alike)
-    addends = formats.INTEGER_DTYPES if is_integer else alike
+    addends = (*alike, "int32") if is_integer else alike
     named, frequency = split_per_channel(activation) if norm is None else (activation, None)
     parsed_activation = parse_activation(named)
     for name, value in (("activation", activation), ("norm", norm)):
@@ -215,10 +216,10 @@ def _with_norm(spec: ConvSpec, norm: object, return_prenorm: bool) -> ConvSpec:
         if return_prenorm:
             raise ValueError("return_prenorm=True has norm=None; pass a norm, or leave both out.")
         return spec
-    if spec.x_dtype == "int8":
+    if formats.is_integer(spec.x_dtype):
         raise ValueError(
-            "norm has no integer form, and x is int8; convert the result to a floating-point type "
-            "and pass it to rms_norm."
+            f"norm has no integer form, and x is {spec.x_dtype}; give x and w scales with "
+            "jaxconv.Quantized, or convert the result to floats and pass it to rms_norm."
         )
     if not isinstance(norm, Norm):
         raise TypeError(f"norm={norm!r:.60} is not a Norm; pass jaxconv.Norm(gamma).")

@@ -26,8 +26,8 @@ class Format:
 
     Attributes:
       dtype: The narrowest array type that holds it.
-      specials: "ieee", "fn" (no inf, and the top code is NaN), or "fnuz" (no inf, the code of -0
-        is NaN, and the bias is one more).
+      specials: "ieee", "fn" (no inf, and the top code is NaN), "fnuz" (no inf, the code of -0 is
+        NaN, and the bias is one more), "fnu" (NaN, but no inf, sign or zero), or "finite".
       truncates: Whether it rounds toward zero where the others round to nearest.
     """
 
@@ -35,16 +35,16 @@ class Format:
     exponent_bits: int
     fraction_bits: int
     dtype: np.dtype
-    specials: Literal["ieee", "fn", "fnuz"] = "ieee"
+    specials: Literal["ieee", "fn", "fnuz", "fnu", "finite"] = "ieee"
     truncates: bool = False
 
     @property
     def max_exponent(self) -> int:
-        return 2 ** (self.exponent_bits - 1) - (self.specials != "fn")
+        return 2 ** (self.exponent_bits - 1) - (self.specials not in ("fn", "finite"))
 
     @property
     def min_exponent(self) -> int:
-        return 2 - 2 ** (self.exponent_bits - 1) - (self.specials == "fnuz")
+        return 2 - 2 ** (self.exponent_bits - 1) - (self.specials in ("fnuz", "fnu"))
 
     @property
     def unit_exponent(self) -> int:
@@ -65,7 +65,7 @@ class Format:
             self.fraction_bits <= other.fraction_bits
             and self.largest <= other.largest
             and self.smallest >= other.smallest
-            and other.specials in ("ieee", self.specials)
+            and other.specials in ("ieee", self.specials, "fn" if self.specials == "finite" else "")
         )
 
 
@@ -82,19 +82,34 @@ FORMATS = {
         Format("float8_e5m2", 5, 2, np.dtype(ml_dtypes.float8_e5m2)),
         Format("float8_e4m3fnuz", 4, 3, np.dtype(ml_dtypes.float8_e4m3fnuz), "fnuz"),
         Format("float8_e5m2fnuz", 5, 2, np.dtype(ml_dtypes.float8_e5m2fnuz), "fnuz"),
+        Format("float8_e4m3", 4, 3, np.dtype(ml_dtypes.float8_e4m3)),
+        Format("float8_e3m4", 3, 4, np.dtype(ml_dtypes.float8_e3m4)),
+        Format("float8_e8m0fnu", 8, 0, np.dtype(ml_dtypes.float8_e8m0fnu), "fnu"),
+        Format("float6_e2m3fn", 2, 3, np.dtype(ml_dtypes.float6_e2m3fn), "finite"),
+        Format("float6_e3m2fn", 3, 2, np.dtype(ml_dtypes.float6_e3m2fn), "finite"),
+        Format("float4_e2m1fn", 2, 1, np.dtype(ml_dtypes.float4_e2m1fn), "finite"),
     )
 }
+E8M0 = "float8_e8m0fnu"
+FP6_DTYPES = ("float6_e2m3fn", "float6_e3m2fn")
+# The least and the greatest value of each integer format that floats can be rounded to.
+INTEGER_FORMATS = {"int8": (-128, 127), "uint8": (0, 255), "int4": (-8, 7), "uint4": (0, 15)}
+# An array of one of these types is widened as it is read. Each is under a byte, or has no zero.
+READ_AS = dict.fromkeys((*FP6_DTYPES, "float4_e2m1fn"), "float8_e4m3fn")
+READ_AS |= {E8M0: "float32", "int4": "int8", "uint4": "uint8"}
 HALF_DTYPES = ("float16", "bfloat16")
 ARITHMETIC_DTYPES = ("float64", "float32", *HALF_DTYPES)
-FP8_DTYPES = tuple(name for name in FORMATS if name.startswith("float8"))
+FP8_DTYPES = tuple(name for name in FORMATS if name.startswith("float8") and name != E8M0)
 FLOAT_DTYPES = ARITHMETIC_DTYPES + FP8_DTYPES
-INTEGER_DTYPES = ("int8", "int32")
+STORED_FLOATS = (*FLOAT_DTYPES, *(name for name in READ_AS if name in FORMATS))
+BYTE_INTEGERS = ("uint8", "int8")
+INTEGER_DTYPES = (*INTEGER_FORMATS, "int32")
 COMPLEX_DTYPES = ("complex64", "complex128")
-OPERAND_DTYPES = (*FLOAT_DTYPES, "int8", *COMPLEX_DTYPES)
-DTYPES = FLOAT_DTYPES + INTEGER_DTYPES + COMPLEX_DTYPES
+OPERAND_DTYPES = (*FLOAT_DTYPES, *BYTE_INTEGERS, *COMPLEX_DTYPES)
+DTYPES = STORED_FLOATS + INTEGER_DTYPES + COMPLEX_DTYPES
 
 
-def dtype_name(argument: str, value: object, options: Sequence[str] = FLOAT_DTYPES) -> str:
+def dtype_name(argument: str, value: object, options: Sequence[str] = STORED_FLOATS) -> str:
     """Returns the name of a type that was given as a dtype or by name."""
     if not isinstance(value, str):
         try:
@@ -104,7 +119,7 @@ def dtype_name(argument: str, value: object, options: Sequence[str] = FLOAT_DTYP
             raise TypeError(
                 f"{argument}={value!r} is not a dtype; pass one of {', '.join(options)}."
             ) from None
-    if value.startswith(("int", "uint")) and "int32" not in options:
+    if is_integer(value) and not {*options} & {*INTEGER_DTYPES}:
         raise ValueError(
             f"{argument}={value!r} is an integer type, but the input is floating point; pass one "
             f"of {', '.join(options)}."
@@ -118,15 +133,24 @@ def format_name(argument: str, value: object) -> str:
 
 
 def array_dtype(argument: str, array: Shaped, options: Sequence[str] = FLOAT_DTYPES) -> str:
+    """Returns the name of the type that an array is read as, which must be one of `options`."""
     name = str(array.dtype)
-    if name not in options:
+    if read_as(name) not in options:
         example = "float32" if "float32" in options else options[-1]
         fix = f"convert it to one of {', '.join(options)}, for example with {argument}.astype"
         fix += f"({example!r})"
         if name in COMPLEX_DTYPES:  # Converting would drop the imaginary part.
             fix = f"pass its real and imaginary parts apart, as one of {', '.join(options)}"
         raise TypeError(f"{argument} has dtype {name}; {fix}.")
-    return name
+    return read_as(name)
+
+
+def read_as(dtype: str) -> str:
+    return READ_AS.get(dtype, dtype)
+
+
+def is_integer(dtype: str) -> bool:
+    return dtype.startswith(("int", "uint"))
 
 
 def promote(*dtypes: str) -> str:
@@ -147,7 +171,7 @@ def widened(dtype: str) -> str:
     """Returns the type of the same kind, with at least 32 bits, that `dtype` is computed in."""
     if dtype in FORMATS:
         return promote(dtype, "float32")
-    return "int32" if dtype in INTEGER_DTYPES else dtype
+    return "int32" if is_integer(dtype) else dtype
 
 
 def fits(name: str, other: str) -> bool:

@@ -11,15 +11,16 @@ from jaxconv.spec import checks, formats
 from jaxconv.spec.accumulate import tensor_cores
 from jaxconv.spec.accumulate.modes import ACCUMULATE_MODES, AccumulateMode, AccumulateName
 from jaxconv.spec.accumulate.order import SumOrder, parse_order
+from jaxconv.spec.quantization.recipes import Recipe, RecipeLike, recipe_of, recipe_or_name
 
 type RoundingName = Literal["nearest", "toward_zero", "stochastic"]
-type PresetName = Literal["ggml_cudnn", "native"]
+type PresetName = Literal["ggml_cudnn", "native", "fp8", "int8"]
 type PrecisionName = Literal["default", "high", "highest"]
 type _Name = str | Any  # A format's name, or None. `Any` spares resolved numerics a check for None.
 
 ROUNDING_MODES: tuple[RoundingName, ...] = get_args(RoundingName.__value__)
 _ACCUMULATORS = (*formats.ARITHMETIC_DTYPES, "int32", *formats.COMPLEX_DTYPES)
-_OUT_DTYPES = (*formats.FLOAT_DTYPES, "int32", *formats.COMPLEX_DTYPES)
+_OUT_DTYPES = (*formats.STORED_FLOATS, "int32", *formats.COMPLEX_DTYPES)
 _ALGORITHM_FORMATS = {
     "F16_F16_F16": "float16",
     "F16_F16_F32": "float16",
@@ -32,6 +33,8 @@ _FOLLOWING = ("round_sum", "round_adds", "cotangents")
 PRESETS: dict[PresetName, dict[str, Any]] = {
     "ggml_cudnn": {"operands": "float16", "round_sum": "float16", "out_dtype": "float32"},
     "native": dict.fromkeys(_FOLLOWING, "out_dtype") | {"precision": "default"},
+    "fp8": {"operands": "fp8", "cotangents": "fp8_e5m2"},
+    "int8": {"operands": ("uint8", Recipe("int8", per_channel=True))},
 }
 
 
@@ -41,7 +44,8 @@ class Numerics:
 
     Attributes:
       operands: The format that x and w are rounded to first, or a pair with one for each.
-        Stored as a pair; None leaves an operand as it is.
+        Stored as a pair; None leaves an operand as it is. A recipe, such as "fp8", "mxfp4", "int8"
+        or a `Recipe`, quantises it with scales, in blocks along each pass's summed axis.
       accumulate: How products are summed. "fast" adds them in the hardware's order. "winograd"
         also allows Winograd's method, which is faster still and has a wider error bound. "exact"
         rounds the true sum once. "sequential" is a scalar loop that rounds each product and each
@@ -56,8 +60,8 @@ class Numerics:
       rounding: How `round_result` and the store round: "nearest" (ties to even), "toward_zero",
         or "stochastic", which needs a key.
       saturate: Whether `round_result` and the store clamp to the largest finite value on overflow.
-      cotangents: A format that the cotangent is rounded to, after the derivatives of the norm and
-        the activation and before the backward sums.
+      cotangents: A format or a recipe that the cotangent is rounded to, after the derivatives of
+        the norm and the activation and before the backward sums.
       round_adds: A format that a convolution's value is rounded to after the bias is added, and
         again after the residual.
       precision: "default", "high" or "highest" makes a call on a GPU or TPU behave as `lax`'s with
@@ -84,7 +88,7 @@ class Numerics:
 
         def __init__(
             self,
-            operands: DTypeLike | Sequence[DTypeLike | None] | None = ...,
+            operands: RecipeLike | Sequence[RecipeLike | None] | None = ...,
             accumulate: AccumulateName = ...,
             accumulator: DTypeLike | None = ...,
             round_sum: DTypeLike | None = ...,
@@ -92,7 +96,7 @@ class Numerics:
             out_dtype: DTypeLike | None = ...,
             rounding: RoundingName = ...,
             saturate: bool = ...,
-            cotangents: DTypeLike | None = ...,
+            cotangents: RecipeLike | None = ...,
             round_adds: DTypeLike | None = ...,
             precision: PrecisionName | None = ...,
             order: SumOrder | Mapping[str, object] | None = ...,
@@ -100,9 +104,14 @@ class Numerics:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "operands", _operand_pair(self.operands))
+        roundings = (*formats.FORMATS, "out_dtype")
+        if self.cotangents is not None:
+            cotangents = recipe_or_name("cotangents", self.cotangents, roundings)
+            object.__setattr__(self, "cotangents", cotangents)
         for field, options in (
             ("accumulator", _ACCUMULATORS),
-            *((field, (*formats.FORMATS, "out_dtype")) for field in _FOLLOWING),
+            ("round_sum", roundings),
+            ("round_adds", roundings),
             ("round_result", tuple(formats.FORMATS)),
             ("out_dtype", _OUT_DTYPES),
         ):
@@ -133,7 +142,7 @@ class Numerics:
             )
         if (
             self.round_result
-            and self.out_dtype in formats.FLOAT_DTYPES
+            and self.out_dtype in formats.STORED_FLOATS
             and not formats.fits(self.round_result, self.out_dtype)
         ):
             raise ValueError(
@@ -144,11 +153,13 @@ class Numerics:
 
     @classmethod
     def preset(cls, name: PresetName, **changes: Any) -> "Numerics":
-        """Returns another library's roundings, by name, with any fields changed.
+        """Returns a common set of roundings, by name, with any fields changed.
 
         "ggml_cudnn" is ggml's cuDNN path: float16 operands and sum, stored as float32.
         "native" rounds where `lax` and PyTorch do, whatever the types, and on a GPU or TPU compiles
         to the same library calls as `lax`.
+        "fp8" scales each tensor, in e4m3 forward and with e5m2 cotangents.
+        "int8" has uint8 x with a zero point, and int8 w with a scale for each output channel.
         """
         fields = PRESETS[checks.choice("preset", name, PRESETS)]
         if cls(accumulate=changes.get("accumulate", "fast")).is_portable:
@@ -167,7 +178,8 @@ class Numerics:
 
     def operand_formats(self, x_dtype: str, w_dtype: str) -> tuple[str, str]:
         """Returns the formats of x and w once they are rounded to `operands`."""
-        x_format, w_format = map(formats.after_rounding, (x_dtype, w_dtype), self.operands)
+        targets = (None if recipe_of(each) else each for each in self.operands)
+        x_format, w_format = map(formats.after_rounding, (x_dtype, w_dtype), targets)
         return x_format, w_format
 
     def unrounded(self, out_dtype: str) -> "Numerics":
@@ -196,14 +208,15 @@ class Numerics:
             return _following(self, None)._without_formats(formats.widened(x_dtype))
         for field, options in (
             ("accumulator", formats.ARITHMETIC_DTYPES),
-            ("out_dtype", formats.FLOAT_DTYPES),
+            ("out_dtype", formats.STORED_FLOATS),
         ):
             formats.dtype_name(field, getattr(self, field) or "float32", options)
         accumulator = self.accumulator or formats.promote(x_dtype, w_dtype, "float32")
         operands = self.operands
         if mode_of(self).emulates_gpu:
             accumulator = self.accumulator or "float32"
-            operands = self._tensor_core_operands((x_dtype, w_dtype), accumulator)
+            if not has_recipes(self):  # Or the formats are known only once they are applied.
+                operands = self._tensor_core_operands((x_dtype, w_dtype), accumulator)
         if accumulator != "float64" and "float64" in self.operand_formats(x_dtype, w_dtype):
             raise ValueError(
                 f"accumulator={accumulator!r} cannot hold float64 operands; leave it out, or "
@@ -250,6 +263,24 @@ def _following(numerics: Numerics, name: str | None) -> Numerics:
     fields = [field for field in _FOLLOWING if getattr(numerics, field) == "out_dtype"]
     changes: dict[str, Any] = dict.fromkeys(fields, name)
     return dataclasses.replace(numerics, **changes) if fields else numerics
+
+
+def has_recipes(numerics: Numerics) -> bool:
+    return any(map(recipe_of, (*numerics.operands, numerics.cotangents)))
+
+
+def without_recipes(numerics: Numerics) -> Numerics:
+    fields = (*numerics.operands, numerics.cotangents)
+    *operands, cotangents = (None if recipe_of(each) else each for each in fields)
+    return dataclasses.replace(numerics, operands=operands, cotangents=cotangents)
+
+
+def in_readable_type(numerics: Numerics) -> Numerics:
+    """Returns resolved numerics with the same roundings, stored in a type that tiles can have."""
+    if (dtype := numerics.out_dtype) not in formats.READ_AS:
+        return numerics
+    last = numerics.round_result or dtype
+    return dataclasses.replace(numerics, round_result=last, out_dtype=formats.READ_AS[dtype])
 
 
 def first_rounding(numerics: Numerics) -> str | None:
@@ -344,10 +375,11 @@ def check_numerics(numerics: object) -> Numerics:
     return numerics
 
 
-def _operand_pair(operands: object) -> tuple[str | None, ...]:
+def _operand_pair(operands: object) -> tuple[Recipe | str | None, ...]:
     pair = operands if isinstance(operands, list | tuple) else (operands, operands)
     if len(pair) != 2:
         raise ValueError(
             f"operands={operands!r} has {len(pair)} entries; pass one format, or a pair for (x, w)."
         )
-    return tuple(None if each is None else formats.format_name("operands", each) for each in pair)
+    names = tuple(formats.FORMATS)
+    return tuple(None if a is None else recipe_or_name("operands", a, names) for a in pair)

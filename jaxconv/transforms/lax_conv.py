@@ -18,7 +18,7 @@ from jaxconv.spec import formats, symbolic
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Axis, Geometry
 from jaxconv.spec.layout import inverse
-from jaxconv.spec.numerics import Numerics, mode_of, names_formats, sets_roundings
+from jaxconv.spec.numerics import Numerics, has_recipes, mode_of, names_formats, sets_roundings
 from jaxconv.transforms import options
 from jaxconv.xla import padding, storage
 
@@ -74,7 +74,8 @@ class _Convolution:
         """Returns whether it has more taps than outputs, as the gradient of weights does."""
         if symbolic.is_any(*x.shape, *w.shape) or self.groups > 1 or self.implementation:
             return False
-        if mode_of(self.numerics).emulates_gpu:  # A weight gradient has another order.
+        # A weight gradient has another order, and other blocks.
+        if mode_of(self.numerics).emulates_gpu or has_recipes(self.numerics):
             return False
         is_plain = not names_formats(
             dataclasses.replace(self.numerics, operands=None, out_dtype=None)

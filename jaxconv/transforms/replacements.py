@@ -13,13 +13,18 @@ from jax.extend.core import JaxprEqn, Primitive
 
 from jaxconv.numerics import placement
 from jaxconv.numerics.arithmetic import Arrays
-from jaxconv.ops import arrays, primitive
+from jaxconv.ops import arrays, call, contract, primitive
 from jaxconv.ops.bilinear import Spec, bilinear_p
 from jaxconv.ops.fused import conv_p
 from jaxconv.ops.fused_contraction import contract_p
+from jaxconv.ops.quantized import arguments, factors
 from jaxconv.ops.rules import mapped
-from jaxconv.spec.conv import ConvSpec
-from jaxconv.spec.numerics import mode_of, sets_roundings
+from jaxconv.spec import formats
+from jaxconv.spec.conv import ConvSpec, Operands
+from jaxconv.spec.numerics import has_recipes, mode_of, sets_roundings, without_recipes
+from jaxconv.spec.quantization.axes import axes_of
+from jaxconv.spec.quantization.recipes import recipe_of
+from jaxconv.spec.summation import OPERANDS
 from jaxconv.transforms import lax_conv, lax_dot
 from jaxconv.transforms.options import Options, as_operands, rounded, stored_as
 
@@ -109,6 +114,12 @@ def _with_numerics[S: Spec](spec: S, options: Options) -> S:
     )
 
 
+def _needs_more_than_a_primitive(spec: Spec) -> bool:
+    if has_recipes(spec.numerics):
+        arguments.check_options(vars(spec) | {"axis_names": None}, spec.numerics, None)
+    return has_recipes(spec.numerics) or spec.numerics.out_dtype in formats.READ_AS
+
+
 def _words(key: Key, spec: Spec, shape: Sequence[int]) -> list[jax.Array]:
     words = arrays.key_words(key, spec.numerics.rounding, shape)
     return [] if words is None else [words]
@@ -118,7 +129,11 @@ def _conv(*operands: jax.Array, options: Options, key: Key, spec: ConvSpec, requ
     spec = _with_numerics(spec, options)
     if request.name is None:
         request = options.request
-    return conv_p.bind(*operands, *_words(key, spec, spec.out_shape), spec=spec, request=request)
+    given = [*operands, *_words(key, spec, spec.out_shape)]
+    if _needs_more_than_a_primitive(spec):
+        named = Operands(**dict(zip(spec.operand_names, given, strict=True)))
+        return call.run_checked(named, spec, request)
+    return conv_p.bind(*given, spec=spec, request=request)
 
 
 def _contraction(
@@ -130,24 +145,29 @@ def _contraction(
         for name, each in zip(names, operands, strict=True)
     ]
     words = _words(key, spec, spec.whole_shape)
-    return [contract_p.bind(*given, *words, names=(*names, *["key"] * len(words)), spec=spec)]
+    named = dict(zip((*names, "key"), (*given, *words), strict=False))
+    if _needs_more_than_a_primitive(spec):
+        return [contract.run(named, spec)]
+    return [contract_p.bind(*named.values(), names=tuple(named), spec=spec)]
 
 
 def _derivative(
     *operands: jax.Array, options: Options, key: Key, spec: Spec, **params: Any
 ) -> Arrays:
     """Returns the sums of a derivative of jaxconv's own call. They have no result to round."""
-    numerics = options.numerics
-    given = (
-        stored_as(rounded(each, format), each.dtype)
-        for each, format in zip(operands, numerics.operands, strict=True)
-    )
+    numerics, produce, given = without_recipes(options.numerics), params["produce"], []
+    for each, name, to in zip(operands, OPERANDS[produce], options.numerics.operands, strict=True):
+        if recipe := recipe_of(to):
+            narrow = factors.simulated(each, recipe, axes_of(spec, name, produce))
+        else:
+            narrow = rounded(each, to)
+        given.append(stored_as(narrow, each.dtype))
     precision = None if numerics.is_portable else numerics.precision or spec.numerics.precision
     if mode_of(numerics).emulates_gpu:
         own = numerics.resolved(spec.w_dtype, spec.w_dtype).for_tangents()
         spec = spec.replace(numerics=own.unrounded(spec.numerics.out_dtype))
     spec = spec.with_numerics(accumulate=numerics.accumulate, precision=precision)
-    spec = spec.replace(has_own_numerics=sets_roundings(numerics))
+    spec = spec.replace(has_own_numerics=sets_roundings(options.numerics))
     return [bilinear_p.bind(*given, spec=spec, **params)]
 
 

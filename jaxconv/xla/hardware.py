@@ -76,7 +76,8 @@ def dot_arithmetic(
 ) -> tuple[str, lax.Precision]:
     """Returns the narrowest dtype and precision in which these operands multiply exactly."""
     if accumulator == "int32":
-        return operand_formats[0], lax.Precision.DEFAULT
+        # No library multiplies other pairs of integers as they are.
+        return "int8" if {*operand_formats} == {"int8"} else "int32", lax.Precision.DEFAULT
     if accumulator == "float32" and (name := _fast_format(operand_formats, platform)):
         return formats.FORMATS[name].dtype.name, lax.Precision.DEFAULT
     if accumulator == "float32" and platform == "tpu" and _all_fit(operand_formats, "float16"):

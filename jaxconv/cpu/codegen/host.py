@@ -22,6 +22,7 @@ class Host:
       registers: The number of vector registers.
       has_bfloat16_dot: Whether one instruction adds two bfloat16 products to each lane.
       cores: The number of cores that this process may use.
+      has_vnni: Whether one instruction adds four products of bytes to each lane.
     """
 
     triple: str
@@ -31,6 +32,7 @@ class Host:
     registers: int
     has_bfloat16_dot: bool = False
     cores: int = 1
+    has_vnni: bool = False
 
     @property
     def is_arm(self) -> bool:
@@ -64,8 +66,9 @@ def detect() -> Host | str:
     if not (triple.startswith("x86_64") and all(map(has.get, ("avx2", "fma", "f16c")))):
         return f"the kernels need AVX2 with FMA, or 64-bit Arm, and this CPU ({name}) has neither"
     if all(map(has.get, ("avx512f", "avx512vl", "avx512bw"))):
-        return Host(triple, name, has.flatten(), 16, 32, bool(has.get("avx512bf16")), _cores())
-    return Host(triple, name, has.flatten(), 8, 16, cores=_cores())
+        bfloat16, vnni = bool(has.get("avx512bf16")), bool(has.get("avx512vnni"))
+        return Host(triple, name, has.flatten(), 16, 32, bfloat16, _cores(), vnni)
+    return Host(triple, name, has.flatten(), 8, 16, False, _cores(), bool(has.get("avxvnni")))
 
 
 def current_host() -> Host:

@@ -231,12 +231,12 @@ class Pointer:
         volatile = function.typed(0, FLAG)
         function.run("llvm.memmove.p0.p0.i64", self.address, source.address, size, volatile)
 
-    def clear(self, count: Int) -> None:
-        """Sets `count` elements to zero."""
+    def clear(self, count: Int, byte: Int = 0) -> None:
+        """Sets every byte of `count` elements, by default to zero."""
         function = self.address.function
-        zero, volatile = function.typed(0, Type("i8")), function.typed(0, FLAG)
+        fill, volatile = function.typed(byte, Type("i8")), function.typed(0, FLAG)
         size = count * (_BITS[self.element] // 8)
-        function.run("llvm.memset.p0.i64", self.address, zero, size, volatile)
+        function.run("llvm.memset.p0.i64", self.address, fill, size, volatile)
 
 
 @dataclasses.dataclass(frozen=True)

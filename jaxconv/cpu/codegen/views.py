@@ -1,4 +1,4 @@
-"""`View`: a strided array in memory that is read and written as float32 vectors."""
+"""`View`: a strided array in memory that is read and written as float32 or int32 vectors."""
 
 import dataclasses
 import math
@@ -8,7 +8,9 @@ from jaxconv.cpu.codegen import ir
 from jaxconv.cpu.codegen.ir import Element, Int, Pointer, Value
 
 ELEMENTS: dict[str, Element] = {"float32": "float", "float16": "i16", "bfloat16": "i16"}
-READABLE: dict[str, Element] = ELEMENTS | {"float8_e4m3fn": "i8", "float8_e5m2": "i8"}
+WITH_FP8: dict[str, Element] = ELEMENTS | {"float8_e4m3fn": "i8", "float8_e5m2": "i8"}
+INTEGERS: dict[str, Element] = {"int8": "i8", "uint8": "i8", "int16": "i16", "int32": "i32"}
+READABLE = WITH_FP8 | INTEGERS
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -35,8 +37,10 @@ def _from_float8_e4m3fn(stored: Value) -> Value:
 
 def _narrow(value: Value, dtype: str) -> Value:
     """Rounds to nearest, with ties to even."""
-    if dtype == "float32":
+    if dtype in ("float32", "int32"):
         return value
+    if dtype in INTEGERS:
+        return value.cast("trunc", INTEGERS[dtype])
     if dtype == "float16":
         return value.cast("fptrunc", "half").cast("bitcast", "i16")
     # The hardware's conversion to bfloat16 would flush subnormals.
@@ -77,6 +81,8 @@ class View:
         return View(self.base, tuple(strides), self.offset, self.dtype)
 
     def widen(self, stored: Value) -> Value:
+        if self.dtype in INTEGERS and self.dtype != "int32":
+            return stored.cast("zext" if self.dtype == "uint8" else "sext", "i32")
         if self.dtype == "float16":
             return _from_float16(stored)
         if self.dtype == "bfloat16":

@@ -17,7 +17,7 @@ def suits(layer: Layer) -> bool:
     is_inside = -time.history <= time.offsets[0] and time.offsets[-1] < time.size
     return (
         is_depthwise
-        and not (others or spec.is_transposed)
+        and not (others or spec.is_transposed or layer.is_integer)
         and time.steps == 1
         and time.kernel <= _MOST_TAPS
         and is_inside

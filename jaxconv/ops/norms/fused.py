@@ -1,5 +1,6 @@
 """The primitive for `rms_norm` and `group_norm`. Its operands are x, gamma and any beta."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -10,12 +11,14 @@ from jax.core import ShapedArray
 
 from jaxconv.dispatch.implementations import NORM_IMPLEMENTATIONS, other_norm
 from jaxconv.dispatch.request import Request, supported
+from jaxconv.numerics import arithmetic
 from jaxconv.numerics.arithmetic import Arrays, BatchDims
 from jaxconv.ops import primitive
 from jaxconv.ops.norms import derivative
 from jaxconv.ops.rules import batching, mapped, transposition
 from jaxconv.sharding import explicit, shards, signature
 from jaxconv.sharding.lowering import Sharded
+from jaxconv.spec import formats
 from jaxconv.spec.norm import NormCallSpec
 from jaxconv.xla import norm
 
@@ -26,7 +29,10 @@ _supported = functools.partial(supported, NORM_IMPLEMENTATIONS)
 def run(*operands: jax.Array, spec: NormCallSpec, request: Request) -> jax.Array:
     """Returns the result of a checked call."""
     aligned = primitive.aligned(operands, _signature(spec))
-    return norm_p.bind(*aligned, spec=spec, request=request)
+    if spec.out_dtype not in formats.READ_AS:
+        return norm_p.bind(*aligned, spec=spec, request=request)
+    wide = dataclasses.replace(spec, out_dtype=spec.epilogue_dtype)
+    return arithmetic.convert(norm_p.bind(*aligned, spec=wide, request=request), spec.out_dtype)
 
 
 def _signature(spec: NormCallSpec) -> signature.Signature:

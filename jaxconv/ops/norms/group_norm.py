@@ -48,7 +48,7 @@ def group_norm(
       ValueError, TypeError: An argument is wrong.
     """
     given = {"x": x, "gamma": gamma, "beta": beta}
-    named = {k: arrays.as_array(k, v) for k, v in given.items() if v is not None or k == "x"}
+    named = {k: arrays.as_operand(k, v) for k, v in given.items() if v is not None or k == "x"}
     spec = build_group_norm_spec(
         *map(named.get, given),
         groups=groups,

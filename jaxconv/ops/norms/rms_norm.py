@@ -44,7 +44,7 @@ def rms_norm(
       ValueError, TypeError: An argument is wrong.
       NotImplementedError: The implementation cannot run this call.
     """
-    x, gamma = arrays.as_array("x", x), arrays.as_array("gamma", gamma)
+    x, gamma = arrays.as_operand("x", x), arrays.as_operand("gamma", gamma)
     options = {"eps": eps, "clamp": clamp, "activation": activation, "layout": layout}
     spec = build_rms_norm_spec(x, gamma, out_dtype=out_dtype, numerics=numerics, **options)
     arrays.require_x64_for(out_dtype=spec.out_dtype)

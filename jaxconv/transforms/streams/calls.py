@@ -11,6 +11,7 @@ from jax.extend.core import jaxpr_as_fun
 from jaxconv import jax_internals
 from jaxconv.numerics.arithmetic import Arrays
 from jaxconv.ops import primitive
+from jaxconv.ops.quantized import kernel
 from jaxconv.transforms import operations
 from jaxconv.transforms.streams import graph, moves, pointwise
 from jaxconv.transforms.streams.equation import Equation, NotStreamableError, Operand
@@ -32,6 +33,16 @@ def mapped(equation: Equation) -> list[Operand]:
     @primitive.with_standard_promotion
     def run(trace: int, *operands: jax.Array) -> Arrays:
         return equation.pair[trace].params["call"].run(*operands)
+
+    return equation.as_function(run)
+
+
+def scaled_conv(equation: Equation) -> list[Operand]:
+    """Follows its steps one by one, as a stream's zeros are not those of x's values."""
+
+    @primitive.with_standard_promotion
+    def run(trace: int, *operands: jax.Array) -> Arrays:
+        return kernel.unfused(*operands, **equation.pair[trace].params)
 
     return equation.as_function(run)
 

@@ -38,6 +38,7 @@ RULES: dict[str, Rule] = {
     "cond": calls.cond,
     "scan": calls.scan,
     "jaxconv_mapped": calls.mapped,
+    "jaxconv_scaled_conv": calls.scaled_conv,
     **dict.fromkeys(control_flow.CUSTOM_DERIVATIVES, calls.custom_derivative),
 }
 _ALWAYS_INLINED: dict[str, Rule] = {

@@ -27,6 +27,7 @@ _ALONG = {
         round rsqrt select_n sharding_constraint shift_left shift_right_arithmetic
         shift_right_logical sign sin sinh sqrt square squeeze stack stage stop_gradient sub tan tanh
         transpose xor zeta jaxconv_add jaxconv_convert jaxconv_multiply jaxconv_two_copies
+        jaxconv_in_float64
     """,
     "axes": """
         argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor

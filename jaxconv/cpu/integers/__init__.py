@@ -1,0 +1,1 @@
+"""What the forward kernel does differently for integers: their dots, packing and epilogue."""

@@ -1,0 +1,1 @@
+"""Quantised arrays, and the convolutions and contractions that read or make them."""

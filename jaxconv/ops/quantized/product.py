@@ -1,0 +1,134 @@
+"""A quantised convolution or contraction, with its derivative."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+
+from jaxconv.numerics import arithmetic, placement
+from jaxconv.ops import primitive
+from jaxconv.ops.quantized import array, cotangents, factors, forward, kernel, ordinary
+from jaxconv.ops.quantized.array import Quantized
+from jaxconv.ops.quantized.factors import Factor
+from jaxconv.ops.quantized.forward import Call
+from jaxconv.ops.quantized.ordinary import Named
+from jaxconv.spec import formats
+from jaxconv.spec.conv import ConvSpec
+from jaxconv.spec.quantization.axes import Spec, axes_of
+from jaxconv.spec.quantization.recipes import Recipe, recipe_of
+
+# "x" and "w" are arrays or `Quantized`, which may come with "x_carrier" and "w_carrier".
+type Inputs = dict[str, Any]
+
+
+def _recipe(name: str, spec: Spec) -> Recipe | None:
+    return recipe_of(spec.numerics.operands["xw".index(name)])
+
+
+def _factor(operand: Any, name: str, spec: Spec) -> Factor:
+    if isinstance(operand, Quantized):
+        return factors.of_quantized(operand, name, spec)
+    recipe = _recipe(name, spec)
+    return Factor(operand) if recipe is None else factors.of_recipe(operand, recipe, name, spec)
+
+
+def sums_integers(inputs: Inputs, spec: Spec) -> bool:
+    """Returns whether the sums are int32: both operands are integers, with scales outside."""
+
+    def is_integer(name: str) -> bool:
+        if isinstance(q := inputs[name], Quantized):
+            is_whole = formats.is_integer(str(q.values.dtype))
+            return is_whole and factors.is_outside(q, axes_of(spec, name))
+        recipe = _recipe(name, spec)
+        return recipe is not None and recipe.is_integer and recipe.block_size is None
+
+    return is_integer("x") and is_integer("w")
+
+
+def summed(inputs: Inputs, spec: Spec) -> tuple[Named, Spec]:
+    """Returns `forward.operands`' result for the inputs."""
+    x, w = (_factor(inputs[name], name, spec) for name in "xw")
+    return forward.operands(x, w, spec)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@primitive.with_standard_promotion
+def results(call: Call, inputs: Inputs) -> list[jax.Array]:
+    """Returns the results. Requantised integers are followed by their carrier."""
+    named, spec = summed(inputs, call.spec)
+    named |= {name: each for name, each in inputs.items() if name[:2] not in ("x", "w", "x_", "w_")}
+    call = dataclasses.replace(call, spec=spec)
+    found = list(kernel.run(forward.folded(named, call), call))
+    return found + [jnp.zeros_like(found[0], spec.epilogue_dtype)] * (call.out is not None)
+
+
+def _real(inputs: Inputs, name: str, produce: str, spec: Spec) -> jax.Array:
+    """Returns an operand as the pass that produces the other's gradient reads it."""
+    operand, wide = inputs[name], formats.widened(spec.numerics.accumulator)
+    if isinstance(operand, Quantized):
+        return array.real_values(operand, inputs.get(f"{name}_carrier"), wide)
+    if (recipe := _recipe(name, spec)) is None:
+        return operand
+    return factors.simulated(operand, recipe, axes_of(spec, name, produce))
+
+
+def _tangent(function: Any, inputs: Inputs, tangents: Inputs, *names: str) -> jax.Array | None:
+    """Returns the tangent of `function(inputs)` from those of some inputs, unless all are zero."""
+    names = tuple(name for name in names if name in inputs)
+    leaves, tree = jax.tree.flatten([inputs[name] for name in names])
+    given = tree.flatten_up_to([tangents[name] for name in names])
+    given = [None if isinstance(t, SymbolicZero) or t.dtype == jax.float0 else t for t in given]
+    if all(each is None for each in given):
+        return None
+
+    def of_leaves(*leaves: jax.Array) -> jax.Array:
+        return function(inputs | dict(zip(names, tree.unflatten(leaves), strict=True)))
+
+    return primitive.jvp_of(of_leaves, leaves, given)[1]
+
+
+def _tangent_before_norm(inputs: Inputs, tangents: Inputs, call: Call) -> jax.Array | None:
+    """Returns that of an ordinary call on the real values. Only tangents are ever computed."""
+    spec, recipe = call.spec, recipe_of(call.spec.numerics.cotangents)
+
+    def plain(own: Inputs, produce: str, addends: tuple[str, ...] = ("alpha",)) -> jax.Array:
+        named = {name: _real(own, name, produce, spec) for name in "xw"}
+        named |= {name: own[name] for name in addends if name in own}
+        return ordinary.run(named, spec, call.request)
+
+    terms = []
+    for name in "xw":
+        function = functools.partial(plain, produce=name)
+        if (term := _tangent(function, inputs, tangents, name, f"{name}_carrier")) is not None:
+            axes = axes_of(spec, "y", name)
+            terms.append(cotangents.with_quantized_cotangent(term, recipe, axes))
+    function = functools.partial(plain, produce="y", addends=ordinary.ADDENDS)
+    if (term := _tangent(function, inputs, tangents, *ordinary.ADDENDS)) is not None:
+        terms.append(term)
+    return functools.reduce(arithmetic.for_numerics(spec.numerics).add, terms) if terms else None
+
+
+@primitive.with_standard_promotion
+def _jvp(call: Call, primals: tuple[Inputs], given: tuple[Inputs]) -> tuple[Any, Any]:
+    (inputs,), (tangents,), spec = primals, given, call.spec
+    dz = _tangent_before_norm(inputs, tangents, call)
+    first = spec.replace(numerics=spec.numerics.unrounded(spec.epilogue_dtype))
+    if isinstance(first, ConvSpec):
+        first = first.without_norm_and_activation()
+    later = ("gamma", "frequency", "key", "y_scale", "y_zero_point")
+    (z,) = results(Call(first, call.request), {k: v for k, v in inputs.items() if k not in later})
+    vectors = [inputs.get(name) for name in later[:2]]
+    slopes = [None if isinstance(t := tangents.get(n), SymbolicZero) else t for n in later[:2]]
+    dz = None if dz is None else placement.like(dz, jax.typeof(z))
+    finish = functools.partial(forward.finish, key=inputs.get("key"), call=call)
+    ys, dys = primitive.jvp_of(finish, (z, *vectors), (dz, *slopes))
+    if call.out is None:
+        return ys, dys
+    values, carrier = results(call, inputs)
+    return [values, carrier], [zero_from_primal(values), *dys]
+
+
+results.defjvp(_jvp, symbolic_zeros=True)
