@@ -1,20 +1,35 @@
 """Builds a `Problem` from flags or keyword arguments, and from arrays in files or in memory."""
 
 import math
+import re
 from collections.abc import Mapping
 
 import numpy as np
 
 from jaxconv.check.dumps import Dump
 from jaxconv.check.errors import InputError, located
-from jaxconv.check.problems import OPS, GradientProblem, Keywords, NormProblem, Problem, sizing
+from jaxconv.check.problems import (
+    OPS,
+    GradientProblem,
+    Keywords,
+    NormProblem,
+    Problem,
+    quantization,
+    sizing,
+)
 from jaxconv.check.problems.conv import PER_CHANNEL
 from jaxconv.spec import checks, formats
+from jaxconv.spec.quantization.recipes import SCALE_FORMATS
 
 type Source = Dump | np.ndarray
 _DTYPE_KEYS = {"x": "dtype", "a": "dtype", "w": "weight_dtype", "b": "b_dtype", "y": "out_dtype"}
 _OPTIONAL = ("bias", "residual", "history")
 _BROUGHT_BY = {"c": "beta", "gamma": "norm", "dy": "gradient"}
+_BROUGHT_BY |= {
+    name: key
+    for key, roles in zip(quantization.KEYS, ("xa", "wb", "y"), strict=True)
+    for name in quantization.array_names(*roles)
+}
 # Keys that only one kind of problem has.
 _OP_WITH = {
     "subscripts": "contract",
@@ -130,13 +145,12 @@ def _described(keys: Keywords, sources: Mapping[str, Source]) -> Keywords:
     elif "op" not in keys and "gamma" in sources and "w" not in sources:
         keys = keys | {"op": "group_norm" if "groups" in keys else "rms_norm"}
     kind, shapes, found = kind_of(None, keys), {}, {}
+    keys, quantized = _with_quantization(kind, keys, sources)
     dtype_keys = _DTYPE_KEYS | {"gamma": "gamma_dtype"}
     for name, source in sources.items():
-        with located(_place(name, source)):
-            shape = source.stated_shape() if isinstance(source, Dump) else source.shape
-        if shape is not None:
+        if (shape := _stated_shape(name, source)) is not None:
             shapes[name] = list(shape)
-        if name not in dtype_keys or name not in (*kind.ARRAYS, "y"):
+        if name not in dtype_keys or name not in (*kind.ARRAYS, "y") or name in quantized:
             continue
         if dtype := _own_dtype(name, source):
             found[dtype_keys[name]] = dtype
@@ -154,6 +168,49 @@ def _described(keys: Keywords, sources: Mapping[str, Source]) -> Keywords:
         return sizing.with_sizes(kind, shapes, found | keys)
 
 
+def _with_quantization(
+    kind: type[Problem], keys: Keywords, sources: Mapping[str, Source]
+) -> tuple[Keywords, list[str]]:
+    """Returns `keys` with what scales and zero points imply, and the arrays that are quantised."""
+    roles, quantized = (*kind.ARRAYS[:2], "y"), []
+    for key, role in zip(quantization.KEYS, roles, strict=True):
+        parts = {p: sources[n] for p in quantization.PARTS if (n := f"{role}_{p}") in sources}
+        if not (parts or keys.get(key)) or role not in sources:
+            continue
+        quantized.append(role)
+        with located(f"--{key}"):
+            table = quantization.as_table(key, keys[key]) if keys.get(key) else {}
+        table.setdefault("format", _own_dtype(role, sources[role]))
+        if table["format"] is None:
+            raise InputError(
+                f"{_place(role, sources[role])}: it does not say which type it holds; pass --{key}."
+            )
+        for part in quantization.PARTS:
+            if isinstance(table.get(part, True), bool):
+                table[part] = part in parts
+        if "scale" in parts and "scale_format" not in table:
+            dtype = _own_dtype(f"{role}_scale", parts["scale"])
+            table["scale_format"] = dtype if dtype in SCALE_FORMATS else "float32"
+        whole = _stated_shape(role, sources[role])
+        for part in parts.keys() - {"tensor_scale"}:
+            shape = _stated_shape(f"{role}_{part}", parts[part])
+            if shape is None or whole is None:
+                continue
+            if math.prod(shape) == 1:
+                table.setdefault(f"{part}_shape", [])
+            elif len(shape) == len(whole) and f"{role}_order" not in keys:
+                table.setdefault(f"{part}_shape", list(shape))
+            elif not table.get("block_size"):
+                table["per_channel"] = True
+        keys = keys | {key: table}
+    return keys, quantized
+
+
+def _stated_shape(name: str, source: Source) -> tuple[int, ...] | None:
+    with located(_place(name, source)):
+        return source.stated_shape() if isinstance(source, Dump) else source.shape
+
+
 def _with_shape(array: np.ndarray, shape: tuple[int, ...], name: str) -> np.ndarray:
     """Reshapes an array that is flat, or that differs only in axes of size 1."""
     own, wanted = ([size for size in each if size != 1] for each in (array.shape, shape))
@@ -164,13 +221,24 @@ def _with_shape(array: np.ndarray, shape: tuple[int, ...], name: str) -> np.ndar
     raise ValueError(f"its shape is {array.shape}, but the problem's is {shape}; check {fix}.")
 
 
+def _from_codes(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    bits = re.fullmatch(r"(?:float|u?int)([46])(?:_.*)?", dtype.name)
+    if bits and (array.view(np.uint8) >> int(bits[1])).any():
+        raise ValueError(
+            f"it has bytes of more than {bits[1]} bits, as if its {dtype.name} values were packed; "
+            "dump one value in each byte."
+        )
+    return array.view(dtype)
+
+
 def _with_dtype(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
     """Reinterprets the bits of a type that .npy cannot name, or converts if nothing is lost."""
     if array.dtype == dtype:
-        return array
+        return _from_codes(array, dtype)
     is_bits = array.dtype.name.startswith(("void", "uint", "int16"))
+    is_bits &= dtype.kind not in "iu" or array.dtype.kind == "V"  # NumPy can name its integers.
     if is_bits and array.itemsize == dtype.itemsize:
-        return array.view(dtype)
+        return _from_codes(array, dtype)
     if not is_bits and (array.dtype.kind == "c") == (dtype.kind == "c"):
         with np.errstate(all="ignore"):
             converted = array.astype(dtype)

@@ -13,13 +13,14 @@ from typing import IO
 
 import numpy as np
 
-from jaxconv.spec import checks, formats
+from jaxconv.spec import checks
 
 _FP8_CODES = {
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
 }
 NPY_MAGIC = b"\x93NUMPY"
 _MOST_HEADER_BYTES = 2**14
@@ -145,11 +146,13 @@ def names_in(path: pathlib.Path) -> list[str]:
 def write(path: pathlib.Path, array: np.ndarray) -> None:
     """Writes a .npy or safetensors file, or else raw bytes."""
     array = np.array(array, order="C", copy=None)
+    is_named = array.dtype.name in ("bfloat16", *_FP8_CODES.values())
+    has_name = array.dtype.isbuiltin == 1 or (is_named and path.suffix == ".safetensors")
+    array = array if has_name else array.view(f"u{array.itemsize}")  # The file gets its bits.
     if path.suffix == ".safetensors":
         with _safetensors() as package:
             path.write_bytes(package.numpy.save({path.stem: array}))
-    elif path.suffix == ".npy":  # It has no names for these types, so it gets their bits.
-        is_unnamed = array.dtype.name in ("bfloat16", *formats.FP8_DTYPES)
-        np.save(path, array.view(f"u{array.itemsize}") if is_unnamed else array)
+    elif path.suffix == ".npy":
+        np.save(path, array)
     else:
         path.write_bytes(array.tobytes())

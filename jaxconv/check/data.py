@@ -67,10 +67,14 @@ def _from_bits(pattern: str, raw: np.ndarray, dtype: str, terms: int | None) -> 
     if pattern == "dyadic":
         steps = (raw % 9).astype(np.int8) - 4
         steps *= kept(raw, _MOST_DYADIC_TERMS / (terms or 1))
-        return (steps if dtype in formats.INTEGER_DTYPES else steps / 4).astype(dtype)
+        if dtype.startswith("uint"):
+            return np.abs(steps).astype(dtype)
+        return _stored(steps if dtype in formats.INTEGER_DTYPES else steps / 4, dtype)
     codes = raw.astype(f"uint{8 * formats.itemsize(dtype)}")
     if dtype in formats.INTEGER_DTYPES:
-        return codes.view(dtype)
+        return (codes & 15 if dtype.endswith("int4") else codes).view(dtype)
+    if dtype in formats.READ_AS:  # Their range is too small to scale weights, or holds no zero.
+        return _stored(_values("normal", raw, dtype, None), dtype)
     if pattern == "random_bits":
         with np.errstate(invalid="ignore"):
             is_finite = np.isfinite(codes.view(dtype))
@@ -79,6 +83,12 @@ def _from_bits(pattern: str, raw: np.ndarray, dtype: str, terms: int | None) -> 
         return np.where(codes == 2 * top, 0, codes).view(dtype)  # That code is NaN in fnuz.
     values = _values(pattern, raw, dtype, terms)
     return values if dtype == "float64" else values.astype(np.float32).astype(dtype)
+
+
+def _stored(values: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == formats.E8M0:
+        values = np.maximum(np.abs(values), 0.25)
+    return values.astype(np.float32 if values.dtype.kind == "f" else values.dtype).astype(dtype)
 
 
 def _values(pattern: str, raw: np.ndarray, dtype: str, terms: int | None) -> np.ndarray:

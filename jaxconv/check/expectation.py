@@ -224,14 +224,17 @@ class Expectation:
     @functools.cached_property
     def truncation_shrinkage(self) -> float:
         """The share of its value that a sum loses, on average, if every addition truncates."""
-        if self.numerics.has_one_sum or self.has_exact_sums or self.method.unit:
+        is_exact = self.numerics.has_one_sum or self.has_exact_sums or self.problem.sums_integers
+        if is_exact or self.method.unit:
             return 0.0
         return likely.MEAN_TRUNCATION * self.problem.terms * ulp(self.numerics.accumulator) / 2
 
     def _truncation_shown(self, actual: np.ndarray) -> float:
         """Returns an upper confidence limit for the share of that shrinkage in the output."""
-        if not self.deviation(1).any():
+        if not self.deviation(1).any() or self.problem.sums_integers:
             return 0.0
+        if "y" in self.problem.quantized:  # Its steps hide the shrinkage.
+            return 1.0
 
         def change(oracle: epilogues.Oracle, sums: np.ndarray) -> list[np.ndarray]:
             wide, step = oracle.spec.epilogue_dtype, 2.0**-10

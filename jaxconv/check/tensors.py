@@ -8,7 +8,7 @@ import numpy as np
 from jaxconv.spec import formats
 
 # PyTorch cannot hand these to NumPy, so they go by way of float32, which holds them all.
-_NARROW = ("bfloat16", *formats.FP8_DTYPES)
+_NARROW = ("bfloat16", *formats.FP8_DTYPES, formats.E8M0)
 
 
 def is_tensor(value: object) -> bool:
@@ -28,5 +28,7 @@ def to_numpy(value: Any) -> np.ndarray:
 def to_torch(array: np.ndarray) -> Any:
     """Returns a CPU tensor. Only a function that asks for tensors makes jaxconv import PyTorch."""
     torch, dtype = importlib.import_module("torch"), array.dtype.name
-    wide = array.astype(np.float32) if dtype in _NARROW else array
+    if dtype != formats.E8M0:  # PyTorch has no arithmetic for types of under a byte.
+        dtype = formats.read_as(dtype)
+    wide = array.astype(np.float32 if dtype in _NARROW else dtype, copy=False)
     return torch.from_numpy(wide).to(getattr(torch, dtype))

@@ -56,7 +56,7 @@ class Verdict:
 
     @functools.cached_property
     def _search(self) -> tensor_cores.Outcome | None:
-        is_told = self.ok and self.stated.method.unit
+        is_told = self.ok and self.stated.method.unit and not self.problem.has_scales
         return tensor_cores.search_as_told(self.stated, self.actual) if is_told else None
 
     @functools.cached_property
@@ -69,7 +69,7 @@ class Verdict:
             return False
         blank = np.zeros_like(self.expected)
         if self.problem.sums_products:
-            blank = stated.result_from(np.zeros_like(expected))
+            blank = stated.result_from(np.zeros(expected.shape, stated.sums.dtype))
         return stated.compare(blank).failed_test is not None
 
     @property

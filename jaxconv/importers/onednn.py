@@ -3,9 +3,10 @@
 import dataclasses
 import re
 import string
+from collections.abc import Callable, Sequence
 
 from jaxconv.check.problems import ContractionProblem, ConvProblem, Keywords, TransposedProblem
-from jaxconv.importers import descriptor, tags, text_files
+from jaxconv.importers import descriptor, scales, tags, text_files
 from jaxconv.importers.descriptor import Layer, Matmul
 from jaxconv.importers.imported import Imported, Unsupported
 
@@ -24,6 +25,7 @@ DEFAULTS: Options = {
     "attr-post-ops": "",
     "attr-fpmath": "strict",
     "bia_mask": "2",
+    **dict.fromkeys(scales.OPTIONS, ""),
 }
 _HARMLESS = {"attr-acc-mode": "strict", "strides": "::"}
 _FLOATS = {
@@ -33,8 +35,10 @@ _FLOATS = {
     "bf16": "bfloat16",
     "f8_e4m3": "float8_e4m3fn",
     "f8_e5m2": "float8_e5m2",
+    "f4_e2m1": "float4_e2m1fn",
 }
-_DTYPES = _FLOATS | {"s8": "int8", "s32": "int32"}
+_INTEGERS = {"s8": "int8", "u8": "uint8", "s4": "int4", "u4": "uint4"}
+_DTYPES = _FLOATS | _INTEGERS | {"s32": "int32"}
 _GRADIENTS = {"BWD_D": "x", "BWD_W": "w", "BWD_WB": "w"}
 _GELUS = {"gelu_erf": "gelu", "gelu_tanh": "gelu_tanh"}
 
@@ -98,7 +102,44 @@ def _layer(layer: Layer, driver: str, options: Options) -> Keywords:
         fields[key] = tags.layer_order(option, options[option], layer, driver)
         if not fields[key]:
             raise Unsupported(f"--{option}={options[option]}")
-    return fields | _math_mode(options, x, w)
+    fields |= _math_mode(options, x, w)
+    return _with_scales(fields, options, lambda: _layer_arrays(layer, driver, (x, w, y)))
+
+
+def _layer_arrays(layer: Layer, driver: str, types: Sequence[str]) -> list[scales.Array]:
+    kind = TransposedProblem if driver == "deconv" else ConvProblem
+    plain = kind(name="", layout="channels_first", **layer.fields)
+    x, w, y = (plain.spec().type_of(name)[0] for name in "xwy")
+    if plain.groups > 1 and driver == "deconv":  # Its output channels lie along no one axis.
+        weights = scales.Array(_DTYPES[types[1]], w, [], {})
+    else:
+        channels = [1, 0] if driver == "deconv" else [0, 1]
+        axes = [*[0] * (plain.groups > 1), *channels, *range(2, len(w))]
+        per_oc = range(1 + (plain.groups > 1))
+        weights = scales.Array(_DTYPES[types[1]], w, axes, {"per_oc": per_oc})
+    source, destination = (
+        scales.Array(_DTYPES[name], shape, range(len(shape)), {"per_oc": [1]})
+        for name, shape in ((types[0], x), (types[2], y))
+    )
+    return [source, weights, destination]
+
+
+def _with_scales(
+    fields: Keywords, options: Options, arrays: Callable[[], list[scales.Array]]
+) -> Keywords:
+    """Returns the fields, with the keys for any scales and zero points."""
+    x, w, y = _types(options, is_backward=False)
+    has_attributes = any(options[name] for name in scales.OPTIONS)
+    if not has_attributes and (y == "s32" or not {x, w, y} & _INTEGERS.keys()):
+        return fields
+    if fields.get("gradients"):
+        raise Unsupported(f"scales or zero points with --dir={options['dir']}")
+    keys = scales.keys(options, arrays(), is_real=y != "s32")
+    if "out_quantization" in keys:
+        fields = fields | {"numerics": {}}
+    # oneDNN adds these as real values, whatever their type.
+    added = (name for name in ("bias", "residual") if y != "s32" and "int" in str(fields.get(name)))
+    return fields | keys | dict.fromkeys(added, "float32")
 
 
 def _matmul(matmul: Matmul, options: Options) -> Keywords:
@@ -129,7 +170,15 @@ def _matmul(matmul: Matmul, options: Options) -> Keywords:
     }
     if fields["bias"]:
         fields["bias_index"] = _bias_index(_integer("bia_mask", options), y_sizes)
-    return fields | _math_mode(options, a, b)
+
+    def array(name: str, own: dict[str, int], stored: str) -> scales.Array:
+        axes = [stored.index(i) if i in stored else None for i in own]
+        channels = {"per_oc": [len(own) - 1], "per_ocic": [len(own) - 2, len(own) - 1]}
+        return scales.Array(_DTYPES[name], [own[i] for i in stored], axes, channels)
+
+    sizes = (a_sizes, b_sizes, y_sizes), (a_indices, b_indices, indices("dtag", y_sizes))
+    fields |= _math_mode(options, a, b)
+    return _with_scales(fields, options, lambda: list(map(array, (a, b, y), *sizes)))
 
 
 def _bias_index(mask: int, y_sizes: dict[str, int]) -> str:
@@ -153,13 +202,18 @@ def _types(options: Options, *, is_backward: bool) -> list[str]:
     names = options["dt"].split(":")
     if len(names) not in (1, 3):
         raise ValueError(f"--dt={options['dt']}; pass one type, or SRC:WEI:DST.")
-    if not ({*names} <= {*_FLOATS} or (names == ["s8", "s8", "s32"] and not is_backward)):
+    x, w, y = names * (3 // len(names))
+    is_known = {x, w} <= _DTYPES.keys() - {"s32"} and y in _DTYPES
+    has_integers = bool({*names} - _FLOATS.keys())
+    if not is_known or (has_integers and is_backward) or (y == "s32" and {x, w} & _FLOATS.keys()):
         raise Unsupported(f"--dt={options['dt']}")
-    return names * (3 // len(names))
+    return [x, w, y]
 
 
 def _bias(name: str, options: Options) -> str | bool:
-    if name not in ("undef", *(("s8", "s32") if options["dt"].endswith("s32") else _FLOATS)):
+    x, _, y = _types(options, is_backward=False)
+    integers = ("s8", "u8", "s32") if x in _INTEGERS else ()
+    if name not in ("undef", *integers, *(() if y == "s32" else _FLOATS)):
         raise Unsupported(f"a bias of {name} with --dt={options['dt']}")
     return _DTYPES.get(name, False)
 
@@ -168,7 +222,7 @@ def _math_mode(options: Options, *operands: str) -> Keywords:
     """Returns what `--attr-fpmath` allows. It applies to float32, and with ":true" to integers."""
     mode, _, for_integers = options["attr-fpmath"].lower().partition(":")
     if mode in ("strict", "tf32", "bf16", "f16", "any"):
-        is_integer = "s8" in operands and for_integers not in ("", "false", "0")
+        is_integer = {*operands} & _INTEGERS.keys() and for_integers not in ("", "false", "0")
         if not is_integer and (mode == "strict" or "f32" not in operands):
             return {}
         if mode == "tf32" and {*operands} == {"f32"}:

@@ -50,7 +50,7 @@ def check(
 
 def read(
     build_spec: Callable[..., ConvSpec],
-    accept: Callable[[str, object], Shaped],
+    accept: Callable[[str, Any], Shaped],
     x: object,
     w: object,
     bias: object = None,
@@ -108,10 +108,7 @@ def _with_stand_ins(
     x, w, numerics = arguments.stand_ins(given["x"], given["w"], numerics, requantize)
     described = given | {"x": x, "w": w}
     if isinstance(history := given.get("history"), Quantized):
-        is_alike = history.values.dtype == given["x"].values.dtype
-        described["history"] = ShapeDtypeStruct(
-            history.shape, (x if is_alike else history.values).dtype
-        )
+        described["history"] = ShapeDtypeStruct(history.shape, x.dtype)
     is_real = not formats.is_integer(str(x.dtype))
     if is_real and "bias" in given and formats.is_integer(str(given["bias"].dtype)):
         described["bias"] = ShapeDtypeStruct(given["bias"].shape, "float32")

@@ -86,6 +86,7 @@ def causal_conv(
     both = functools.partial(
         segments.windows_and_history, ids=jnp.asarray(segment_ids), spec=spec, mode=mode
     )
+    following: Any
     if isinstance(chunk := operands.x, Quantized):
         checked = quantized.with_checked_scales(chunk, operands.history)
         windows = quantized.moved(lambda *each: both(*each)[0], checked, operands.history)

@@ -128,7 +128,7 @@ def run(operands: dict[str, Any], spec: ContractSpec, output: Output | None = No
     """Returns the result of a checked call. `fused_contraction.bind` names the operands."""
     dtype, spec = spec.numerics.out_dtype, spec.replace(numerics=in_readable_type(spec.numerics))
     if "x" in operands and arguments.is_quantized([*operands.values()], spec.numerics, output):
-        shaped = {name: _without_broadcasts(operands[name], name, spec) for name in "xw"}
+        shaped = {name: without_broadcasts(operands[name], name, spec) for name in "xw"}
         (y,) = quantized.run(operands | shaped, spec, Request(), output)
         return y if output else arrays.stored(y, dtype)
     if output is not None:
@@ -139,7 +139,7 @@ def run(operands: dict[str, Any], spec: ContractSpec, output: Output | None = No
     return arrays.stored(fused_contraction.run(operands, plain), dtype)
 
 
-def _without_broadcasts(operand: Any, name: str, spec: ContractSpec) -> Any:
+def without_broadcasts(operand: Any, name: str, spec: ContractSpec) -> Any:
     """Returns an operand without the axes of size 1 that the spec has dropped."""
     shape = spec.type_of(name)[0]
     if operand.shape == shape or not isinstance(operand, Quantized):

@@ -110,7 +110,7 @@ def explain(
     flops, spec = spec.geometry.flops, spec.replace(numerics=in_readable_type(spec.numerics))
     if arguments.is_quantized(operands[:2], spec.numerics, requantize := options.get("requantize")):
         spec = quantized.spec_of_sums({"x": operands.x, "w": operands.w}, spec)
-        output = Output.parse(requantize, spec, arrays.as_readable)
+        output = Output.parse(requantize, spec, _shaped_or_array)
         out_dtype = output.recipe.dtype if output else out_dtype
     if platform is not None:
         where: str = checks.choice("platform", platform, get_args(PlatformName.__value__))
@@ -157,3 +157,7 @@ def _shaped(name: str, value: object) -> Shaped:
         is_fp6 = dtype.name in formats.FP6_DTYPES
         return jax.ShapeDtypeStruct(value.shape, formats.read_as(dtype.name) if is_fp6 else dtype)
     return arrays.as_array(name, value)
+
+
+def _shaped_or_array(name: str, value: object) -> Shaped:
+    return value if isinstance(value, jax.ShapeDtypeStruct) else arrays.as_readable(name, value)

@@ -4,12 +4,11 @@ import dataclasses
 from typing import Literal
 
 import jax
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv.numerics import arithmetic, rounding
 from jaxconv.ops import arrays
-from jaxconv.ops.quantized import array
+from jaxconv.ops.quantized import arguments, array
 from jaxconv.ops.quantized.array import Quantized
 from jaxconv.ops.round_to import round_to
 from jaxconv.ops.rules import mapped
@@ -55,17 +54,18 @@ def pack_weights(
     checks.choice("layout", layout, (*LAYOUTS, "ggml_packed"))
     if isinstance(w, PackedWeights):
         raise TypeError("w is already packed; pass it to conv as it is.")
-    if np.ndim(w) < 3:
+    given = arguments.accept_either(arrays.as_operand)("w", w)
+    if given.ndim < 3:
         raise ValueError(
-            f"w has shape {np.shape(w)}; pass two axes of channels, and at least one of taps."
+            f"w has shape {given.shape}; pass two axes of channels, and at least one of taps."
         )
-    ggml = (*range(1, np.ndim(w)), 0)
+    ggml = (*range(1, given.ndim), 0)
     axes = ggml if layout == "ggml_packed" else Layout(layout).weight_axes(len(ggml))
-    if isinstance(w, Quantized):
+    if isinstance(given, Quantized):
         if dtype is not None:
             raise ValueError(f"dtype={dtype!r} rounds floats, but w is a Quantized; leave it out.")
-        return PackedWeights(_transposed(array.accepted("w", w), axes))
-    values = arrays.as_operand("w", w)
+        return PackedWeights(_transposed(given, axes))
+    values = given
     formats.array_dtype("w", values, formats.OPERAND_DTYPES)
     if dtype is not None:
         if values.dtype.name not in formats.FLOAT_DTYPES:

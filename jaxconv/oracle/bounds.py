@@ -36,6 +36,8 @@ def forward(
     if spec.is_bitwise and is_fixed:
         return np.zeros(epilogues.shape_of(call))
     y = epilogues.before_store(call, _rounded_sums(call, method or Method(), has_exact_sums))
+    if requantized := epilogues.requantized_range(call, y):
+        return np.nan_to_num(requantized[1] - requantized[0]).astype(float)
     numerics, error = call.spec.numerics, y.error
     # A kernel with other random bits may round the other way.
     if numerics.rounding == "stochastic":
@@ -58,6 +60,8 @@ def _rounded_sums(call: Oracle, method: Method, are_exact: bool) -> Bounded:
 @np.errstate(all="ignore")
 def gradients(call: Oracle, cotangent: np.ndarray) -> dict[str, np.ndarray]:
     """Returns a bound for each element of each of `call.gradients(cotangent)`."""
+    if isinstance(call, Convolution | Contraction) and call.scaling:
+        return _quantized_gradients(call, cotangent)
     if isinstance(call, Contraction):
         return _contraction_gradients(call, cotangent)
     assert isinstance(call, Convolution | NormCall)
@@ -70,6 +74,18 @@ def gradients(call: Oracle, cotangent: np.ndarray) -> dict[str, np.ndarray]:
         total = each.sum(0)
         bounds[name] = after_rounding(total.error, total.value, call.dtype_of(name))[0]
     return bounds
+
+
+def _quantized_gradients(
+    call: Convolution | Contraction, cotangent: np.ndarray
+) -> dict[str, np.ndarray]:
+    """An activation's error could move a quantised cotangent by a whole step, so there is none."""
+    assert call.activation is None and getattr(call, "norm", None) is None
+    found = {}
+    for name, (plain, own) in call.backward_passes(cotangent).items():
+        error, value = gradients(plain, own)[name], widen(plain.gradients(own)[name])
+        found[name] = after_rounding(error, value, call.dtype_of(name))
+    return found
 
 
 @np.errstate(all="ignore")

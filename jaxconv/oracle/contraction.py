@@ -10,14 +10,19 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxconv.ops.contract import read, without_broadcasts
+from jaxconv.ops.quantized.arguments import Output, is_quantized
+from jaxconv.ops.quantized.array import Quantized
 from jaxconv.oracle.activations import activate
-from jaxconv.oracle.rounding import Key, finish, round_to, store, widen
+from jaxconv.oracle.quantization import arrays as quantized
+from jaxconv.oracle.quantization.scaling import Scaling
+from jaxconv.oracle.rounding import Key, as_numpy, finish, round_to, store, widen
 from jaxconv.oracle.sums import empty_sums, multiply
 from jaxconv.oracle.tensor_cores import order
 from jaxconv.oracle.terms import Block, Elementwise, Terms
 from jaxconv.spec.activation import Activation
-from jaxconv.spec.contract import ContractSpec, build_contract_spec, check_needed, check_scalar
-from jaxconv.spec.numerics import Numerics, plain_mode, uses_tensor_cores
+from jaxconv.spec.contract import ContractSpec, check_needed, check_scalar
+from jaxconv.spec.numerics import Numerics, plain_mode, uses_tensor_cores, without_recipes
 from jaxconv.spec.summation import Window
 
 type Indices = Mapping[str, np.ndarray | int]
@@ -41,31 +46,49 @@ class Contraction:
     chosen: np.ndarray | None = None
     bias: np.ndarray | None = None
     activation: Activation | None = None
+    scaling: Scaling | None = None  # If it is quantised. a and b are then the real values.
 
     @classmethod
     def build(
         cls,
         subscripts: str,
-        a: ArrayLike | None,
-        b: ArrayLike | None,
+        a: ArrayLike | Quantized | None,
+        b: ArrayLike | Quantized | None,
         c: ArrayLike | None = None,
         *,
         alpha: ArrayLike = 1,
         beta: ArrayLike = 0,
         key: Key = None,
+        requantize: object = None,
         **options: Any,
     ) -> Self:
-        given = {
-            name: None if each is None else np.asarray(each)
-            for name, each in zip("abc", (a, b, c), strict=True)
-        }
-        spec = build_contract_spec(subscripts, *given.values(), **options)
+        given, spec = read(subscripts, {"a": a, "b": b, "c": c}, as_numpy, requantize, **options)
         for name, scalar in (("alpha", alpha), ("beta", beta)):
             check_scalar(name, scalar, spec.epilogue_dtype)
             check_needed(name, scalar, given)
         alpha, beta = (round_to(each, spec.epilogue_dtype) for each in (alpha, beta))
         arrays = {name: each for name, each in given.items() if each is not None}
-        return cls(spec, arrays, alpha, beta, key)
+        output, scaling = Output.parse(requantize, spec, as_numpy), None
+        if spec.numerics.accumulator == "int32" and isinstance(given["a"], Quantized):
+            arrays |= {name: quantized.centred(arrays[name]).astype(np.int64) for name in "ab"}
+        elif arrays.keys() >= {"a", "b"} and is_quantized([*given.values()], spec.numerics, output):
+            x, w = (without_broadcasts(arrays[a], name, spec) for a, name in ("ax", "bw"))
+            scaling = Scaling.of(x, w, None, spec, output)
+            for name, factor in zip("ab", scaling.factors, strict=True):
+                arrays[name] = factor.real.reshape(arrays[name].shape)
+        spec = spec.replace(numerics=without_recipes(spec.numerics))
+        return cls(spec, arrays, alpha, beta, key, scaling=scaling)
+
+    def with_operands(self, a: np.ndarray, b: np.ndarray, spec: ContractSpec) -> Self:
+        """Returns an unquantised copy with other operands."""
+        arrays = {
+            name: each.reshape(self.arrays[name].shape) for name, each in (("a", a), ("b", b))
+        }
+        return dataclasses.replace(self, arrays=self.arrays | arrays, spec=spec, scaling=None)
+
+    @property
+    def flat_index(self) -> np.ndarray:
+        return self._outputs
 
     @functools.cached_property
     def _outputs(self) -> np.ndarray:
@@ -124,6 +147,8 @@ class Contraction:
         numerics, outputs = self.spec.numerics, self._outputs
         if self.alpha == 0 or outputs.size == 0:
             return widen(np.zeros(self.out_shape, numerics.accumulator))
+        if self.scaling:
+            return self.scaling.scaled(self.scaling.unscaled_sums(self.with_operands), outputs)
         if uses_tensor_cores(numerics):
             return round_to(order.sums_of_terms(self.terms(), numerics), numerics.round_sum)
         sums = empty_sums(self.out_shape, numerics)
@@ -211,17 +236,43 @@ class Contraction:
 
     def result(self, sums: np.ndarray | None = None) -> np.ndarray:
         """Returns the stored result, from these rounded sums or else from its own."""
-        wide = self.spec.epilogue_dtype
+        wide, scaling, index = self.spec.epilogue_dtype, self.scaling, self._outputs
+        is_plain = sums is None and self.alpha == 1 and not (self.activation or self.addends())
+        if scaling and scaling.may_fold and is_plain:
+            steps = scaling.scaled(scaling.unscaled_sums(self.with_operands), index, is_folded=True)
+            return scaling.requantized(steps, index, self.key)
         value = self.with_addends(self.rounded_sums if sums is None else sums)
         if self.activation is not None:
             value = round_to(activate(value, self.activation, wide), wide)
-        return finish(value, self.spec.numerics, self.key, self._outputs)
+        if scaling:
+            return scaling.finish(value, index, self.key)
+        return finish(value, self.spec.numerics, self.key, index)
 
     def gradients(self, cotangent: np.ndarray) -> dict[str, np.ndarray]:
+        if self.scaling:
+            passes = self.backward_passes(cotangent).items()
+            found = {name: call.gradients(own)[name] for name, (call, own) in passes}
+            return {name: store(value, self.dtype_of(name)) for name, value in found.items()}
         unrounded = self.adjoint(cotangent, self.spec.numerics.for_tangents())
         return {name: store(value, self.dtype_of(name)) for name, value in unrounded.items()}
 
+    def backward_passes(self, cotangent: np.ndarray) -> dict[str, tuple[Self, np.ndarray]]:
+        """Returns, if it is quantised, the plain call and the cotangent that give each gradient."""
+        passes: dict[str, tuple[Self, np.ndarray]] = {}
+        if self.scaling is None:
+            return passes
+        whole = np.zeros(self.spec.whole_shape)
+        whole.flat[self._outputs] = cotangent
+        for name, own in ("ax", "bw"):
+            a, b, dy, spec = self.scaling.backward(own, whole)
+            assert isinstance(spec, ContractSpec)
+            passes[name] = self.with_operands(a, b, spec), widen(dy).ravel()[self._outputs]
+        added = [*self.arrays.keys() & {"c"}, *["bias"] * (self.bias is not None)]
+        return passes | dict.fromkeys(added, (passes["a"][0], cotangent))
+
     def dtype_of(self, name: str) -> str:
+        if self.scaling and name in ("a", "b"):
+            return self.spec.x_dtype if name == "a" else self.spec.w_dtype
         return np.asarray(self.bias if name == "bias" else self.arrays[name]).dtype.name
 
     def by_bias_element(self, whole: np.ndarray) -> np.ndarray:

@@ -11,17 +11,29 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxconv.ops import call
+from jaxconv.ops.quantized.arguments import Output, is_quantized
+from jaxconv.ops.quantized.array import Quantized
+from jaxconv.ops.quantized.stream import keeps_values
 from jaxconv.oracle.activations import activate, cotangent_of_input, snake_alpha_slope
 from jaxconv.oracle.norm import Normalization
-from jaxconv.oracle.rounding import Key, finish, round_to, store, widen
+from jaxconv.oracle.quantization import arrays as quantized
+from jaxconv.oracle.quantization.scaling import Scaling
+from jaxconv.oracle.rounding import Key, as_numpy, finish, round_to, store, widen
 from jaxconv.oracle.sums import empty_sums, multiply
 from jaxconv.oracle.tensor_cores import order
 from jaxconv.oracle.terms import Block, Elementwise, Terms
-from jaxconv.spec import conv_arguments
+from jaxconv.spec import conv_arguments, formats
 from jaxconv.spec.activation import Activation
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.geometry import Axis
-from jaxconv.spec.numerics import Numerics, mode_without_products, unit_formats, uses_tensor_cores
+from jaxconv.spec.numerics import (
+    Numerics,
+    mode_without_products,
+    plain_mode,
+    unit_formats,
+    uses_tensor_cores,
+    without_recipes,
+)
 
 type Index = tuple[np.ndarray, ...]
 type Rows = np.ndarray | slice
@@ -64,6 +76,7 @@ class Convolution:
     is_stream: bool = False
     frequency: np.ndarray | None = None
     segments: tuple[np.ndarray, str] | None = None  # Where each frame's starts, and their padding.
+    scaling: Scaling | None = None  # If it is quantised. x and w are then the real values.
 
     @classmethod
     def build(
@@ -77,18 +90,24 @@ class Convolution:
     ) -> Self:
         options.pop("implementation", None)
         key = options.pop("key", None)
-        arrays, spec = call.read(
-            conv_arguments.BUILDERS[op], lambda _, array: np.asarray(array), x, w, bias, **options
-        )
-        _, w, added, residual, gamma, history, frequency, _ = arrays
-        x, residual, history = (
-            None if each is None else np.moveaxis(each, spec.channel_axis, -1)
-            for each in (arrays.x, residual, history)
-        )
-        if spec.weight_layout.value == "channels_first":
-            w = cls._weights_last(w, spec.geometry.groups)
+        if op in conv_arguments.STREAM_OPS and isinstance(x, Quantized) and not keeps_values(x):
+            x = quantized.dequantize(x, "float32").astype(np.float32)
+        arrays, spec = call.read(conv_arguments.BUILDERS[op], as_numpy, x, w, bias, **options)
+        x, w, added, residual, gamma, history, frequency, _ = arrays
+        if residual is not None:
+            residual = np.moveaxis(residual, spec.channel_axis, -1)
         if history is not None:
-            x, spec = np.concatenate([history, x], axis=1), cls._joined(spec, history.shape[1])
+            x = _after_history(history, x, spec.time_axis)
+            spec = cls._joined(spec, history.shape[spec.time_axis])
+        output, scaling = Output.parse(options.get("requantize"), spec, as_numpy), None
+        if spec.numerics.accumulator == "int32" and isinstance(x, Quantized):
+            x, w = (quantized.centred(each).astype(np.int64) for each in (x, w))
+        elif is_quantized([x, w], spec.numerics, output):
+            scaling = Scaling.of(x, w, added, spec, output)
+            x, w = (each.real for each in scaling.factors)
+            spec = spec.replace(numerics=without_recipes(spec.numerics))
+            added = added if scaling.integer_bias is None else None
+        x, w = cls._channels_last(x, w, spec)
         extents = spec.geometry.y_shape[:-1]
         if positions is None:
             rows = np.indices(extents).reshape(len(extents), math.prod(extents)).T
@@ -98,11 +117,29 @@ class Convolution:
         norm = None if spec.norm is None else Normalization(spec.norm, widen(gamma), is_portable)
         sampled, is_stream = positions is not None, op in conv_arguments.STREAM_OPS
         found = cls(spec, x, w, rows, sampled, added, residual, norm, key, is_stream, frequency)
+        found = dataclasses.replace(found, scaling=scaling)
         if options.get("segment_ids") is None:
             return found
         mode = np.ravel(options.get("padding_mode", "zeros"))[0]
         starts = _segment_starts(np.asarray(options["segment_ids"]), x.shape[1])
         return dataclasses.replace(found, segments=(starts, mode))
+
+    @classmethod
+    def _channels_last(cls, x: np.ndarray, w: np.ndarray, spec: ConvSpec) -> list[np.ndarray]:
+        if spec.weight_layout.value == "channels_first":
+            w = cls._weights_last(w, spec.geometry.groups)
+        return [np.moveaxis(x, spec.channel_axis, -1), w]
+
+    def with_operands(self, x: np.ndarray, w: np.ndarray, spec: ConvSpec) -> Self:
+        """Returns an unquantised copy with other operands, which are in the caller's layout."""
+        x, w = self._channels_last(x, w, spec)
+        return dataclasses.replace(self, x=x, w=w, spec=spec, scaling=None)
+
+    @property
+    def flat_index(self) -> np.ndarray:
+        """The place of each element of the rows in the whole output."""
+        coordinates = (*self.positions.T[:, :, None], np.arange(self.w.shape[-1]))
+        return np.ravel_multi_index(self.spec.layout.stored(coordinates), self.spec.out_shape)
 
     @staticmethod
     def _joined(spec: ConvSpec, frames: int) -> ConvSpec:
@@ -229,7 +266,10 @@ class Convolution:
     def rounded_sums(self) -> np.ndarray:
         """Returns the sums as `accumulate` and `round_sum` define them."""
         numerics = self.spec.numerics
-        if not numerics.is_portable:
+        if self.scaling:
+            total = self.scaling.scaled(self._unscaled_sums, self.flat_index)
+            return total - sum(self._integer_bias(), 0.0)
+        if plain_mode(numerics) == "fast":
             total = self.terms().total()
             total = total.astype(np.int64) if numerics.accumulator == "int32" else total
             return round_to(round_to(total, numerics.accumulator), numerics.round_sum)
@@ -245,7 +285,20 @@ class Convolution:
             sums.add(targets, window[:, :, channel, None], weights[channel])
         return sums.result()
 
+    @functools.cached_property
+    def _unscaled_sums(self) -> np.ndarray:
+        assert self.scaling is not None
+        return self.scaling.unscaled_sums(self.with_operands)
+
+    def _integer_bias(self) -> list[np.ndarray]:
+        """Returns the real value of a bias that is added before the scales, if there is one."""
+        bias = self.scaling.real_bias(self.flat_index) if self.scaling else None
+        return [] if bias is None else [bias]
+
     def addends(self) -> list[np.ndarray]:
+        return self._integer_bias() + self._real_addends()
+
+    def _real_addends(self) -> list[np.ndarray]:
         residual = self.residual
         if residual is not None:
             residual = np.broadcast_to(residual, self.spec.geometry.y_shape)[*self.positions.T]
@@ -253,7 +306,9 @@ class Convolution:
 
     def with_addends(self, sums: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
-            for addend in self.addends():
+            for addend in self._integer_bias():
+                sums = round_to(sums + addend, self.spec.epilogue_dtype)
+            for addend in self._real_addends():
                 sums = round_to(sums + addend, self.spec.epilogue_dtype)
                 sums = round_to(sums, self.spec.numerics.round_adds)
         return sums
@@ -265,13 +320,22 @@ class Convolution:
 
     def result(self, sums: np.ndarray | None = None) -> np.ndarray:
         """Returns the stored result, from these rounded sums or else from its own."""
-        wide, spec = self.spec.epilogue_dtype, self.spec
-        z = self.with_addends(self.rounded_sums if sums is None else sums)
-        z = self._normalised(z)
-        coordinates = (*self.positions.T[:, :, None], np.arange(self.w.shape[-1]))
-        index = np.ravel_multi_index(spec.layout.stored(coordinates), spec.out_shape)
-        return finish(
-            round_to(activate(z, self.activation, wide), wide), spec.numerics, self.key, index
+        wide, spec, index, scaling = (
+            self.spec.epilogue_dtype,
+            self.spec,
+            self.flat_index,
+            self.scaling,
+        )
+        is_plain = sums is None and spec.only_masks and not (self.norm or self._real_addends())
+        if scaling and scaling.may_fold and is_plain:
+            steps = scaling.scaled(self._unscaled_sums, index, is_folded=True)
+            return scaling.requantized(activate(steps, self.activation, wide), index, self.key)
+        z = self._normalised(self.with_addends(self.rounded_sums if sums is None else sums))
+        y = round_to(activate(z, self.activation, wide), wide)
+        return (
+            scaling.finish(y, index, self.key)
+            if scaling
+            else finish(y, spec.numerics, self.key, index)
         )
 
     def gradients(self, rows: np.ndarray) -> dict[str, np.ndarray]:
@@ -289,8 +353,27 @@ class Convolution:
             rows = round_to(unrounded.pop("x"), wide if is_portable else None)
         if spec.numerics.cotangents:
             rows = round_to(round_to(rows, wide), spec.numerics.cotangents)
-        unrounded |= (self._portable_adjoint if is_portable else self.adjoint)(rows)
+        if self.scaling is None:
+            unrounded |= self._sums_of_gradients(rows)
+        for name, (plain, own) in self.backward_passes(rows).items():
+            found = plain._sums_of_gradients(own)
+            unrounded |= {name: round_to(found[name], formats.widened(spec.numerics.accumulator))}
         return {name: store(value, self.dtype_of(name)) for name, value in unrounded.items()}
+
+    def _sums_of_gradients(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        return (self._portable_adjoint if self.spec.numerics.is_portable else self.adjoint)(rows)
+
+    def backward_passes(self, rows: np.ndarray) -> dict[str, tuple[Self, np.ndarray]]:
+        """Returns, if it is quantised, the plain call and the cotangent that give each gradient."""
+        passes: dict[str, tuple[Self, np.ndarray]] = {}
+        if self.scaling is None:
+            return passes
+        for name in "xw":
+            x, w, dy, spec = self.scaling.backward(name, self.scatter(rows))
+            assert isinstance(spec, ConvSpec)
+            passes[name] = self.with_operands(x, w, spec), widen(self.gather(dy))
+        added = (name for name in ("bias", "residual") if getattr(self, name) is not None)
+        return passes | dict.fromkeys(added, (passes["x"][0], rows))
 
     def _portable_sum(self, terms: np.ndarray) -> np.ndarray:
         """Returns the sum of each column, as `accumulate` says."""
@@ -417,6 +500,12 @@ class Convolution:
         else:
             whole = rows.reshape(whole.shape)
         return whole
+
+
+def _after_history(history: Any, x: Any, axis: int) -> Any:
+    if not isinstance(x, Quantized):
+        return np.concatenate([history, x], axis)
+    return dataclasses.replace(x, values=np.concatenate([history.values, x.values], axis))
 
 
 def _checked_positions(positions: ArrayLike, extents: tuple[int, ...]) -> np.ndarray:

@@ -7,11 +7,14 @@ from jaxconv.oracle.contraction import Contraction
 from jaxconv.oracle.convolution import Convolution
 from jaxconv.oracle.gradient import Gradient
 from jaxconv.oracle.norm import NormCall
-from jaxconv.oracle.propagation import Bounded, after_rounding, sum_error
-from jaxconv.oracle.rounding import round_to
+from jaxconv.oracle.propagation import Bounded, after_rounding, sum_error, ulp
+from jaxconv.oracle.quantization.scaling import Scaling
+from jaxconv.oracle.rounding import round_to, widen
 
 type Summing = Convolution | Contraction | Gradient
 type Oracle = Summing | NormCall
+
+_REQUANTIZING_ULPS = 2
 
 
 def shape_of(call: Oracle) -> tuple[int, ...]:
@@ -21,6 +24,31 @@ def shape_of(call: Oracle) -> tuple[int, ...]:
     if isinstance(call, Contraction):
         return call.out_shape
     return (call.elements if isinstance(call, Gradient) else call.x).shape
+
+
+def scaling_of(call: Oracle) -> Scaling | None:
+    return call.scaling if isinstance(call, Convolution | Contraction) else None
+
+
+def requantized_range(call: Oracle, y: Bounded) -> tuple[np.ndarray, np.ndarray] | None:
+    """Returns the least and the greatest value of each result, if it is requantised."""
+    if not (isinstance(call, Convolution | Contraction) and call.scaling):
+        return None
+    scaling, index, rounding = call.scaling, call.flat_index, call.spec.numerics.rounding
+    if scaling.output is None or scaling.output.given is None:
+        return None
+    steps, error = (scaling.steps(each, index) for each in (y.value, y.error))
+    # A kernel may multiply by a reciprocal, or add the zero point before it rounds.
+    error = error + _REQUANTIZING_ULPS * ulp(y.dtype) * (
+        np.abs(steps) + 255 * scaling.output.recipe.is_integer
+    )
+    if rounding == "stochastic":  # It gives one of the two neighbours.
+        recipe, rounding = scaling.output.recipe, "nearest"
+        error = error + 0.5 if recipe.is_integer else after_rounding(error, steps, recipe.format)
+    low, high = (
+        scaling.requantized(steps + side * error, index, None, rounding) for side in (-1, 1)
+    )
+    return widen(low), widen(high)
 
 
 def addends(call: Oracle) -> list[np.ndarray]:
@@ -65,6 +93,8 @@ def stored_range(
         low, high = (round_to(sums + side * error, numerics.round_sum) for side in (-1, 1))
         sums, error = (low + high) / 2, (high - low) / 2
     y = before_store(call, Bounded(sums, error, call.spec.epilogue_dtype))
+    if requantized := requantized_range(call, y):
+        return requantized
     target, rounding, error = (
         numerics.round_result or numerics.out_dtype,
         numerics.rounding,

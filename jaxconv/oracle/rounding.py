@@ -24,6 +24,11 @@ def least_normal(name: str) -> float:
     return 2.0 ** format_limits(name)[1]
 
 
+def as_numpy(name: str, array: ArrayLike) -> np.ndarray:
+    """Returns the argument `name` as a NumPy array."""
+    return np.asarray(array)
+
+
 def widen(values: ArrayLike) -> np.ndarray:
     """Returns the values as float64, int64 or complex128."""
     values = np.asarray(values)

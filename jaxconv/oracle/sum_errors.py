@@ -18,14 +18,19 @@ from jaxconv.spec.accumulate.tensor_cores import Unit
 
 _FFT_DEVIATIONS = 16  # An FFT has no useful worst case, so its bound is this many deviations.
 _MOST_SPLITS = 256
+_SCALE_ROUNDINGS = 6  # Two scales for each operand, the conversion and the product.
 
 
 def worst(call: Summing, method: Method) -> np.ndarray:
     """Returns the most that each sum can be off."""
     terms, accumulator, workspace = call.terms(), call.spec.numerics.accumulator, method.workspace
-    magnitude = terms.magnitude()
+    magnitude, scaling = terms.magnitude(), epilogues.scaling_of(call)
+    if scaling and scaling.sums_integers:
+        return sum_error(np.abs(terms.total()) + _start(call), _SCALE_ROUNDINGS, accumulator)
     error = sum_error(
-        magnitude + (_start(call) if method.starts_from_bias else 0), terms.count, accumulator
+        magnitude + (_start(call) if method.starts_from_bias else 0),
+        terms.count + (_SCALE_ROUNDINGS if scaling else 0),
+        accumulator,
     )
     if unit := method.unit:  # It is still a bound for a kernel that adds in float32.
         error = np.fmax(error, _worst_on_unit(magnitude + _start(call), terms, unit))
@@ -47,6 +52,11 @@ def spread(call: Summing, method: Method) -> tuple[np.ndarray, Spread]:
     """Returns the sums, and the likely size of their errors."""
     terms, accumulator = call.terms(), call.spec.numerics.accumulator
     sums = likely.moments(terms)
+    scaling, of_scales = epilogues.scaling_of(call), np.zeros(())
+    if scaling:
+        of_scales = ulp(accumulator) * (np.abs(sums.total) + _start(call))
+    if scaling and scaling.sums_integers:
+        return sums.total, Spread(of_scales, np.zeros(sums.total.shape))
     sums = sums._replace(partial=sums.partial + _start(call) ** 2)
     ways: list[tuple[Moments, int, int]] = [(sums, terms.count, method.atomic_adds)]
     for squares, count, axes in _winograd_sums(call, terms, 2):
@@ -66,7 +76,7 @@ def spread(call: Summing, method: Method) -> tuple[np.ndarray, Spread]:
             own = own._replace(rounding=np.hypot(own.rounding, narrow) + _underflow(terms, method))
         rounding, truncation = np.fmax(rounding, own.rounding), np.fmax(truncation, own.truncation)
     flushed = 2 * terms.count * least_normal(accumulator)
-    return sums.total, Spread(rounding + flushed, truncation)
+    return sums.total, Spread(rounding + of_scales + flushed, truncation)
 
 
 def _worst_on_unit(magnitude: np.ndarray, terms: Terms, unit: Unit) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxconv.ops.quantized.array import Quantized
 from jaxconv.oracle.convolution import Convolution, Index, Rows
 from jaxconv.oracle.rounding import round_to
 from jaxconv.spec import checks, conv_arguments
@@ -77,8 +78,8 @@ def _wraps(axis: Axis) -> list[int]:
 
 
 def convolution_of(
-    x: ArrayLike,
-    w: ArrayLike,
+    x: ArrayLike | Quantized,
+    w: ArrayLike | Quantized,
     bias: ArrayLike | None,
     positions: ArrayLike | None,
     op: conv_arguments.OpName,

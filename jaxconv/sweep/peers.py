@@ -18,7 +18,8 @@ from jaxconv.xla import padding
 
 def is_plain_layer(problem: Problem) -> bool:
     """Returns whether `lax` and PyTorch can run it."""
-    return not isinstance(problem, ContractionProblem) and not problem.spec().numerics.has_one_sum
+    is_plain = not (problem.spec().numerics.has_one_sum or problem.has_scales)
+    return is_plain and not isinstance(problem, ContractionProblem)
 
 
 def operand_dtype(spec: ConvSpec | NormCallSpec) -> str:
@@ -31,6 +32,8 @@ def in_jax(problem: Problem) -> dict[str, Callable[[Arrays], jax.Array]]:
     spec = problem.spec()
     if is_plain_layer(problem):
         return {"lax": plain_lax(spec)}
+    if problem.has_scales:
+        return {}
     if spec.numerics.is_portable:
         wide = formats.widened(spec.numerics.accumulator)
         fast = dataclasses.replace(spec.numerics, accumulate="fast", accumulator=wide, order=None)

@@ -10,17 +10,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from jaxconv.ops.quantized.array import Quantized
+from jaxconv.ops.quantized.quantize import read as read_scales
 from jaxconv.oracle import activations
 from jaxconv.oracle.contraction import Contraction
+from jaxconv.oracle.convolution import Convolution
 from jaxconv.oracle.elementary import elementary
 from jaxconv.oracle.im2col import Patches
 from jaxconv.oracle.norm import NormCall
-from jaxconv.oracle.rounding import format_limits, round_to, store, widen
+from jaxconv.oracle.quantization import arrays as quantized
+from jaxconv.oracle.rounding import Key, as_numpy, format_limits, noise_at, round_to, store, widen
 from jaxconv.oracle.tensor_cores.arrays import tensor_core_dot
 from jaxconv.oracle.tensor_cores.scalar import scalar_tensor_core_dot
 from jaxconv.oracle.transposed import convolution_of
 from jaxconv.spec.activation import Activation, ActivationLike, parse_activation
 from jaxconv.spec.conv_arguments import OpName
+from jaxconv.spec.numerics import RoundingName
+from jaxconv.spec.quantization.recipes import RecipeLike
 
 __all__ = [
     "activate",
@@ -29,11 +35,13 @@ __all__ = [
     "contract_gradients",
     "conv",
     "conv_gradients",
+    "dequantize",
     "elementary",
     "format_limits",
     "group_norm",
     "group_norm_gradients",
     "im2col",
+    "quantize",
     "rms_norm",
     "rms_norm_gradients",
     "round_to",
@@ -44,14 +52,14 @@ __all__ = [
 
 
 def conv(
-    x: ArrayLike,
-    w: ArrayLike,
+    x: ArrayLike | Quantized,
+    w: ArrayLike | Quantized,
     bias: ArrayLike | None = None,
     *,
     positions: ArrayLike | None = None,
     op: OpName = "conv",
     **options: Any,
-) -> np.ndarray:
+) -> Any:
     """Returns the result of `jaxconv.conv(x, w, bias, **options)`.
 
     Args:
@@ -60,7 +68,7 @@ def conv(
       op: The name of another of the convolutions, for its result without any history.
     """
     call = convolution_of(x, w, bias, positions, op, **options)
-    return call.as_output(call.result())
+    return _with_scales(call, call.as_output(call.result()), positions is None)
 
 
 def conv_gradients(
@@ -90,10 +98,54 @@ def conv_gradients(
 
 
 def contract(
-    subscripts: str, a: ArrayLike, b: ArrayLike, c: ArrayLike | None = None, **options: Any
-) -> np.ndarray:
+    subscripts: str,
+    a: ArrayLike | Quantized,
+    b: ArrayLike | Quantized,
+    c: ArrayLike | None = None,
+    **options: Any,
+) -> Any:
     """Returns the result of `jaxconv.contract` with these arguments."""
-    return Contraction.build(subscripts, a, b, c, **options).result()
+    call = Contraction.build(subscripts, a, b, c, **options)
+    return _with_scales(call, call.result(), is_whole=True)
+
+
+def _with_scales(call: Convolution | Contraction, y: np.ndarray, is_whole: bool) -> Any:
+    """Returns a result, as a `Quantized` if it is whole and requantised."""
+    if call.scaling is None or (output := call.scaling.output) is None:
+        return y
+    if output.given is not None:
+        q = output.given
+        zero_point = None if q.zero_point is None else store(q.zero_point, output.recipe.dtype)
+        return Quantized(y, q.scale, zero_point, None, q.block_size) if is_whole else y
+    if not is_whole:
+        raise ValueError("requantize finds its scales from the whole result; leave out positions.")
+    rounding = call.spec.numerics.rounding
+    noise = noise_at(call.key, np.arange(y.size).reshape(y.shape), rounding)
+    return quantized.quantize(y, output.recipe, output.axes, rounding=rounding, noise=noise)
+
+
+def quantize(
+    x: ArrayLike,
+    format: RecipeLike,
+    *,
+    rounding: RoundingName = "nearest",
+    saturate: bool = True,
+    key: Key = None,
+    **options: Any,
+) -> Quantized:
+    """Returns the result of `jaxconv.quantize`, with NumPy arrays as its leaves."""
+    x = np.asarray(x)
+    options.pop("zero_clipped_gradient", None)
+    recipe, axes, given = read_scales(x.shape, format, as_numpy, **options)
+    noise = noise_at(key, np.arange(x.size).reshape(x.shape), rounding)
+    how: dict[str, Any] = {"rounding": rounding, "saturate": saturate, "noise": noise}
+    return quantized.quantize(x, recipe, axes, given, **how)
+
+
+def dequantize(q: Quantized, dtype: DTypeLike = "float32") -> np.ndarray:
+    """Returns the result of `q.dequantize(dtype)`."""
+    name = np.dtype(dtype).name
+    return store(quantized.dequantize(q, "float64" if name == "float64" else "float32"), name)
 
 
 def contract_gradients(

@@ -9,13 +9,23 @@ import numpy as np
 from jaxconv.check import building, tensors
 from jaxconv.check.errors import InputError
 from jaxconv.check.judge import Judge
-from jaxconv.check.problems import OPS
+from jaxconv.check.problems import OPS, quantization
 from jaxconv.check.verdict import Verdict
+from jaxconv.ops.quantized.array import Quantized
 from jaxconv.spec import checks, formats
 from jaxconv.spec.activation import split_per_channel
 from jaxconv.spec.norm import Norm
+from jaxconv.spec.quantization.scales import with_rank
 
-_OTHER_ARRAYS = ("residual", "gamma", "frequency", "history", "c", "dy")
+_OTHER_ARRAYS = (
+    "residual",
+    "gamma",
+    "frequency",
+    "history",
+    "c",
+    "dy",
+    *quantization.array_names(*"xwaby"),
+)
 _OPERANDS = {OPS["contract"]: ("a", "b")}
 _OPERANDS |= dict.fromkeys((OPS["rms_norm"], OPS["group_norm"]), ("x", "gamma"))
 
@@ -23,8 +33,8 @@ _OPERANDS |= dict.fromkeys((OPS["rms_norm"], OPS["group_norm"]), ("x", "gamma"))
 def verify(x: Any, w: Any, y: Any, bias: Any = None, **options: Any) -> Verdict:
     """Returns whether y is a right result, and if it is not, why.
 
-    The arrays may be NumPy's, JAX's or PyTorch's. The verdict has `ok`, `cause`, `failed_test` and
-    `is_conclusive`, and `str` gives its report.
+    The arrays may be NumPy's, JAX's or PyTorch's. x, w and y may be `Quantized`. The verdict has
+    `ok`, `cause`, `failed_test` and `is_conclusive`, and `str` gives its report.
 
     Args:
       x, w: The operands: a and b for a contraction, and x and gamma for a norm. One that the pass
@@ -37,6 +47,7 @@ def verify(x: Any, w: Any, y: Any, bias: Any = None, **options: Any) -> Verdict:
         gradient: The array whose gradient y is, such as "x", "w" or "bias". It needs `dy`.
         gpu: The GPU whose tensor cores the kernel uses, such as "h100". The verdict's `match` is
           then the unit and the order that give y's bits, if one is found.
+        x_scale, w_zero_point, y_scale and the like: The parts of an array that is no `Quantized`.
         samples: How many positions to check. By default all, if that is quick.
 
     Raises:
@@ -63,6 +74,16 @@ def verify(x: Any, w: Any, y: Any, bias: Any = None, **options: Any) -> Verdict:
             options["gradient"] = names["xw".index(options["gradient"])]
         given = dict(zip((*names, "y", "bias"), (x, w, y, bias), strict=True))
         given = {name: options.pop(name, None) for name in _OTHER_ARRAYS} | given
+        if isinstance(history := given["history"], Quantized):
+            given["history"] = history.values
+        for key, role in zip(quantization.KEYS, (*names, "y"), strict=True):
+            if isinstance(q := given[role], Quantized):
+                given |= _apart(q, role)
+                blocks = {} if q.block_size is None else {"block_size": q.block_size}
+                stated = quantization.as_table(
+                    key, options.get(key, {"format": str(q.values.dtype)})
+                )
+                options[key] = stated | blocks
         arrays = {name: _as_numpy(name, each) for name, each in given.items() if each is not None}
         problem, output = building.from_arrays(arrays, **options)
     except InputError as error:
@@ -77,6 +98,16 @@ def assert_verified(x: Any, w: Any, y: Any, bias: Any = None, **options: Any) ->
         raise AssertionError(str(verdict))
 
 
+def _apart(q: Quantized, role: str) -> dict[str, Any]:
+    """Returns the arrays of a `Quantized` by name, each with all its axes."""
+    parts = {name: getattr(q, name) for name in quantization.PARTS if getattr(q, name) is not None}
+    parts = {name: _as_numpy(f"{role}.{name}", each) for name, each in parts.items()}
+    if role == "y" and "tensor_scale" in parts:
+        parts["scale"] = parts["scale"].astype(np.float32) * parts.pop("tensor_scale")
+    shaped = {k: v.reshape(with_rank(v.shape, q.ndim)) for k, v in parts.items()}
+    return {role: q.values} | {f"{role}_{name}": each for name, each in shaped.items()}
+
+
 def _flagged(options: dict[str, Any]) -> dict[str, Any]:
     return {name: name in _OTHER_ARRAYS or value for name, value in options.items()}
 
@@ -85,6 +116,10 @@ def _as_numpy(name: str, value: object) -> np.ndarray:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} is being traced; call verify outside jit, grad and vmap.")
     array = tensors.to_numpy(value)
+    if array.dtype == np.int64 and name.endswith("zero_point"):
+        return array
+    if isinstance(value, float) or (isinstance(value, int) and name.endswith("scale")):
+        return array.astype(np.float32)
     formats.dtype_name(f"{name}'s dtype", array.dtype, formats.DTYPES)
     return array
 

@@ -35,7 +35,9 @@ def of_bias(sample: ImpliedSums, low: np.ndarray, high: np.ndarray) -> Cause | N
     problem = sample.stated.problem
     if not (problem.layer is problem or isinstance(problem, ContractionProblem)):
         return None
-    if "bias" not in problem.arrays:
+    if "bias" not in problem.arrays or (
+        problem.has_scales and problem.arrays["bias"].dtype.kind in "iu"
+    ):
         return None
     axis = (
         problem.bias_axis if isinstance(problem, ContractionProblem) else problem.rows.channel_axis

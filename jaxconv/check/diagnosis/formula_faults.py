@@ -109,7 +109,9 @@ def _halos(problem: ConvProblem) -> Iterator[Hypothesis]:
     axes, x = problem.spec().geometry.axes, problem.arrays["x"]
     spatial, logical = "dhw"[-len(axes) :], problem.layout_orders["x"]
     padded = [i for i, axis in enumerate(axes) if axis.is_padded]
-    if any(min(a.low, a.high) < 0 or a.mode != "zeros" for a in axes) or x.dtype.kind == "i":
+    if any(min(a.low, a.high) < 0 or a.mode != "zeros" for a in axes):
+        return
+    if problem.has_scales or x.dtype.name not in formats.FLOAT_DTYPES:  # They have no NaN to spare.
         return
     for order in dict.fromkeys((problem.orders["x"], f"n{spatial}c")):
         memory = orders.moved(x, logical, order)

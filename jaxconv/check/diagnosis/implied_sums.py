@@ -43,7 +43,7 @@ class ImpliedSums:
     def build(cls, stated: Expectation, actual: np.ndarray, wrong: np.ndarray) -> Self | None:
         """Undoes the epilogue, where that is possible."""
         oracle, numerics, y = stated.oracles[0], stated.numerics, widen(actual)
-        if np.iscomplexobj(y) or getattr(oracle, "norm", None):
+        if np.iscomplexobj(y) or getattr(oracle, "norm", None) or "y" in stated.problem.quantized:
             return None
         is_contraction = isinstance(oracle, Contraction)
         activation = getattr(oracle if is_contraction else oracle.spec, "activation", None)

@@ -15,6 +15,7 @@ from jaxconv.check.diagnosis import (
     layout_faults,
     moved_tiles,
     rounding_faults,
+    scale_faults,
     split_sums,
     tensor_cores,
     term_faults,
@@ -42,7 +43,7 @@ def diagnose(stated: Expectation, output: np.ndarray, found: Comparison) -> list
     problem = stated.problem
     if found.failed_test and (cause := unwritten.find(stated, output, found.wrong)):
         return [cause]
-    if cause := tensor_cores.other_order(stated, output):
+    if not problem.has_scales and (cause := tensor_cores.other_order(stated, output)):
         return [cause]
     if problem.sums_products and (stated.numerics.is_portable or problem.is_bitwise):
         accumulator = formats.widened(stated.numerics.accumulator)
@@ -87,12 +88,14 @@ class _Search:
 
     def causes(self) -> list[Cause]:
         may_be_rounding = self.found.failed_test and 0 < self.as_stated < _MOST_FROM_ROUNDING
+        may_be_rounding = may_be_rounding and not self.problem.has_scales
         if may_be_rounding and (cause := tensor_cores.fp8_accumulation(self.stated, self.actual)):
             return [cause]
         # A wrong formula would have failed a test, unless only the epilogue is a little off.
         formulas = formula_faults.of_epilogue(self.problem)
         if self.found.failed_test:
-            formulas = itertools.chain(formulas, formula_faults.of_layer(self.problem, self.output))
+            layer = formula_faults.of_layer(self.problem, self.output)
+            formulas = itertools.chain(scale_faults.hypotheses(self.problem), formulas, layer)
         if cause := self.best_fit(near := self.nearest(formulas), _OTHER_EVIDENCE):
             return [cause]
         if cause := self._indexing_fault():
@@ -136,7 +139,7 @@ class _Search:
 
     def rounding_fault(self) -> Cause | None:
         problem, accumulator = self.problem, self.stated.numerics.accumulator
-        if not (problem.sums_products and accumulator in formats.FORMATS):
+        if not (problem.sums_products and accumulator in formats.FORMATS) or problem.has_scales:
             return None
         if not 0 < self.as_stated < _MOST_FROM_ROUNDING:
             return None

@@ -15,13 +15,17 @@ import jax
 import numpy as np
 
 from jaxconv.check import data, exact_data, orders, user_function
+from jaxconv.check.problems import quantization
+from jaxconv.check.problems.quantization import Stated
 from jaxconv.check.rows import Rows
+from jaxconv.ops.quantized.arguments import as_quantized, multiplied_as, summed_formats
 from jaxconv.oracle import rounding
 from jaxconv.oracle.epilogues import Oracle
 from jaxconv.oracle.likely import Method
 from jaxconv.spec import checks, formats
 from jaxconv.spec.accumulate import tensor_cores
-from jaxconv.spec.numerics import PRESETS, Numerics, RoundingName, mode_of
+from jaxconv.spec.numerics import PRESETS, Numerics, RoundingName, has_recipes, mode_of
+from jaxconv.spec.quantization.axes import axes_of
 
 type Arrays = dict[str, Any]  # NumPy or JAX arrays, tracers or shapes, by argument name.
 type Keywords = dict[str, Any]
@@ -92,6 +96,9 @@ class Problem[Spec: Any](abc.ABC):
             for name in self.gradients:
                 checks.choice("gradients", name, list(self.shapes()))
         numerics = self.spec().numerics
+        dtypes = {each.dtype.name for each in (*self.shapes().values(), self.output_type())}
+        if "gradients" in self.checks and (narrow := dtypes & formats.READ_AS.keys()):
+            raise ValueError(f"checks has 'gradients', which {min(narrow)} cannot hold; drop it.")
         if numerics.accumulator == "int32":
             if unsuited := {"gradients", "im2col"} & {*self.checks}:
                 raise ValueError(
@@ -156,6 +163,16 @@ class Problem[Spec: Any](abc.ABC):
         return None
 
     @property
+    def quantized(self) -> dict[str, Stated]:
+        """How each of its operands and its result is quantised, for those that are."""
+        return {}
+
+    @property
+    def has_scales(self) -> bool:
+        """Whether it has quantised arrays, or numerics that quantise."""
+        return False
+
+    @property
     def sums_products(self) -> bool:
         """Whether its oracle has `terms`."""
         return False
@@ -173,6 +190,15 @@ class Problem[Spec: Any](abc.ABC):
     @property
     def operand_formats(self) -> tuple[str, ...]:
         return ()
+
+    @property
+    def summed_formats(self) -> tuple[str, ...]:
+        """The formats that are multiplied, once any scales inside the sums have been applied."""
+        return self.operand_formats
+
+    @property
+    def sums_integers(self) -> bool:
+        return bool(self.summed_formats) and all(map(formats.is_integer, self.summed_formats))
 
     @property
     def unit_formats(self) -> tuple[str, ...]:
@@ -255,7 +281,8 @@ class Problem[Spec: Any](abc.ABC):
         return self._spec
 
     def output_type(self) -> jax.ShapeDtypeStruct:
-        return shaped("out_dtype", self.spec().out_shape, self.spec().numerics.out_dtype)
+        y, spec = self.quantized.get("y"), self.spec()
+        return shaped("out_dtype", spec.out_shape, y.recipe.dtype if y else spec.numerics.out_dtype)
 
     @property
     def needs_x64(self) -> bool:
@@ -331,9 +358,20 @@ class Problem[Spec: Any](abc.ABC):
         self.require_memory()
         shapes, operands = self.shapes(), self.operand_formats
         if pattern == data.EXACT_SUMS:
-            if operands and {*operands} <= formats.FORMATS.keys():
+            if operands and {*operands} <= formats.FORMATS.keys() and not self.has_scales:
                 return self._exact_arrays(shapes, operands)
-            pattern = "dyadic" if operands else "normal"  # Integers and complex numbers, or no sum.
+            is_plain = operands and not self.has_scales
+            pattern = "dyadic" if is_plain else "normal"  # Integers and complex numbers, or no sum.
+        if not self.quantized:
+            return self._patterned(pattern, shapes)
+        parts = quantization.array_names(*self.quantized)
+        real = {k: shaped(k, v.shape, "float32") for k, v in shapes.items() if k not in parts}
+        terms, source = max(self.terms, 1), data.stream(self.seed, 3)
+        return quantization.made(
+            self._patterned(pattern, real), shapes, self.quantized, terms, source
+        )
+
+    def _patterned(self, pattern: str, shapes: Arrays) -> dict[str, np.ndarray]:
         source, (first, second) = data.stream(self.seed), self.summed_axes()
         roles: list[Keywords] = [
             {"summed_axis": first},
@@ -446,6 +484,9 @@ class SumProblem[Spec: Any](Problem[Spec]):
     workspace_dtype: str | None = None
     atomic_adds: int | None = None
     gpu: str | None = None
+    quantization: str | Keywords | None = None
+    weight_quantization: str | Keywords | None = None
+    out_quantization: str | Keywords | None = None
 
     def __post_init__(self) -> None:
         if self.gpu is not None:
@@ -462,13 +503,84 @@ class SumProblem[Spec: Any](Problem[Spec]):
                 "workspace_dtype too. Additions in the accumulator's type need no declaration."
             )
         declared = [key for key in _DECLARATIONS if getattr(self, key, None)]
-        if declared and self.spec().numerics.has_one_sum:
+        if declared and (self.spec().numerics.has_one_sum or self.sums_integers):
             key = declared[0]
             raise ValueError(
                 f"{key}={getattr(self, key)!r}, but these sums have one right value; leave it out, "
                 "or use floats with accumulate='fast'."
             )
         _ = self.method  # Checks that the GPU has these formats.
+        if self.has_scales:
+            self._check_options_with_scales()
+
+    def _check_options_with_scales(self) -> None:
+        is_smooth = getattr(self, "norm", False) or getattr(self, "activation", None) not in (
+            None,
+            "none",
+        )
+        has_gradients = not self.quantized and (self.spec().numerics.is_portable or not is_smooth)
+        if unsuited := {*self.checks} - {"forward", "repeat", "gradients" if has_gradients else ""}:
+            raise ValueError(
+                f"checks has {min(unsuited)!r}, but the problem has scales; drop it. 'gradients' "
+                "needs recipes in numerics, and with fast sums no norm or activation."
+            )
+        for key in ("packed", "chunks", "allow_tf32", "fft"):
+            if value := getattr(self, key, None):
+                raise ValueError(
+                    f"{key}={value!r} does not apply to a problem with scales; drop it."
+                )
+
+    @abc.abstractmethod
+    def _real_spec(self) -> tuple[Spec, Arrays]:
+        """Returns the spec for float32 operands with no other arrays, and those operands."""
+
+    @functools.cached_property
+    def quantized(self) -> dict[str, Stated]:
+        keys = {key: getattr(self, key) for key in quantization.KEYS}
+        if all(value is None for value in keys.values()):
+            return {}
+        spec, operands = self._real_spec()
+        shapes = [*(each.shape for each in operands.values()), spec.out_shape]
+        found = {}
+        for (key, value), role, name, shape in zip(
+            keys.items(), (*operands, "y"), "xwy", shapes, strict=True
+        ):
+            if value is not None:
+                if shape != spec.type_of(name)[0]:
+                    raise ValueError(
+                        f"{key} is set, but {role} broadcasts; drop its axes of size 1."
+                    )
+                found[role] = Stated.parse(key, value, role, shape, axes_of(spec, name))
+        return found
+
+    @property
+    def has_scales(self) -> bool:
+        return bool(self.quantized) or has_recipes(self.parsed_numerics)
+
+    def _with_scale_shapes(self, shapes: Arrays) -> Arrays:
+        """Returns the shapes with the types of quantised values, and their scales at the end."""
+        for own in self.quantized.values():
+            shapes = shapes | own.shapes()
+        return shapes
+
+    def with_quantized_operands(self, arrays: Arrays) -> Keywords:
+        """Returns the arrays as the functions take them: as `Quantized`, with any `requantize`."""
+        parts = quantization.array_names(*self.quantized)
+        found = {name: each for name, each in arrays.items() if name not in parts}
+        for role, own in self.quantized.items():
+            if role == "y":
+                found["requantize"] = own.requantize(arrays)
+            for name in found.keys() & ({role, "history"} if role == "x" else {role}):
+                found[name] = own.joined(found[name], arrays)
+        return found
+
+    @functools.cached_property
+    def summed_formats(self) -> tuple[str, ...]:
+        if not self.has_scales or self.spec().numerics.accumulator == "int32":
+            return self.operand_formats
+        given = self.with_quantized_operands(self.shapes())
+        x, w = (as_quantized(given[name]) for name in self.operand_names)
+        return summed_formats({"x": x, "w": w}, self.spec())
 
     @property
     def sums_products(self) -> bool:
@@ -489,6 +601,8 @@ class SumProblem[Spec: Any](Problem[Spec]):
 
     @property
     def unit_formats(self) -> tuple[str, ...]:
+        if self.has_scales:
+            return multiplied_as(self.summed_formats)
         pairs = zip(self.spec().numerics.operands, self.spec().operand_formats, strict=True)
         return tuple(asked or format for asked, format in pairs)
 
@@ -503,14 +617,15 @@ class SumProblem[Spec: Any](Problem[Spec]):
 
     @property
     def allows_tf32(self) -> bool:
-        return bool(self.allow_tf32 or self.gpu) and "float32" in self.operand_formats
+        is_allowed = bool(self.allow_tf32 or self.gpu) and not self.has_scales
+        return is_allowed and "float32" in self.operand_formats
 
     @property
     def adds_directly(self) -> bool:
         numerics = self.spec().numerics
         is_plain = not (numerics.is_portable or mode_of(numerics).allows_winograd)
         is_real = self.sums_products and numerics.accumulator in formats.FORMATS
-        return is_plain and is_real and self.method.keeps_exact_sums
+        return is_plain and is_real and not self.has_scales and self.method.keeps_exact_sums
 
     @property
     def key(self) -> np.ndarray:
@@ -556,6 +671,8 @@ class SumProblem[Spec: Any](Problem[Spec]):
         if len(chosen) * self.rows.columns * self.terms <= _FEW_PRODUCTS:
             return exact.oracle(chosen).result()
         with jax.enable_x64(self.needs_x64):
+            if self.has_scales:  # A scale may depend on any row.
+                return SumProblem._compiled_result(exact, chosen)
             return exact._compiled_result(chosen)
 
     def _compiled_result(self, chosen: np.ndarray) -> np.ndarray:

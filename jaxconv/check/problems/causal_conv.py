@@ -14,7 +14,7 @@ from jax import lax
 from jaxconv.check import user_function
 from jaxconv.check.problems.base import Arrays, Keywords, PerAxis, shaped
 from jaxconv.check.problems.conv import ConvProblem
-from jaxconv.spec import checks, conv_arguments
+from jaxconv.spec import checks
 from jaxconv.spec.conv_arguments import OpName
 from jaxconv.xla import storage
 
@@ -76,10 +76,10 @@ class CausalProblem(ConvProblem):
         shapes = super().shapes()
         if self.history is False:
             return shapes
-        if self.history is not True and self.history != self.dtype:
+        if self.history is not True and self.history != shapes["x"].dtype.name:
             raise ValueError(f"history={self.history!r}; pass true, for one of x's type.")
-        spec = conv_arguments.BUILDERS[self.OP](**self.arguments(shapes))
-        return shapes | {"history": shaped("dtype", spec.history_shape, self.dtype)}
+        shape = self._spec_of(shapes).history_shape
+        return shapes | {"history": shaped("dtype", shape, shapes["x"].dtype)}
 
     @functools.cached_property
     def layout_orders(self) -> dict[str, str]:

@@ -12,9 +12,14 @@ import numpy as np
 
 import jaxconv
 from jaxconv.check import exactness, user_function
+from jaxconv.check.problems import quantization
 from jaxconv.check.problems.base import Arrays, Keywords, PerAxis, SumProblem, shaped, sizes
 from jaxconv.check.rows import Rows
 from jaxconv.numerics import activations, arithmetic, epilogue, noise
+from jaxconv.ops.arrays import as_operand
+from jaxconv.ops.contract import read
+from jaxconv.ops.quantized.arguments import as_quantized
+from jaxconv.ops.round_to import store
 from jaxconv.oracle.contraction import Contraction
 from jaxconv.spec import checks, formats
 from jaxconv.spec.activation import Activation, parse_activation
@@ -30,7 +35,7 @@ _OPTIONS = (
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ContractionProblem(SumProblem[ContractSpec]):
     NOUN: ClassVar = "a contraction"
-    ARRAYS: ClassVar = ("a", "b", "c", "bias")
+    ARRAYS: ClassVar = ("a", "b", "c", "bias", *quantization.array_names(*"aby"))
     CHECKS: ClassVar = ("forward", "gradients", "repeat")
     IMPLEMENTATIONS: ClassVar = ("xla",)
     NOT_FROM_DEFAULTS: ClassVar = ("bias", "activation")
@@ -107,14 +112,23 @@ class ContractionProblem(SumProblem[ContractSpec]):
         spec = self.spec()
         c = {} if self.options["beta"] == 0 else {"c": shaped("c", *spec.type_of("y"))}
         if self.bias is False:
-            return self._operand_shapes() | c
+            return self._with_scale_shapes(self._operand_shapes() | c)
         dtype = spec.numerics.out_dtype if self.bias is True else self.bias
         bias = shaped("bias", (math.prod(self._bias_shape),), dtype)
-        return self._operand_shapes() | c | {"bias": bias}
+        return self._with_scale_shapes(self._operand_shapes() | c | {"bias": bias})
 
     def _build_spec(self) -> ContractSpec:
-        options = self._operand_shapes() | self._spec_options
-        return build_contract_spec(self.subscripts, **options, types=WITH_MIXED_FLOATS)
+        given = self.with_quantized_operands(self._with_scale_shapes(self._operand_shapes()))
+        requantize, options = (
+            given.pop("requantize", None),
+            self._spec_options | {"types": WITH_MIXED_FLOATS},
+        )
+        return read(self.subscripts, given | {"c": None}, lambda _, a: a, requantize, **options)[1]
+
+    def _real_spec(self) -> tuple[ContractSpec, Arrays]:
+        shapes = {k: shaped(k, v.shape, "float32") for k, v in self._operand_shapes().items()}
+        options: Keywords = self._spec_options | {"numerics": jaxconv.Numerics()}
+        return build_contract_spec(self.subscripts, shapes["a"], shapes["b"], **options), shapes
 
     @property
     def terms(self) -> int:
@@ -139,7 +153,7 @@ class ContractionProblem(SumProblem[ContractSpec]):
         return Rows(self.spec().out_shape or (1,), None, names)
 
     def oracle(self, chosen: np.ndarray) -> Contraction:
-        arrays = dict(self.arrays)
+        arrays = self.with_quantized_operands(self.arrays)
         bias = arrays.pop("bias").reshape(self._bias_shape) if "bias" in arrays else None
         call = Contraction.build(self.subscripts, **arrays, **self.options, types=WITH_MIXED_FLOATS)
         return dataclasses.replace(
@@ -168,6 +182,9 @@ class ContractionProblem(SumProblem[ContractSpec]):
         self, *, with_epilogue: bool, magnitude: Callable[[], float] | None = None
     ) -> bool:
         arrays, options, accumulator = self.arrays, self.options, self.spec().numerics.accumulator
+        if self.has_scales:
+            is_plain = not (with_epilogue or "c" in arrays or "bias" in arrays)
+            return is_plain and self.sums_integers and self.has_bitwise_epilogue
         if accumulator == "int32":
             return False
         terms: list[exactness.Terms] = [(self.terms, [arrays["a"], arrays["b"]])]
@@ -185,7 +202,7 @@ class ContractionProblem(SumProblem[ContractSpec]):
     def has_exact_gradients(self, cotangent: np.ndarray) -> bool:
         alpha, beta = self.options["alpha"], self.options["beta"]
         sums = [(self._backward_terms, [cotangent, alpha, self.arrays[name]]) for name in "ab"]
-        return all(
+        return not self.has_scales and all(
             exactness.is_exact(self.spec().numerics.accumulator, each)
             for each in (
                 *sums,
@@ -214,6 +231,8 @@ class ContractionProblem(SumProblem[ContractSpec]):
         options = self.options | changes
         if user_function.is_named(implementation):
             return functools.partial(self._call_user, implementation, changes)
+        if self.has_scales:
+            return functools.partial(self._contract_with_scales, options)
         if self._is_one_call:
             return lambda arrays: jaxconv.contract(self.subscripts, **arrays, **options)
         return functools.partial(self._contract_then_finish, options)
@@ -221,7 +240,7 @@ class ContractionProblem(SumProblem[ContractSpec]):
     def gradient_names(self) -> list[str]:
         spec = self.spec()
         is_plain = not (spec.sum.rules or any(spec.conjugate) or self.parsed_activation)
-        if not (is_plain and self.sums_products and self.every is None):
+        if not (is_plain and self.sums_products and self.every is None) or self.has_scales:
             return []
         return (
             [] if spec.numerics.accumulator == "int32" else [n for n in self.shapes() if n != "c"]
@@ -230,6 +249,7 @@ class ContractionProblem(SumProblem[ContractSpec]):
     def user_arguments(self, arrays: Arrays) -> tuple[Keywords, Keywords]:
         operands = {"subscripts": self.subscripts, "a": arrays["a"], "b": arrays["b"]}
         return operands, self.options | {
+            **{name: arrays[name] for name in arrays.keys() & quantization.array_names(*"aby")},
             "c": arrays.get("c"),
             "bias": arrays.get("bias"),
             "bias_index": self.bias_index,
@@ -247,7 +267,39 @@ class ContractionProblem(SumProblem[ContractSpec]):
         spec = self.spec()
         types = spec.x_dtype, spec.w_dtype, spec.numerics.accumulator, spec.numerics.out_dtype
         is_fused = self.bias is not False or self.parsed_activation
-        return not is_fused and any(row.takes(*types, types[-1]) for row in TABLE)
+        return not is_fused and any(
+            row.takes(*map(formats.read_as, (*types, types[-1]))) for row in TABLE
+        )
+
+    def _contract_with_scales(self, options: Keywords, arrays: Arrays) -> jax.Array:
+        given = self.with_quantized_operands(arrays)
+        if self.bias is False and not self.parsed_activation:
+            y = jaxconv.contract(self.subscripts, **given, **options)
+            return y.values if "y" in self.quantized else y
+        numerics, wide = options["numerics"], self.spec().epilogue_dtype
+        bias, requantize = given.pop("bias", None), given.pop("requantize", None)
+        bare = options | {"numerics": numerics.unrounded(wide)}
+        if self.sums_integers and not any(
+            name.endswith("scale") and name[0] != "y" for name in arrays
+        ):
+            given["a"] = dataclasses.replace(as_quantized(given["a"]), scale=np.float32(1))
+        z = self._with_bias_and_activation(jaxconv.contract(self.subscripts, **given, **bare), bias)
+        if requantize is None:
+            return store(
+                z,
+                jnp.asarray(self.key) if numerics.rounding == "stochastic" else None,
+                self.spec().numerics,
+            )
+        recipe, scale, zero_point = requantize
+        how = {"rounding": numerics.rounding, "key": self.key}
+        return jaxconv.quantize(z, recipe, scale=scale, zero_point=zero_point, **how).values
+
+    def _with_bias_and_activation(self, z: jax.Array, bias: jax.Array | None) -> jax.Array:
+        ops = arithmetic.for_numerics(self.spec().numerics)
+        if bias is not None:
+            wide = ops.convert_tangent(jnp.asarray(bias), z.dtype.name)
+            z = ops.add(z, wide.reshape(self._bias_shape))
+        return activations.activate(z, self.parsed_activation, ops)
 
     def _contract_then_finish(self, options: Keywords, arrays: Arrays) -> jax.Array:
         """Contracts to the epilogue's type, adds the bias, applies the activation, and stores."""
@@ -255,20 +307,20 @@ class ContractionProblem(SumProblem[ContractSpec]):
         numerics = options["numerics"].resolved(spec.x_dtype, spec.w_dtype)
         ops = arithmetic.for_numerics(numerics)
         arrays = {
-            name: ops.convert_tangent(jnp.asarray(each), wide)
+            name: ops.convert_tangent(as_operand(name, each), wide)
             if name not in ("a", "b") or spec.numerics.accumulator == wide
             else each
             for name, each in arrays.items()
         }
         bias = arrays.pop("bias", None)
         bare = options | {"numerics": numerics.unrounded(wide)}
-        z = jaxconv.contract(self.subscripts, **arrays, **bare)
-        z = z if bias is None else ops.add(z, bias.reshape(self._bias_shape))
+        z = self._with_bias_and_activation(
+            jaxconv.contract(self.subscripts, **arrays, **bare), bias
+        )
         bits = None
         if numerics.rounding == "stochastic":
             bits = noise.for_array(jnp.asarray(self.key), spec.whole_shape)
             bits = bits.ravel()[:: options["every"]] if bits is not None and z.ndim == 1 else bits
-        z = activations.activate(z, self.parsed_activation, ops)
         return epilogue.straight_through_store(z, bits, spec.numerics)
 
 

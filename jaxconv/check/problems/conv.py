@@ -11,9 +11,12 @@ import numpy as np
 
 import jaxconv
 from jaxconv.check import exactness, orders, user_function
+from jaxconv.check.problems import quantization
 from jaxconv.check.problems.base import Arrays, Keywords, PerAxis, SumProblem, shaped, sizes
 from jaxconv.check.rows import Rows
 from jaxconv.dispatch.implementations import IMPLEMENTATIONS
+from jaxconv.ops import call
+from jaxconv.ops.quantized.stream import keeps_values
 from jaxconv.oracle import activations, rounding, winograd
 from jaxconv.oracle.convolution import Convolution
 from jaxconv.oracle.likely import Method
@@ -33,7 +36,10 @@ PER_CHANNEL = ("snake", "per_channel")  # The `activation` whose alpha is the ar
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ConvProblem(SumProblem[ConvSpec]):
     NOUN: ClassVar = "a convolution"
-    ARRAYS: ClassVar[tuple[str, ...]] = ("x", "w", "bias", "residual", "gamma", "frequency")
+    ARRAYS: ClassVar[tuple[str, ...]] = (
+        *("x", "w", "bias", "residual", "gamma", "frequency"),
+        *quantization.array_names(*"xwy"),
+    )
     CHECKS: ClassVar[tuple[str, ...]] = _CHECKS
     IMPLEMENTATIONS: ClassVar = tuple(IMPLEMENTATIONS)
     OP: ClassVar[OpName] = "conv"
@@ -109,7 +115,7 @@ class ConvProblem(SumProblem[ConvSpec]):
 
     def arguments(self, arrays: Arrays) -> Keywords:
         """Returns the keyword arguments of the function, `explain` and the oracle."""
-        arguments = arrays | self.options
+        arguments = self.with_quantized_operands(arrays) | self.options
         if "gamma" in arrays:
             fields = {key: value for key, value in self._norm_table.items() if key != "dtype"}
             arguments["norm"] = jaxconv.Norm(arguments.pop("gamma"), **fields)
@@ -121,18 +127,29 @@ class ConvProblem(SumProblem[ConvSpec]):
         shape = (*kernel, self.in_channels // self.groups, self.out_channels)
         return parse_layout(self.layout).stored_weights(shape)
 
-    def shapes(self) -> Arrays:
+    def _real_spec(self) -> tuple[ConvSpec, Arrays]:
+        shapes = self._operand_shapes("float32", "float32")
+        return conv_arguments.BUILDERS[self.OP](
+            **shapes, **self.options | {"numerics": jaxconv.Numerics()}
+        ), shapes
+
+    def _operand_shapes(self, dtype: str, w_dtype: str) -> Arrays:
         size = sizes("size", self.size)
         if not 1 <= len(size) <= 3:
             raise ValueError(f"size={self.size!r}; pass the sizes of 1 to 3 spatial axes.")
         kernel = sizes("kernel", checks.per_axis("kernel", self.kernel, len(size)))
-        layout, dtype = parse_layout(self.layout), self.dtype
-        w_dtype = dtype if self.weight_dtype is None else self.weight_dtype
-        shapes: Arrays = {
+        layout = parse_layout(self.layout)
+        return {
             "x": shaped("dtype", layout.stored((self.batch, *size, self.in_channels)), dtype),
             "w": shaped("weight_dtype", self._weight_shape(kernel), w_dtype),
         }
-        out_shape = conv_arguments.BUILDERS[self.OP](**shapes, **self.options).out_shape
+
+    def shapes(self) -> Arrays:
+        dtype = self.dtype
+        shapes = self._operand_shapes(
+            dtype, dtype if self.weight_dtype is None else self.weight_dtype
+        )
+        out_shape = self._real_spec()[0].out_shape
         if self.residual_shape is not None:
             given = sizes("residual_shape", self.residual_shape)
             out_shape = (*[1] * (len(out_shape) - len(given)), *given)
@@ -143,10 +160,18 @@ class ConvProblem(SumProblem[ConvSpec]):
             shapes["gamma"] = shaped("norm.dtype", (self.out_channels,), self._norm_table["dtype"])
         if self._has_frequency:
             shapes["frequency"] = shaped("dtype", (self.out_channels,), dtype)
-        return shapes
+        return self._with_scale_shapes(shapes)
 
     def _build_spec(self) -> ConvSpec:
-        return conv_arguments.BUILDERS[self.OP](**self.arguments(self.shapes()))
+        return self._spec_of(self.shapes())
+
+    def _spec_of(self, shapes: Arrays) -> ConvSpec:
+        build, arguments = conv_arguments.BUILDERS[self.OP], self.arguments(shapes)
+        if not self.has_scales:
+            return build(**arguments)
+        if self.OP in conv_arguments.STREAM_OPS and not keeps_values(arguments["x"]):
+            raise ValueError("quantization varies within a chunk; state the layer as a [[case]].")
+        return call.read(build, lambda _, shape: shape, **arguments)[1]
 
     @property
     def terms(self) -> int:
@@ -168,13 +193,19 @@ class ConvProblem(SumProblem[ConvSpec]):
 
     @functools.cached_property
     def layout_orders(self) -> dict[str, str]:
-        return orders.of_layout(parse_layout(self.layout), self.spec().geometry.rank)
+        return self._with_orders_of_scales(
+            orders.of_layout(parse_layout(self.layout), self.spec().geometry.rank)
+        )
+
+    def _with_orders_of_scales(self, usual: dict[str, str]) -> dict[str, str]:
+        parts = quantization.array_names(*self.quantized)
+        return usual | {name: usual[name[0]] for name in parts}
 
     @functools.cached_property
     def orders(self) -> dict[str, str]:
         found = {}
         for name, usual in self.layout_orders.items():
-            given = getattr(self, key := f"{_ORDERED_LIKE.get(name, name)}_order")
+            given = getattr(self, key := f"{_ORDERED_LIKE.get(name, name[0])}_order")
             found[name] = usual if given is None else orders.parse(key, given, usual)
         return found
 
@@ -216,12 +247,15 @@ class ConvProblem(SumProblem[ConvSpec]):
         return self.spec().has_bitwise_epilogue
 
     def gradient_names(self) -> list[str]:
-        return [] if self.spec().numerics.accumulator == "int32" else list(self.shapes())
+        is_plain = self.spec().numerics.accumulator != "int32" and not self.has_scales
+        return list(self.shapes()) if is_plain else []
 
     def has_exact_sums(
         self, *, with_epilogue: bool, magnitude: Callable[[], float] | None = None
     ) -> bool:
         spec, arrays, x = self.spec(), self.arrays, self.arrays["x"]
+        if self.has_scales:
+            return self.sums_integers and self.has_bitwise_epilogue and not with_epilogue
         if winograd.axis_counts(spec) or spec.numerics.accumulator == "int32":
             return False
         x = np.append(x, arrays["history"]) if "history" in arrays else x
@@ -235,6 +269,8 @@ class ConvProblem(SumProblem[ConvSpec]):
 
     def has_exact_gradients(self, cotangent: np.ndarray) -> bool:
         spec, geometry = self.spec(), self.spec().geometry
+        if self.has_scales:
+            return False
         scaled = [cotangent, activations.activation_slope(np.array([-1.0, 1.0]), spec.activation)]
         copies = (1 + abs(a.low) + abs(a.high) for a in geometry.axes if a.mode != "zeros")
         sums: list[exactness.Terms] = [
@@ -253,11 +289,11 @@ class ConvProblem(SumProblem[ConvSpec]):
         bare = spec.numerics.unrounded(formats.widened(spec.numerics.accumulator))
         dtype = formats.widened(spec.operand_formats[0])
         for part in self.in_parts(chosen):
-            call = self.oracle(part)
-            windows = np.stack([window.astype(dtype) for *_, window in call.windows()], axis=1)
-            windows = windows.reshape(len(part), *call.w.shape[:-2], -1)
-            sums = jaxconv.conv(windows, call.w, groups=self.groups, numerics=bare)
-            results.append(call.result(rounding.widen(sums).reshape(len(part), -1)))
+            own = self.oracle(part)
+            windows = np.stack([window.astype(dtype) for *_, window in own.windows()], axis=1)
+            windows = windows.reshape(len(part), *own.w.shape[:-2], -1)
+            sums = jaxconv.conv(windows, own.w, groups=self.groups, numerics=bare)
+            results.append(own.result(rounding.widen(sums).reshape(len(part), -1)))
         return np.concatenate(results)
 
     def _user_keywords(self) -> Keywords:
@@ -302,10 +338,14 @@ class ConvProblem(SumProblem[ConvSpec]):
         return lambda arrays: self._call(self.arguments(arrays) | changes)
 
     def _call(self, arguments: Keywords) -> Any:
-        return getattr(jaxconv, self.OP)(**arguments)
+        results = getattr(jaxconv, self.OP)(**arguments)
+        if "y" not in self.quantized:
+            return results
+        return (results[0].values, results[1]) if isinstance(results, tuple) else results.values
 
     def explain(self, implementation: str | None, **changes: Any) -> jaxconv.Explanation:
-        arguments = self.arguments(jax.eval_shape(self.prepared, self.shapes())) | changes
+        shapes = jax.eval_shape(self.prepared, self.shapes()) if self.packed else self.shapes()
+        arguments = self.arguments(shapes) | changes
         return jaxconv.explain(**arguments, op=self.OP, implementation=implementation)
 
     def why_unsupported(self, implementation: str) -> str | None:

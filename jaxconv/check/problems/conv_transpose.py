@@ -42,7 +42,7 @@ class TransposedProblem(ConvProblem):
     @functools.cached_property
     def layout_orders(self) -> dict[str, str]:
         usual = super().layout_orders
-        return usual | {"w": usual["w"].replace("oi", "io")}
+        return self._with_orders_of_scales(usual | {"w": usual["w"].replace("oi", "io")})
 
     def _compiled_result(self, chosen: np.ndarray) -> np.ndarray:
         """Computes the whole output, because its rows have different numbers of terms."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from jaxconv.cpu.codegen import ir
-from jaxconv.cpu.codegen.ir import Pointer, Value
+from jaxconv.cpu.codegen.ir import Element, Pointer, Value
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.formats import INTEGER_FORMATS
 
@@ -24,10 +24,10 @@ class Requantizer:
     """Rounds real values to integers, to nearest. It reads its scalars once."""
 
     def __init__(self, format: str, buffers: Mapping[str, Value]) -> None:
-        self._scale, self._zero_point = (
-            Pointer(buffers[name], element).load() if name in buffers else None
-            for name, element in (("y_scale", "float"), ("y_zero_point", "i32"))
-        )
+        def scalar(name: str, element: Element) -> Value | None:
+            return Pointer(buffers[name], element).load() if name in buffers else None
+
+        self._scale, self._zero_point = scalar("y_scale", "float"), scalar("y_zero_point", "i32")
         self._range = INTEGER_FORMATS[format]
 
     def __call__(self, value: Value) -> Value:

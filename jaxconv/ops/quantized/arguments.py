@@ -5,17 +5,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxconv.ops import arrays
 from jaxconv.ops.quantized import array, quantize
 from jaxconv.ops.quantized.array import Quantized
 from jaxconv.spec import formats
+from jaxconv.spec.accumulate import tensor_cores
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.formats import Shaped
 from jaxconv.spec.numerics import Numerics, check_numerics, has_recipes
-from jaxconv.spec.quantization.axes import Spec
-from jaxconv.spec.quantization.recipes import Recipe, RecipeLike
+from jaxconv.spec.quantization import scales
+from jaxconv.spec.quantization.axes import Axes, Spec, axes_of
+from jaxconv.spec.quantization.recipes import VALUE_FORMATS, Recipe, RecipeLike, recipe_of
 
 type Requantize = (
     RecipeLike | tuple[RecipeLike, ArrayLike] | tuple[RecipeLike, ArrayLike, Any] | None
@@ -107,6 +110,40 @@ def stand_ins(
     return pair[0], pair[1], dataclasses.replace(numerics, operands=operands)
 
 
+def is_outside(q: Quantized, own: Axes) -> bool:
+    """Returns whether its scales are applied after the sum."""
+    shape = scales.with_rank(np.shape(q.scale), q.ndim)
+    return q.scale is None or (q.block_size is None and own.is_constant_in_sums(shape))
+
+
+def summed_formats(operands: Mapping[str, Any], spec: Spec) -> tuple[str, ...]:
+    """Returns the formats of "x" and "w" in the sums. Block scales make an operand wide."""
+    found, wide = [], formats.widened(spec.numerics.accumulator)
+    for name, field, plain in zip("xw", spec.numerics.operands, spec.operand_formats, strict=True):
+        if isinstance(q := operands[name], Quantized):
+            found.append(str(q.values.dtype) if is_outside(q, axes_of(spec, name)) else wide)
+        elif recipe := recipe_of(field):
+            found.append(wide if recipe.block_size else recipe.format)
+        else:
+            found.append(plain)
+    return tuple(map(formats.read_as, found))
+
+
+def multiplied_as(pair: Sequence[str]) -> tuple[str, ...]:
+    """Returns the types in which the sums take a pair of `summed_formats`.
+
+    Unless both are integers, narrow values become half precision, which holds them all and has fast
+    kernels. The fp8 formats of tensor cores stay, as those align products by their exponents.
+    """
+    if all(map(formats.is_integer, pair)):
+        return tuple(pair)
+    halves = ("float16" if name == "float16" else "bfloat16" for name in pair[::-1])
+    is_narrow = (name in VALUE_FORMATS and name not in tensor_cores.FP8 for name in pair)
+    return tuple(
+        half if narrow else name for name, half, narrow in zip(pair, halves, is_narrow, strict=True)
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Output:
     """How a result is requantised. The fields are `quantize.read`'s results."""
@@ -123,13 +160,15 @@ class Output:
         if not 1 <= len(parts) <= 3:
             raise ValueError(
                 f"requantize has {len(parts)} entries; pass a recipe, or "
-"(format, scale, zero_point)."
+                "(format, scale, zero_point)."
             )
         format, scale, zero_point = (*parts, None, None)[:3]
         shape = spec.out_shape
         try:
             recipe = quantize.read(shape, format, accept)[0]
-            has_axis = recipe.block_size or recipe.per_channel or jax.numpy.ndim(scale) == 1
+            has_axis = (
+                recipe.block_size or recipe.per_channel or len(getattr(scale, "shape", ())) == 1
+            )
             axis = spec.channel_axis if isinstance(spec, ConvSpec) else -1
             options = {"axis": axis if has_axis and shape else None, "scale": scale}
             return cls(*quantize.read(shape, format, accept, zero_point=zero_point, **options))

@@ -12,7 +12,7 @@ from jaxconv.dispatch.request import Request
 from jaxconv.numerics import quantization
 from jaxconv.ops import primitive
 from jaxconv.ops.quantized import array, ordinary, product, quantize
-from jaxconv.ops.quantized.arguments import Output
+from jaxconv.ops.quantized.arguments import Output, summed_formats
 from jaxconv.ops.quantized.array import Quantized
 from jaxconv.ops.quantized.forward import Call
 from jaxconv.ops.quantized.product import Inputs
@@ -22,11 +22,15 @@ from jaxconv.spec.quantization.axes import Spec
 _results = jax.jit(product.results, static_argnums=0)
 
 
-def has_integer_bias(inputs: Inputs, spec: Spec) -> bool:
+def _sums_integers(inputs: Inputs, spec: Spec) -> bool:
+    return all(map(formats.is_integer, summed_formats(inputs, spec)))
+
+
+def _has_integer_bias(inputs: Inputs, spec: Spec) -> bool:
     """Returns whether the bias is added to integer sums, before they are scaled."""
     if inputs.get("bias") is None or not formats.is_integer(str(inputs["bias"].dtype)):
         return False
-    if not product.sums_integers(inputs, spec):
+    if not _sums_integers(inputs, spec):
         raise TypeError(
             f"bias has dtype {inputs['bias'].dtype}, but the sums are floats, as an operand is or "
             "has blocks; pass the real bias, in floats."
@@ -34,12 +38,12 @@ def has_integer_bias(inputs: Inputs, spec: Spec) -> bool:
     return True
 
 
-def is_requantized_at_once(inputs: Inputs, spec: Spec, output: Output | None) -> bool:
+def _is_requantized_at_once(inputs: Inputs, spec: Spec, output: Output | None) -> bool:
     """Returns whether integer sums become integers again, with given scales and no blocks."""
     if output is None or output.given is None or getattr(spec, "returns_prenorm", False):
         return False
     is_plain = output.recipe.is_integer and output.given.block_size is None
-    return is_plain and product.sums_integers(inputs, spec)
+    return is_plain and _sums_integers(inputs, spec)
 
 
 def spec_of_sums[S: Spec](inputs: Inputs, spec: S) -> S:
@@ -60,7 +64,7 @@ def run(inputs: Inputs, spec: Spec, request: Request, output: Output | None = No
     if spec.numerics.accumulator == "int32":
         return [_unscaled(inputs, spec, request)]
     inputs = dict(inputs)
-    if has_integer_bias(inputs, spec):
+    if _has_integer_bias(inputs, spec):
         inputs["integer_bias"] = inputs.pop("bias").astype(np.int32)
         spec = spec.replace(bias_dtype=None)
     for name in "xw":
@@ -69,7 +73,7 @@ def run(inputs: Inputs, spec: Spec, request: Request, output: Output | None = No
             inputs |= {} if carrier is None else {f"{name}_carrier": carrier}
     if output is None:
         return _results(Call(spec, request), inputs)
-    if is_requantized_at_once(inputs, spec, output):
+    if _is_requantized_at_once(inputs, spec, output):
         return [_requantized(inputs, spec, request, output)]
     key, rounding = inputs.pop("key", None), spec.numerics.rounding
     wide = spec.replace(numerics=spec.numerics.unrounded(spec.epilogue_dtype))

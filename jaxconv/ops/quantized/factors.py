@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxconv.numerics import placement, quantization
 from jaxconv.ops.quantized import array, carriers, quantize
+from jaxconv.ops.quantized.arguments import is_outside
 from jaxconv.ops.quantized.array import Quantized
 from jaxconv.spec import formats
 from jaxconv.spec.layout import inverse
@@ -59,12 +60,6 @@ def _with_tensor_scale(factor: Factor, q: Quantized, spec: Spec) -> Factor:
     wide = formats.widened(spec.numerics.accumulator)
     whole = quantization.widened(q.tensor_scale, wide).reshape([1] * len(spec.out_shape))
     return factor._replace(outer=quantization.product(whole, factor.outer))
-
-
-def is_outside(q: Quantized, own: Axes) -> bool:
-    """Returns whether its scales are applied after the sum."""
-    shape = scales.with_rank(np.shape(q.scale), q.ndim)
-    return q.scale is None or (q.block_size is None and own.is_constant_in_sums(shape))
 
 
 def of_quantized(q: Quantized, name: str, spec: Spec) -> Factor:

@@ -15,6 +15,7 @@ from jaxconv.ops.quantized.factors import Factor
 from jaxconv.ops.quantized.ordinary import Named
 from jaxconv.ops.round_to import store
 from jaxconv.spec import formats
+from jaxconv.spec.accumulate import tensor_cores
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.numerics import mode_of, without_recipes
 from jaxconv.spec.quantization.axes import Spec
@@ -52,7 +53,7 @@ def _as_floats(factor: Factor, other_format: str, spec: Spec) -> Arrays:
         return [quantization.product(quantization.widened(values, wide), each) for each in scales]
     if dtype in formats.ARITHMETIC_DTYPES:
         return [values]
-    if dtype in formats.FORMATS and mode_of(numerics).emulates_gpu:
+    if formats.read_as(dtype) in tensor_cores.FP8 and mode_of(numerics).emulates_gpu:
         return [quantization.widened(values, formats.read_as(dtype))]
     # Either type of half precision holds every value, and has fast kernels.
     return [quantization.widened(values, "float16" if other_format == "float16" else "bfloat16")]

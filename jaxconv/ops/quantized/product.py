@@ -35,19 +35,6 @@ def _factor(operand: Any, name: str, spec: Spec) -> Factor:
     return Factor(operand) if recipe is None else factors.of_recipe(operand, recipe, name, spec)
 
 
-def sums_integers(inputs: Inputs, spec: Spec) -> bool:
-    """Returns whether the sums are int32: both operands are integers, with scales outside."""
-
-    def is_integer(name: str) -> bool:
-        if isinstance(q := inputs[name], Quantized):
-            is_whole = formats.is_integer(str(q.values.dtype))
-            return is_whole and factors.is_outside(q, axes_of(spec, name))
-        recipe = _recipe(name, spec)
-        return recipe is not None and recipe.is_integer and recipe.block_size is None
-
-    return is_integer("x") and is_integer("w")
-
-
 def summed(inputs: Inputs, spec: Spec) -> tuple[Named, Spec]:
     """Returns `forward.operands`' result for the inputs."""
     x, w = (_factor(inputs[name], name, spec) for name in "xw")
@@ -79,13 +66,13 @@ def _tangent(function: Any, inputs: Inputs, tangents: Inputs, *names: str) -> ja
     """Returns the tangent of `function(inputs)` from those of some inputs, unless all are zero."""
     names = tuple(name for name in names if name in inputs)
     leaves, tree = jax.tree.flatten([inputs[name] for name in names])
-    given = tree.flatten_up_to([tangents[name] for name in names])
+    given = jax.tree.leaves([tangents[name] for name in names])
     given = [None if isinstance(t, SymbolicZero) or t.dtype == jax.float0 else t for t in given]
     if all(each is None for each in given):
         return None
 
     def of_leaves(*leaves: jax.Array) -> jax.Array:
-        return function(inputs | dict(zip(names, tree.unflatten(leaves), strict=True)))
+        return function(inputs | dict(zip(names, jax.tree.unflatten(tree, leaves), strict=True)))
 
     return primitive.jvp_of(of_leaves, leaves, given)[1]
 

@@ -56,7 +56,8 @@ def quantize(
     """
     x = arrays.as_operand("x", x)
     formats.array_dtype("x", x)
-    options = {"axis": axis, "block_size": block_size, "scale": scale, "zero_point": zero_point}
+    options: dict[str, Any] = {"axis": axis, "block_size": block_size}
+    options |= {"scale": scale, "zero_point": zero_point}
     recipe, axes, given = read(x.shape, format, arrays.as_readable, **options)
     words = arrays.key_words(key, checks.choice("rounding", rounding, ROUNDING_MODES), x.shape)
     return run(
@@ -102,7 +103,8 @@ def read(
         own = value.shape
         if len(own) == len(axes) == 1 and recipe.block_size is None:  # One for each channel.
             own = (*own, *[1] * (len(shape) - 1 - axes[0]))
-        return value.reshape(scales.with_rank(own, len(shape)))
+        own = scales.with_rank(own, len(shape))
+        return value if own == value.shape else value.reshape(own)
 
     values = jax.ShapeDtypeStruct(shape, recipe.dtype)
     points = None if zero_point is None else shaped("zero_point", zero_point)
@@ -115,7 +117,7 @@ def _is_python(value: object) -> bool:
 
 
 def _check_positive(scale: Any) -> None:
-    if isinstance(scale, jax.core.Tracer):
+    if isinstance(scale, jax.core.Tracer | jax.ShapeDtypeStruct):
         return
     numbers = np.asarray(scale)
     if numbers.dtype.kind in "iuf" or numbers.dtype.name in formats.FORMATS:

@@ -17,8 +17,10 @@ from jaxconv.spec.quantization import scales
 type Move = Callable[[jax.Array, Any], jax.Array]
 
 
-def keeps_values(x: Quantized) -> bool:
-    """Returns whether its frames share their scales. If not, a stream dequantises it."""
+def keeps_values(x: object) -> bool:
+    """Returns whether a chunk's frames share any scales. If not, a stream dequantises it."""
+    if not isinstance(x, Quantized):
+        return True
     leaves = (each for each in (x.scale, x.zero_point) if each is not None)
     shapes = (scales.with_rank(np.shape(each), x.ndim) for each in leaves)
     return x.block_size is None and all(size == 1 for shape in shapes for size in shape[1:])
@@ -27,11 +29,19 @@ def keeps_values(x: Quantized) -> bool:
 def check_history(x: object, history: object) -> None:
     if history is None or not (isinstance(x, Quantized) or isinstance(history, Quantized)):
         return
-    if jax.tree.structure(x) != jax.tree.structure(history):
+    own, wanted = map(_form, (history, x))
+    if own != wanted:
         raise TypeError(
-            f"history is {jax.tree.structure(history)}, and x is {jax.tree.structure(x)}; give "
-            "every chunk of a stream one form, and pass what the last call returned."
+            f"history is {own}, and x is {wanted}; give every chunk of a stream one form, and pass "
+            "the history that the last call returned."
         )
+
+
+def _form(chunk: object) -> str:
+    if not isinstance(chunk, Quantized):
+        return "an array"
+    present = (name for name in array.LEAVES if getattr(chunk, name) is not None)
+    return f"a Quantized of {chunk.values.dtype} {', '.join(present)}"
 
 
 def _shares_scales(x: Quantized, history: Quantized) -> jax.Array:
