@@ -103,7 +103,7 @@ def finish(
     layer: Layer,
     buffers: Mapping[str, Value],
     sums: View,
-    scales: Pointer,
+    scratch: Mapping[str, Pointer],
     first: Sequence[Int],
     extents: Sequence[Extent],
     lanes: int,
@@ -111,46 +111,42 @@ def finish(
     """Stores the results for a block of the output. With a norm, it must have every channel.
 
     Args:
-      scales: Scratch, with a float for each position if there is a norm.
+      scratch: A norm's "scales" for each position, and integers' "factors" for each channel.
       first, extents: Along each of the layer's slides, then its groups and their channels.
     """
-    spec, f = layer.spec, scales.address.function
+    spec, f = layer.spec, scratch["scales"].address.function
     per_channel = (*[0] * len(layer.slides), layer.outputs, 1)
-
-    dtypes = dict.fromkeys(RESULTS, layer.out_dtype) | {"integer_bias": "int32", "scale": "float32"}
+    dtypes = dict.fromkeys(RESULTS, layer.out_dtype) | {"integer_bias": "int32"}
 
     def views(**wanted: Sequence[int]) -> list[View]:
         """Returns those of the buffers that the layer has, given their strides."""
-        return [
-            View.of(
-                buffers[name], dtypes.get(name) or getattr(spec, f"{name}_dtype"), strides
-            ).moved(*first)
-            for name, strides in wanted.items()
-            if name in buffers
-        ]
+        present = {n: dtypes.get(n) or getattr(spec, f"{n}_dtype") for n in wanted if n in buffers}
+        return [View.of(buffers[n], dtype, wanted[n]).moved(*first) for n, dtype in present.items()]
 
-    results = views(y=layer.y_strides, prenorm=layer.y_strides)
-    addends = views(bias=per_channel, residual=layer.residual_strides)
-    frequency, scaling = (
+    results, frequency = (
+        views(y=layer.y_strides, prenorm=layer.y_strides),
         views(frequency=per_channel),
-        dict.fromkeys(("integer_bias", "scale"), per_channel),
     )
-    total = (
-        View(sums.base.to("i32"), sums.strides, sums.offset, "int32") if layer.is_integer else sums
-    )
+    addends, total, scaling = views(bias=per_channel, residual=layer.residual_strides), sums, {}
+    if layer.is_integer:
+        total = View(sums.base.to("i32"), sums.strides, sums.offset, "int32")
+        scaling = dict(zip(["integer_bias"], views(integer_bias=per_channel), strict=False))
+        if factors := integers.write_factors(
+            layer, buffers, scratch["factors"], first[-2:], extents[-2:], lanes
+        ):
+            scaling["scale"] = factors
+    sources = [total, *scaling.values(), *addends]
     if layer.out_dtype == "int32":
-        sources = [total, *addends]
         return elementwise(
             f, results, sources, extents, lanes, lambda v, _: [integers.in_int32(spec, *v)]
         )
-    sources = [total, *views(**scaling), *addends]
     key = [(Pointer(buffers["key"], "i32") + i).load() for i in (0, 1)] if "key" in buffers else []
-    requantize = layer.scaling.format and integers.Requantizer(layer.scaling.format, buffers)
+    requantize = integers.Requantizer(layer, buffers) if layer.scaling.format else None
 
     def before_norm(values: list[Value]) -> Value:
         value, *others = values
         if layer.is_integer:
-            value = integers.scaled(value, **{n: others.pop(0) for n in scaling if n in buffers})
+            value = integers.scaled(value, **{name: others.pop(0) for name in scaling})
         return _added(spec, value, *others)
 
     def stored(z: Value, normalised: Value, offset: Int, *alpha: Value) -> list[Value]:
@@ -172,6 +168,8 @@ def finish(
         return elementwise(f, results, [*sources, *frequency], extents, lanes, without_norm)
     if addends or spec.numerics.round_sum or layer.is_integer:
         elementwise(f, [sums], sources, extents, lanes, lambda values, _: [before_norm(values)])
-    scale = View(scales, (*dense_strides([extent.most for extent in extents[:-2]]), 0, 0))
+    scale = View(
+        scratch["scales"], (*dense_strides([extent.most for extent in extents[:-2]]), 0, 0)
+    )
     _write_scales(f, layer, scale, sums, [extent.length for extent in extents[:-2]])
     elementwise(f, results, [sums, scale, *views(gamma=per_channel)], extents, lanes, with_norm)

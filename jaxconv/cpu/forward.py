@@ -116,6 +116,7 @@ def scratch_floats(blocking: Blocking) -> dict[str, int]:
         "upcoming": prefetch.FLOATS if _prefetched(blocking) else 0,
         "rows": table_floats(math.prod(inner.box), blocking.tile),
         "scales": _sums_floats(blocking) // _sums_strides(blocking)[-3] if has_norm else 0,
+        "factors": blocking.groups * blocking.outputs if blocking.layer.is_integer else 0,
     }
     if decode.suits(blocking.layer):
         return {name: floats[name] for name in ("sums", "scales")}
@@ -323,9 +324,7 @@ class _Task:
             return
         if blocking.winograd_axes:
             self._transform_sums()
-        epilogue.finish(
-            layer, self.buffers, sums, self.scratch["scales"], first, extents, self.lanes
-        )
+        epilogue.finish(layer, self.buffers, sums, self.scratch, first, extents, self.lanes)
 
 
 def write_task(

@@ -98,12 +98,16 @@ class Scaling(NamedTuple):
     """What a layer of integers with scales has beyond its spec, which is that of the real values.
 
     Attributes:
-      buffers: Any of "x_zero_point", "integer_bias", "scale", "y_scale" and "y_zero_point".
+      buffers: Any of "integer_bias", "w_scale", and the scale and zero point of "x" and "y".
       format: The integer format that the result is requantised to, if it is.
+      is_per_channel: Whether "w_scale" has a value for each output channel. The rest have one.
+      is_folded: Whether the other scales are divided by "y_scale", rather than each result.
     """
 
     buffers: tuple[str, ...] = ()
     format: str | None = None
+    is_per_channel: bool = False
+    is_folded: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

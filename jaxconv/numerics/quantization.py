@@ -130,7 +130,8 @@ def to_integers(
     bounded = jnp.minimum(bits.magnitude(steps), bits.constant(_BEYOND_ANY_INTEGER, steps.dtype))
     steps = bits.to_float(jnp.where(bits.is_nan(steps), 0, bounded | bits.sign(steps)))
     whole = rounding.to_integer(steps, mode, noise).astype(np.int32)
-    return jnp.clip(whole if zero_point is None else whole + zero_point, *INTEGER_FORMATS[format])
+    whole = whole if zero_point is None else whole + zero_point.astype(np.int32)
+    return jnp.clip(whole, *INTEGER_FORMATS[format])
 
 
 def values_of(

@@ -207,7 +207,7 @@ class Pointer:
     def store(self, value: Operand, count: Int | None = None) -> None:
         """Writes a value, or only its first `count` lanes."""
         function = self.address.function
-        # LLVM 22 writes four bytes for one masked lane, if that was clamped and cut to a byte.
+        # LLVM 22 writes four bytes for one masked lane of an int32 that is cut to a byte.
         if isinstance(count, int) and count == 1 and isinstance(value, Value):
             value = value.lane(0) if value.type.lanes > 1 else value
         lanes = value.type.lanes if isinstance(value, Value) else 1

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from jaxconv.cpu.blocking import Blocking
 from jaxconv.cpu.codegen.elementwise import Extent, elementwise, whole
-from jaxconv.cpu.codegen.ir import Function, Int, Pointer, Type, Value
+from jaxconv.cpu.codegen.ir import Function, Int, Type, Value
 from jaxconv.cpu.codegen.views import READABLE, View
 from jaxconv.cpu.integers.dots import Dot
 
@@ -31,7 +31,9 @@ class Window:
     def of(cls, f: Function, blocking: Blocking, buffers: Mapping[str, Value]) -> "Window":
         zero = zero_point = f.typed(0, Type("i32"))
         if "x_zero_point" in buffers:
-            zero_point = Pointer(buffers["x_zero_point"], "i32").load()
+            zero_point = View.of(buffers["x_zero_point"], blocking.layer.spec.x_dtype, ()).load(
+                0, 1
+            )
         if blocking.tile.integers is not Dot.BYTES:
             return cls(blocking, zero - zero_point, zero.cast("trunc", "i8"))
         # VNNI takes unsigned bytes. The micro-kernel takes off the zero point's products.

@@ -75,6 +75,7 @@ jax.tree_util.register_pytree_with_keys(
     Quantized,
     lambda q: ([(jax.tree_util.GetAttrKey(n), getattr(q, n)) for n in LEAVES], q.block_size),
     _unchecked,
+    lambda q: ((q.values, q.scale, q.zero_point, q.tensor_scale), q.block_size),
 )
 jax.export.register_pytree_node_serialization(
     Quantized,
@@ -168,12 +169,17 @@ def apart(q: Quantized) -> tuple[Quantized, jax.Array | None]:
     return q if carrier is None else jax.tree.map(lax.stop_gradient, q), carrier
 
 
+def zero_points(q: Quantized) -> jax.Array | None:
+    """Returns any zero points, in the type that the values are read as, so that they broadcast."""
+    if q.zero_point is None:
+        return None
+    points = q.zero_point.astype(formats.read_as(q.values.dtype.name))
+    return quantization.expanded(points, q.shape, q.block_size)
+
+
 def real_values(q: Quantized, carrier: jax.Array | None, wide: str) -> jax.Array:
     """Returns the dequantised values, in float32 or float64."""
-    zero_point = q.zero_point
-    if zero_point is not None:
-        zero_point = quantization.expanded(zero_point.astype(np.int16), q.shape, q.block_size)
-    real = quantization.widened(quantization.centred(q.values, zero_point), wide)
+    real = quantization.widened(quantization.centred(q.values, zero_points(q)), wide)
     for scale in (q.scale, q.tensor_scale):
         if scale is not None:
             factor = quantization.expanded(quantization.widened(scale, wide), q.shape, q.block_size)

@@ -95,7 +95,7 @@ def _with_given_scales(call: Call, inputs: Inputs, q: Quantized) -> tuple[jax.Ar
     assert call.out is not None
     inputs["y_scale"] = quantization.widened(q.scale, call.spec.epilogue_dtype)
     if q.zero_point is not None:
-        inputs["y_zero_point"] = q.zero_point.astype(np.int32)
+        inputs["y_zero_point"] = q.zero_point.astype(formats.read_as(call.out.format))
     values, carrier = product.results(call, inputs)
     return values.astype(call.out.dtype), carrier
 
@@ -106,10 +106,8 @@ def _unscaled(inputs: Inputs, spec: Spec, request: Request) -> jax.Array:
     """Returns the int32 result of integers that have only zero points."""
     named = dict(inputs)
     for name in "xw":
-        q, points = inputs[name], inputs[name].zero_point
-        if points is not None:
-            points = quantization.expanded(points.astype(np.int16), q.shape, q.block_size)
+        q = inputs[name]
         values = jnp.asarray(q.values).astype(formats.read_as(q.values.dtype.name))
-        named[name] = quantization.centred(values, points)
+        named[name] = quantization.centred(values, array.zero_points(q))
     typed = spec.replace(x_dtype=named["x"].dtype.name, w_dtype=named["w"].dtype.name)
     return ordinary.bind(named, typed, request)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxconv.numerics import placement, quantization
@@ -63,10 +62,7 @@ def _with_tensor_scale(factor: Factor, q: Quantized, spec: Spec) -> Factor:
 
 
 def of_quantized(q: Quantized, name: str, spec: Spec) -> Factor:
-    own, factor = axes_of(spec, name), Factor(q.values)
-    if q.zero_point is not None:
-        points = quantization.expanded(q.zero_point.astype(np.int16), q.shape, q.block_size)
-        factor = factor._replace(zero_point=points)
+    own, factor = axes_of(spec, name), Factor(q.values, array.zero_points(q))
     if not is_outside(q, own):
         factor = _with_inner(factor, _expanded(q.scale, q), q)
     elif q.scale is not None:
@@ -110,8 +106,7 @@ def of_recipe(x: jax.Array, recipe: Recipe, name: str, spec: Spec) -> Factor:
         _quantized_for_sums(quantization.widened(x, formats.widened(x.dtype.name)), recipe, own)
     )[0]
     factor = Factor(_in_place(q.values, q, x, own))
-    if q.zero_point is not None:
-        points = quantization.expanded(q.zero_point.astype(np.int16), q.shape, q.block_size)
+    if (points := array.zero_points(q)) is not None:
         factor = factor._replace(zero_point=_in_place(points, q, x, own))
     if q.block_size is None:
         factor = factor._replace(outer=_on_result(q.scale, own, spec))

@@ -1,10 +1,10 @@
 """The steps of a quantised call: the sums, their scale, the epilogue and any requantisation."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxconv.dispatch.request import Request
 from jaxconv.numerics import arithmetic, epilogue, noise, placement, quantization
@@ -60,19 +60,18 @@ def _as_floats(factor: Factor, other_format: str, spec: Spec) -> Arrays:
 
 
 def operands(x: Factor, w: Factor, spec: Spec) -> tuple[Named, Spec]:
-    """Returns the arrays of the sums, which may include "x_zero_point" and "scale", and a spec."""
+    """Returns the arrays of the sums, which may include "x_zero_point" and scales, and a spec."""
     if x.is_integer and w.is_integer:
         left, right = (a.values.astype(formats.read_as(a.values.dtype.name)) for a in (x, w))
         named = {"x": left, "w": quantization.centred(right, w.zero_point)}
         if x.zero_point is not None:
-            named["x_zero_point"] = x.zero_point.astype(np.int32)
+            named["x_zero_point"] = x.zero_point
     else:
         x_format, w_format = spec.operand_formats
         parts = _as_floats(x, w_format, spec), _as_floats(w, x_format, spec)
         named, spec = ordinary.with_every_pair(*parts, spec)
-    if outer := [each.outer for each in (x, w) if each.outer is not None]:
-        named["scale"] = quantization.product(outer[0], outer[1] if outer[1:] else None)
-    return named, spec
+    outer = {"x_scale": x.outer, "w_scale": w.outer}
+    return named | {name: each for name, each in outer.items() if each is not None}, spec
 
 
 def is_folded(named: Named, call: Call) -> bool:
@@ -83,13 +82,16 @@ def is_folded(named: Named, call: Call) -> bool:
     return not isinstance(spec, ConvSpec) or (spec.only_masks and not spec.norm)
 
 
-def folded(named: Named, call: Call) -> Named:
-    """Returns the arrays, with "y_scale" divided into "scale" if the two steps are one."""
+def _scale_of_sums(named: Named, call: Call) -> jax.Array | None:
+    scales = [named[name] for name in ("x_scale", "w_scale") if name in named]
+    scale = functools.reduce(quantization.product, scales) if scales else None
+    if scale is not None:
+        scale = quantization.widened(scale, call.spec.epilogue_dtype)
     if not is_folded(named, call):
-        return named
-    others = {name: each for name, each in named.items() if name != "y_scale"}
-    scale = named.get("scale", jnp.ones((), named["y_scale"].dtype))
-    return others | {"scale": quantization.divide(scale, named["y_scale"])}
+        return scale
+    return quantization.divide(
+        jnp.ones_like(named["y_scale"]) if scale is None else scale, named["y_scale"]
+    )
 
 
 def _along_channels(vector: jax.Array, spec: ConvSpec) -> jax.Array:
@@ -98,7 +100,7 @@ def _along_channels(vector: jax.Array, spec: ConvSpec) -> jax.Array:
 
 
 def _scaled_sums(named: Named, call: Call) -> jax.Array:
-    spec, scale = call.spec, named.get("scale")
+    spec, scale = call.spec, _scale_of_sums(named, call)
     own = {"x": quantization.centred(named["x"], named.get("x_zero_point")), "w": named["w"]}
     if "integer_bias" in named:
         own["bias"] = named["integer_bias"]
@@ -107,7 +109,6 @@ def _scaled_sums(named: Named, call: Call) -> jax.Array:
     total = quantization.widened(total, spec.epilogue_dtype)
     if scale is None:
         return total
-    scale = quantization.widened(scale, spec.epilogue_dtype)
     return arithmetic.unfusable(arithmetic.for_numerics(spec.numerics).multiply(total, scale))
 
 
@@ -130,7 +131,7 @@ def finish(
 
 
 def unfused(named: Named, call: Call) -> list[jax.Array]:
-    """Returns the results, one step after another, given `folded` arrays."""
+    """Returns the results, one step after another."""
     spec, total = call.spec, _scaled_sums(named, call)
     if isinstance(spec, ConvSpec):
         bias = _along_channels(named["bias"], spec) if "bias" in named else None
@@ -143,7 +144,7 @@ def unfused(named: Named, call: Call) -> list[jax.Array]:
     if call.out is None:
         return results
     (y,), zero_point = results, named.get("y_zero_point")
-    steps = quantization.divide(y, named["y_scale"]) if "y_scale" in named else y
+    steps = y if is_folded(named, call) else quantization.divide(y, named["y_scale"])
     random_bits = noise.for_array(key, y.shape, placement.explicit_sharding(jax.typeof(y)))
     values = quantization.values_of(
         steps, zero_point, call.out, spec.numerics.rounding, True, random_bits

@@ -25,14 +25,14 @@ from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.numerics import without_recipes
 
 _VECTORS = ("bias", "integer_bias", "gamma", "frequency", "key")
-_SCALARS = ("x_zero_point", "y_scale", "y_zero_point")
+_SCALARS = ("x_scale", "x_zero_point", "y_scale", "y_zero_point")
 
 
 def _suits_a_kernel(named: Named, call: Call) -> bool:
     spec = call.spec
     if not (isinstance(spec, ConvSpec) and formats.is_integer(named["x"].dtype.name)):
         return False
-    sizes = enumerate(named["scale"].shape if "scale" in named else ())
+    sizes = enumerate(named["w_scale"].shape if "w_scale" in named else ())
     return (
         all(size == 1 or axis == spec.channel_axis for axis, size in sizes)
         and all(named[name].size == 1 for name in named.keys() & _SCALARS)
@@ -70,10 +70,11 @@ def _compute(
     assert isinstance(typed, ConvSpec)
     if cpu.why_not_default(typed, target_for(platform, None, request.why_portable), False):
         return forward.unfused(named, call)
-    if "scale" in named:
-        named["scale"] = jnp.broadcast_to(named["scale"].ravel(), spec.geometry.out_channels)
     scaling = Scaling(
-        tuple(name for name in names if name not in typed.operand_names), out and out.format
+        tuple(name for name in names if name not in typed.operand_names),
+        out and out.format,
+        "w_scale" in named and named["w_scale"].size > 1,
+        forward.is_folded(named, call),
     )
     return cpu.scaled_conv(named, typed, scaling)
 

@@ -48,7 +48,7 @@ def results(call: Call, inputs: Inputs) -> list[jax.Array]:
     named, spec = summed(inputs, call.spec)
     named |= {name: each for name, each in inputs.items() if name[:2] not in ("x", "w", "x_", "w_")}
     call = dataclasses.replace(call, spec=spec)
-    found = list(kernel.run(forward.folded(named, call), call))
+    found = list(kernel.run(named, call))
     return found + [jnp.zeros_like(found[0], spec.epilogue_dtype)] * (call.out is not None)
 
 
