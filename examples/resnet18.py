@@ -1,8 +1,9 @@
 """Classifies a photograph with ResNet-18's published weights and jaxconv's convolutions.
 
-  python -m examples.resnet18 [IMAGE] [--implementation NAME] [--winograd]
+  python -m examples.resnet18 [IMAGE] [--implementation NAME] [--winograd] [--recipes]
 
-With no image it uses a cat, and fails unless the logits match PyTorch's to 1e-3.
+With no image it uses a cat, and fails unless the logits match PyTorch's to 1e-3, and each recipe
+of six bits or more keeps the top class.
 """
 
 import functools
@@ -19,6 +20,17 @@ from examples import console
 
 MODEL = "timm/resnet18.a1_in1k"
 TOLERANCE = 1e-3
+# The `operands` of `Numerics`: one recipe, or a pair for x and w.
+FOUR_BITS = {
+    "mxfp4": "mxfp4",
+    "nvfp4": "nvfp4",
+    "int4": ("uint4", jaxconv.Recipe("int4", per_channel=True)),
+}
+RECIPES = {
+    "int8": ("uint8", jaxconv.Recipe("int8", per_channel=True)),
+    **{name: name for name in ("fp8", "fp8_e5m2", "mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp6_e3m2")},
+    **FOUR_BITS,
+}
 
 
 def resnet18(weights, x, implementation=None, accumulate="fast", convolve=jaxconv.conv):
@@ -62,6 +74,24 @@ def published_weights():
     return safetensors.numpy.load_file(huggingface_hub.hf_hub_download(MODEL, "model.safetensors"))
 
 
+def signal_to_noise(found, expected):
+    """Returns the ratio in decibels, for logits less their mean, which softmax ignores."""
+    return 20 * np.log10(expected.std() / (found - expected).std())
+
+
+def try_recipes(weights, x, logits):
+    """Prints what each recipe does to the logits. Returns those that change the top class."""
+    changed = []
+    print(f"{'Recipe':<10} {'SNR':>8}  Top class")
+    for name, operands in RECIPES.items():
+        model = jaxconv.with_numerics(resnet18, jaxconv.Numerics(operands=operands))
+        found = np.asarray(jax.jit(model)(weights, x))[0]
+        print(f"{name:<10} {signal_to_noise(found, logits):5.1f} dB  {found.argmax()}", flush=True)
+        if found.argmax() != logits.argmax():
+            changed.append(name)
+    return changed
+
+
 def main(argv=None):
     from examples import photograph
 
@@ -69,6 +99,7 @@ def main(argv=None):
     parser.add_argument("image", nargs="?", help="a photograph")
     parser.add_argument("--implementation", help="the convolutions' implementation")
     parser.add_winograd()
+    parser.add_switch("--recipes", help="also run in fp8, int8, MX and the other low precisions")
     options = parser.parse(argv)
     console.quiet_libraries()
     try:
@@ -84,12 +115,13 @@ def main(argv=None):
     probabilities = jax.nn.softmax(logits)
     for index in np.argsort(-logits)[:3]:
         print(f"ImageNet class {index}: {probabilities[index]:.1%}")
+    changed = try_recipes(weights, x, logits) if options.recipes else []
     if options.image:
         return 0
     expected = np.load(pathlib.Path(__file__).with_name("resnet18_logits.npy"))
     difference = np.abs(logits - expected).max()
     print(f"Largest difference from PyTorch's logits: {difference:.1e}")
-    return 0 if difference <= TOLERANCE else 1
+    return 0 if difference <= TOLERANCE and {*changed} <= {*FOUR_BITS} else 1
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""Trains a small denoiser on noisy sine waves, in bfloat16 and then with stochastic fp8 rounding.
+"""Trains a small denoiser on noisy sine waves, in bfloat16 and then in three kinds of fp8.
 
   python -m examples.train
 
-It fails unless both runs halve the error of their input.
+It fails unless every run halves the error of their input.
 """
 
 import sys
@@ -22,6 +22,8 @@ RUNS = {
     "bfloat16": jaxconv.Numerics(),
     # Results are fp8 values stored in bfloat16, so that their gradients are not rounded to fp8.
     "fp8": jaxconv.Numerics(operands=FP8, round_result=FP8, rounding="stochastic", saturate=True),
+    "scaled fp8": jaxconv.Numerics.preset("fp8"),  # e4m3 operands, and e5m2 cotangents.
+    "MXFP8": jaxconv.Numerics(operands="mxfp8", cotangents="mxfp8"),
 }
 STEPS, BATCH, LENGTH, WIDTH, NOISE = 300, 16, 64, 16, 0.5
 
@@ -58,7 +60,7 @@ def step(model, optimizer, noisy, clean):
 
 def train(numerics, steps=STEPS):
     """Returns the trained model, and the loss at each step."""
-    # With a stream of its own for rounding, both runs start from the same parameters.
+    # With a stream of its own for rounding, all runs start from the same parameters.
     model = Denoiser(numerics, nnx.Rngs(params=0, rounding=1))
     optimizer = nnx.Optimizer(model, optax.adam(1e-2), wrt=nnx.Param)
     rng = np.random.default_rng(0)
@@ -75,7 +77,7 @@ def main(argv=None):
         _, losses = train(numerics)
         means = losses.reshape(6, -1).mean(axis=1)
         shown = " ".join(f"{each:.3f}" for each in means)
-        print(f"{name:>8}: {losses[0]:.3f} at first, then by {STEPS // 6} steps {shown}")
+        print(f"{name:>10}: {losses[0]:.3f} at first, then by {STEPS // 6} steps {shown}")
         last_losses.append(means[-1])
     return 0 if all(each < NOISE**2 / 2 for each in last_losses) else 1
 

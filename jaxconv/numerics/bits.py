@@ -21,6 +21,14 @@ def of(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
 
 
+def unfolded[T](arrays: T) -> T:
+    """Returns a tree's arrays behind barriers, so that XLA does not fold them as constants.
+
+    It would fold the bitcast of a transposed constant, inside a nested `jit`, in the wrong order.
+    """
+    return jax.tree.map(lax.optimization_barrier, arrays)
+
+
 def constant(value: float, dtype: DTypeLike) -> np.ndarray:
     """Returns the bits of a value in a floating-point type, or in one as wide as an integer."""
     if np.dtype(dtype).kind == "i":

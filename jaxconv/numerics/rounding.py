@@ -84,7 +84,7 @@ def _to_power_of_two(x: jax.Array, mode: str, saturate: bool, noise: jax.Array |
     else:
         step = jnp.full_like(magnitude, 1 << source.fraction_bits)
     down = magnitude & -step
-    rest = (magnitude - down) * ((1 << source.fraction_bits) // step)
+    rest = jnp.where(step < 1 << source.fraction_bits, 2 * (magnitude - down), magnitude - down)
     goes_up: jax.Array | bool = mode == "nearest" and rest >= 1 << (source.fraction_bits - 1)
     if mode == "stochastic":
         assert noise is not None

@@ -77,7 +77,7 @@ def _noise_for(value: jax.Array, key: jax.Array | None) -> jax.Array | None:
 def _to_integers(
     x: jax.Array, key: jax.Array | None = None, *, format: str, mode: str
 ) -> jax.Array:
-    wide = arithmetic.convert(lax.stop_gradient(x), formats.widened(x.dtype.name))
+    wide = arithmetic.convert(bits.unfolded(lax.stop_gradient(x)), formats.widened(x.dtype.name))
     whole = quantization.to_integers(wide, None, format, mode, _noise_for(x, key))
     rounded = jnp.where(bits.is_nan(wide), wide, whole.astype(wide.dtype))
     return carriers.with_tangent_of(arithmetic.convert(rounded, x.dtype.name), x)
@@ -85,7 +85,7 @@ def _to_integers(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _straight_through(x: jax.Array, key: jax.Array | None, numerics: Numerics) -> jax.Array:
-    return store(arithmetic.convert(x, formats.widened(x.dtype.name)), key, numerics)
+    return store(arithmetic.convert(bits.unfolded(x), formats.widened(x.dtype.name)), key, numerics)
 
 
 @_straight_through.defjvp

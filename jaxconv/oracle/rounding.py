@@ -82,7 +82,8 @@ def round_to(
     beyond = np.nan if "fn" in name else np.inf
     rounded = np.copysign(np.where(size > largest, np.where(clamps, largest, beyond), size), values)
     if name.endswith("fnu"):  # It has no sign, and no zero.
-        return np.where((values > 0) | ((values == 0) & saturate), np.abs(rounded), np.nan)
+        at_zero = 2.0**least_exponent if saturate else np.nan
+        return np.where(values > 0, rounded, np.where(values == 0, at_zero, np.nan))
     return np.where(rounded == 0, 0.0, rounded) if is_fnuz else rounded
 
 

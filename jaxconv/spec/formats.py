@@ -127,11 +127,6 @@ def dtype_name(argument: str, value: object, options: Sequence[str] = STORED_FLO
     return checks.choice(argument, value, options)
 
 
-def format_name(argument: str, value: object) -> str:
-    """Returns the name of a format: a floating-point dtype, "tf32" or "xf32"."""
-    return dtype_name(argument, value, tuple(FORMATS))
-
-
 def array_dtype(argument: str, array: Shaped, options: Sequence[str] = FLOAT_DTYPES) -> str:
     """Returns the name of the type that an array is read as, which must be one of `options`."""
     name = str(array.dtype)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxconv.numerics import placement
+from jaxconv.numerics import bits, placement
 from jaxconv.spec import formats, symbolic
 from jaxconv.spec.conv import ConvSpec, Operands
 from jaxconv.spec.plan import ALLOCATION_SLACK
@@ -70,7 +70,7 @@ def first(x: jax.Array, stream: ConvSpec) -> jax.Array:
 
 def after(x: jax.Array, history: jax.Array | None = None, *, stream: ConvSpec) -> jax.Array:
     """Returns the history for the chunk that follows x."""
-    length, axis = next_history_length(stream), stream.time_axis
+    x, length, axis = bits.unfolded(x), next_history_length(stream), stream.time_axis
 
     def tail(array: jax.Array) -> jax.Array:
         size = array.shape[axis]

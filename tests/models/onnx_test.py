@@ -19,8 +19,10 @@ import jaxconv
 PAGE = pathlib.Path(__file__).parents[2] / "docs/conformance.md"
 MODULES = """
     cast castlike causal_conv_with_state conv convinteger convtranspose qlinearconv rmsnormalization
+    dequantizelinear dynamicquantizelinear matmulinteger qlinearmatmul quantizelinear
 """
 CONVOLUTIONS = ("Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "CausalConvWithState")
+MATMUL = "...ik,...kj->...ij"
 EXACT = {"numerics": jaxconv.Numerics(accumulate="exact")}
 
 
@@ -69,26 +71,67 @@ def conv_transpose(attributes, x, w, bias=None, **options):
     return [jaxconv.conv_transpose(x, w, bias, padding=padding, output_padding=extra, **options)]
 
 
-def centred(values, zero_point, dtype=np.int8):
-    """Returns the values less their zero point: one number, or one for each output channel."""
-    point = np.reshape(0 if zero_point is None else zero_point, (-1,) + (1,) * (values.ndim - 1))
-    difference = values.astype(np.int64) - point
-    if (difference != difference.astype(dtype)).any():
-        raise ValueError(f"Less their zero point, the values do not fit in {dtype.__name__}.")
-    return difference.astype(dtype)
+def quantized(values, scale, zero_point, axis, block_size=0):
+    """Returns a `Quantized`. ONNX gives one number, a vector along an axis, or blocks."""
+
+    def placed(array):
+        if array is None or block_size:
+            return array
+        return array.reshape([-1 if a == axis % values.ndim else 1 for a in range(values.ndim)])
+
+    has_points = "int" in values.dtype.name  # ONNX lets floats have a zero point of 0.
+    points = placed(zero_point) if has_points else None
+    return jaxconv.Quantized(values, placed(scale), points, block_size=block_size or None)
 
 
-def conv_integer(attributes, x, w, x_zero_point=None, w_zero_point=None, **options):
-    return conv(attributes, centred(x, x_zero_point), centred(w, w_zero_point), **options)
+def conv_integer(attributes, x, w, x_point=None, w_point=None, **options):
+    return conv(
+        attributes, quantized(x, None, x_point, 1), quantized(w, None, w_point, 0), **options
+    )
 
 
-def qlinear_conv(attributes, x, x_scale, x_point, w, w_scale, w_point, y_scale, y_point, **options):
-    """Sums with jaxconv, in float32 as centred values can outgrow int8, and rescales in NumPy."""
-    x, w = centred(x, x_point, np.float32), centred(w, w_point, np.float32)
-    (sums,) = conv(attributes, x, w, **options)
-    scale = np.reshape(x_scale * w_scale / y_scale, (-1,) + (1,) * (x.ndim - 2))
-    y, limits = np.rint(np.asarray(sums) * scale) + y_point, np.iinfo(y_point.dtype)
-    return [y.clip(limits.min, limits.max).astype(y_point.dtype)]
+def qlinear_conv(attributes, x, x_scale, x_point, w, w_scale, w_point, scale, point, **options):
+    x, w = quantized(x, x_scale, x_point, 1), quantized(w, w_scale, w_point, 0)
+    return [conv(attributes, x, w, requantize=(point.dtype, scale, point), **options)[0].values]
+
+
+def matmul_integer(attributes, a, b, a_point=None, b_point=None, **options):
+    a, b = quantized(a, None, a_point, -2), quantized(b, None, b_point, -1)
+    return [jaxconv.contract(MATMUL, a, b, **options)]
+
+
+def qlinear_matmul(attributes, a, a_scale, a_point, b, b_scale, b_point, scale, point, **options):
+    a, b = quantized(a, a_scale, a_point, -2), quantized(b, b_scale, b_point, -1)
+    return [
+        jaxconv.contract(MATMUL, a, b, requantize=(point.dtype, scale, point), **options).values
+    ]
+
+
+def quantize_linear(attributes, x, scale, zero_point=None):
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(
+        attributes.get("output_dtype", onnx.TensorProto.UINT8)
+    )
+    dtype = dtype if zero_point is None else zero_point.dtype
+    q = jaxconv.quantize(
+        x,
+        dtype,
+        axis=attributes.get("axis", 1) if scale.size > 1 else None,
+        block_size=attributes.get("block_size"),
+        scale=scale,
+        zero_point=zero_point if "int" in dtype.name else None,
+        saturate=bool(attributes.get("saturate", 1)),
+    )
+    return [q.values]
+
+
+def dynamic_quantize_linear(attributes, x):
+    q = jaxconv.quantize(x, "uint8")
+    return [q.values, q.scale.reshape(()), q.zero_point.reshape(())]
+
+
+def dequantize_linear(attributes, x, scale, zero_point=None):
+    q = quantized(x, scale, zero_point, attributes.get("axis", 1), attributes.get("block_size", 0))
+    return [q.dequantize(scale.dtype)]
 
 
 def causal_conv(attributes, x, w, bias=None, state=None, **options):
@@ -116,6 +159,8 @@ def rms_norm(attributes, x, scale, **options):
 def cast(attributes, x):
     dtype = onnx.helper.tensor_dtype_to_np_dtype(attributes["to"])
     column = x.reshape(1, -1, 1)
+    if dtype.name == "float8_e8m0fnu" and attributes.get("round_mode", "up") != "nearest":
+        column = jaxconv.round_to(column, dtype, rounding=attributes.get("round_mode", "up"))
     if is_fp8(attributes["to"]):
         saturate = bool(attributes.get("saturate", 1))
         if saturate and dtype.name.endswith("fnuz"):  # ONNX clamps inf, so make it finite first.
@@ -129,6 +174,11 @@ TRANSLATIONS = {
     "ConvTranspose": conv_transpose,
     "ConvInteger": conv_integer,
     "QLinearConv": qlinear_conv,
+    "MatMulInteger": matmul_integer,
+    "QLinearMatMul": qlinear_matmul,
+    "QuantizeLinear": quantize_linear,
+    "DynamicQuantizeLinear": dynamic_quantize_linear,
+    "DequantizeLinear": dequantize_linear,
     "CausalConvWithState": causal_conv,
     "RMSNormalization": rms_norm,
     "Cast": cast,
@@ -189,7 +239,8 @@ def compare(case, actual, expected):
     np.testing.assert_equal(actual.dtype, expected.dtype, case.name)
     if op_of(case) == "Cast":
         np.testing.assert_array_equal(bits(actual), bits(expected), case.name, strict=True)
-    elif np.issubdtype(expected.dtype, np.integer):
+    elif "int" in expected.dtype.name or expected.itemsize == 1:
+        actual, expected = np.float64(actual), np.float64(expected)
         np.testing.assert_array_equal(actual, expected, case.name, strict=True)
     else:
         np.testing.assert_allclose(
@@ -254,6 +305,8 @@ class OnnxTest(harness.TestCase):
         ("test_convtranspose_dilations", "conv_transpose", lambda x, w, *_: (x, np.flip(w)), {}),
         ("test_causal_conv_with_state_decode_step", "causal_conv", None, {"history": None}),
         ("test_convinteger_with_padding", "conv", None, {"padding_mode": "replicate"}),
+        ("test_quantizelinear", "quantize", None, {"rounding": "toward_zero"}),
+        ("test_qlinearmatmul_2D_uint8_float32", "contract", None, {"alpha": 1.02}),
         ("test_rms_normalization_3d_axis2_epsilon", "rms_norm", None, {"eps": 1e-8}),
         ("test_cast_FLOAT_to_FLOAT8E4M3FN", "round_to", None, {"saturate": False}),
         ("test_cast_FLOAT_to_FLOAT8E5M2", "round_to", without_negative_zero, {}),

@@ -11,8 +11,9 @@ from jaxconv.oracle.rounding import store, widen
 
 
 def hypotheses(problem: Problem) -> Iterator[Hypothesis]:
-    for own in problem.quantized.values():
-        yield from _of_parts(problem, own)
+    """Yields the missing ones first, as a result that saturates may fit several."""
+    of_parts = (each for own in problem.quantized.values() for each in _of_parts(problem, own))
+    yield from sorted(of_parts, key=lambda each: not each.cause.kind.endswith("missing"))
     both = [f"{role}_scale" for role in problem.operand_names]
     if problem.arrays.keys() >= {*both} and both:
         ones = {name: np.ones_like(problem.arrays[name]) for name in both}
@@ -21,6 +22,12 @@ def hypotheses(problem: Problem) -> Iterator[Hypothesis]:
     if isinstance(problem, ConvProblem) and problem.quantized:
         yield from _of_padding(problem)
         yield from _of_bias(problem)
+
+
+def is_all_zero_point(problem: Problem, output: np.ndarray) -> bool:
+    """Returns whether y has shrunk to its zero point, which no fresh buffer would hold."""
+    point = problem.arrays.get("y_zero_point")
+    return point is not None and point.size == 1 and bool(point and (output == point.item()).all())
 
 
 def _misplaced(part: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:

@@ -41,7 +41,8 @@ _TRUNCATIONS = (0, 1 / 16, 1 / 4, 1)
 def diagnose(stated: Expectation, output: np.ndarray, found: Comparison) -> list[Cause]:
     """Returns no cause, one, or one and a fault of rounding."""
     problem = stated.problem
-    if found.failed_test and (cause := unwritten.find(stated, output, found.wrong)):
+    may_be_unwritten = found.failed_test and not scale_faults.is_all_zero_point(problem, output)
+    if may_be_unwritten and (cause := unwritten.find(stated, output, found.wrong)):
         return [cause]
     if not problem.has_scales and (cause := tensor_cores.other_order(stated, output)):
         return [cause]
@@ -95,7 +96,7 @@ class _Search:
         formulas = formula_faults.of_epilogue(self.problem)
         if self.found.failed_test:
             layer = formula_faults.of_layer(self.problem, self.output)
-            formulas = itertools.chain(scale_faults.hypotheses(self.problem), formulas, layer)
+            formulas = itertools.chain(formulas, scale_faults.hypotheses(self.problem), layer)
         if cause := self.best_fit(near := self.nearest(formulas), _OTHER_EVIDENCE):
             return [cause]
         if cause := self._indexing_fault():

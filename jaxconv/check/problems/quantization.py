@@ -11,7 +11,7 @@ import numpy as np
 from jaxconv.ops.quantized.array import LEAVES, Quantized, check_zero_point
 from jaxconv.oracle.quantization import arrays as oracle
 from jaxconv.oracle.rounding import round_to, store, widen
-from jaxconv.spec import checks
+from jaxconv.spec import checks, formats
 from jaxconv.spec.quantization import scales
 from jaxconv.spec.quantization.axes import Axes
 from jaxconv.spec.quantization.recipes import Recipe, parse_recipe
@@ -85,7 +85,7 @@ class Stated:
                 raise ValueError(f"{key} has a tensor_scale; multiply it into y_scale.")
             parts["tensor_scale"] = jax.ShapeDtypeStruct(ones, np.float32)
         if scale is False:
-            del parts["scale"]
+            del parts["scale"]  # Its data is then made as for a scale of 1.
         return cls(
             role, recipe, shape, parts, None if scale is True else float(scale or 1), zero_point
         )
@@ -185,6 +185,11 @@ def made(
 ) -> dict[str, np.ndarray]:
     """Returns the arrays of `shapes`, from float32 ones of a pattern. The operands come first."""
     roles, arrays, units = tuple(real)[:2], {}, 1.0
+    stated = {
+        role: Stated(role, Recipe(name), shapes[role].shape, {}, 1.0, None)
+        for role in roles
+        if (name := shapes[role].dtype.name) in formats.INTEGER_FORMATS  # Plain integers.
+    } | dict(stated)
     sizes = _deviations(stated, roles, terms)
     result_size = sizes[0] * sizes[1] * math.sqrt(terms)
     for role, size in (*zip(roles, sizes, strict=True), ("y", result_size)):

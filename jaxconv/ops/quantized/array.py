@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxconv.numerics import quantization
+from jaxconv.numerics import bits, quantization
 from jaxconv.ops import arrays, primitive
 from jaxconv.ops.quantized import carriers
 from jaxconv.spec import checks, formats
@@ -179,6 +179,7 @@ def zero_points(q: Quantized) -> jax.Array | None:
 
 def real_values(q: Quantized, carrier: jax.Array | None, wide: str) -> jax.Array:
     """Returns the dequantised values, in float32 or float64."""
+    q = bits.unfolded(q)
     real = quantization.widened(quantization.centred(q.values, zero_points(q)), wide)
     for scale in (q.scale, q.tensor_scale):
         if scale is not None:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from jaxconv.numerics import arithmetic, placement
+from jaxconv.numerics import arithmetic, bits, placement
 from jaxconv.ops import primitive
 from jaxconv.ops.quantized import array, cotangents, factors, forward, kernel, ordinary
 from jaxconv.ops.quantized.array import Quantized
@@ -45,6 +45,7 @@ def summed(inputs: Inputs, spec: Spec) -> tuple[Named, Spec]:
 @primitive.with_standard_promotion
 def results(call: Call, inputs: Inputs) -> list[jax.Array]:
     """Returns the results. Requantised integers are followed by their carrier."""
+    inputs = bits.unfolded(inputs)
     named, spec = summed(inputs, call.spec)
     named |= {name: each for name, each in inputs.items() if name[:2] not in ("x", "w", "x_", "w_")}
     call = dataclasses.replace(call, spec=spec)

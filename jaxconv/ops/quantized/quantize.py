@@ -159,7 +159,7 @@ def _quantize(
     saturate: bool,
     finds_clipped: bool,
 ) -> tuple[Quantized, jax.Array | None]:
-    wide = formats.widened(x.dtype.name)
+    (x, q), wide = bits.unfolded((x, q)), formats.widened(x.dtype.name)
     x, is_found = quantization.widened(x, wide), q is None
     if q is None:
         scale, zero_point, tensor_scale = quantization.find_scales(x, recipe, axes)

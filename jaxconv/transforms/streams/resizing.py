@@ -65,6 +65,8 @@ def between(first: Any, second: Any, fraction: Fraction | None) -> Any:
         return first._make(items) if hasattr(first, "_make") else type(first)(items)
     if first == second or callable(first) or (first != first and second != second):  # Or NaN.
         return first
+    if isinstance(first, ShapedArray):
+        return first.update(shape=between(first.shape, second.shape, fraction))
     if dataclasses.is_dataclass(first) and not isinstance(first, type):
         names = [field.name for field in dataclasses.fields(first)]
         changes = {n: between(getattr(first, n), getattr(second, n), fraction) for n in names}
