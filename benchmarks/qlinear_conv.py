@@ -116,12 +116,12 @@ class Peer:
 
 
 @contextlib.contextmanager
-def peer_in(python):
+def peer_in(python, mode="exact"):
     script = pathlib.Path(__file__).with_name("qlinear_peer.py")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen([python, "-P", script], **pipes) as process,
+        subprocess.Popen([python, "-P", script, mode], **pipes) as process,
     ):
         yield Peer(process, folder)
 

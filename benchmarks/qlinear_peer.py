@@ -1,7 +1,8 @@
 """Runs QLinearConv layers in onnxruntime. It needs onnxruntime and onnx, and no JAX.
 
 Each line of stdin names an archive of one layer, whose result is then saved beside it. An empty
-line times the last layer.
+line times the last layer. Without VNNI, onnxruntime by default adds pairs of products in int16,
+which saturates. That is turned off unless the argument is "default".
 """
 
 import os
@@ -15,7 +16,7 @@ import onnxruntime
 INPUTS = ("x_scale", "x_zero_point", "w", "w_scale", "w_zero_point", "y_scale", "y_zero_point")
 
 
-def session(layer):
+def session(layer, mode):
     """Returns a session on channels-last data, which onnxruntime then need not transpose."""
     helper, axes = onnx.helper, list(range(1, layer["x"].ndim - 1))
     names = [name for name in (*INPUTS, "bias") if name in layer]
@@ -36,15 +37,17 @@ def session(layer):
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    if mode != "default" and layer["x"].dtype == np.uint8:  # It refuses the setting for int8.
+        options.add_session_config_entry("session.x64quantprecision", "1")
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
-def main():
+def main(mode):
     print(f"onnxruntime {onnxruntime.__version__}", flush=True)
     for line in sys.stdin:
         if path := line.strip():
             layer = dict(np.load(path))
-            runner, inputs = session(layer), {"x": layer["x"]}
+            runner, inputs = session(layer, mode), {"x": layer["x"]}
             np.save(f"{path}.npy", runner.run(None, inputs)[0])
             print(0, flush=True)
             continue
@@ -57,4 +60,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

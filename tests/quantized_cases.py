@@ -1,4 +1,4 @@
-"""Seeded random problems with scales. `python -m tests.quantized_cases FIRST STOP` checks many."""
+"""Seeded random problems with scales. `python tests/quantized_cases.py FIRST STOP` checks many."""
 
 import random
 import sys

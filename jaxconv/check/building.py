@@ -172,6 +172,8 @@ def _with_quantization(
     kind: type[Problem], keys: Keywords, sources: Mapping[str, Source]
 ) -> tuple[Keywords, list[str]]:
     """Returns `keys` with what scales and zero points imply, and the arrays that are quantised."""
+    if quantization.KEYS[0] not in kind.config_keys():
+        return keys, []
     roles, quantized = (*kind.ARRAYS[:2], "y"), []
     for key, role in zip(quantization.KEYS, roles, strict=True):
         parts = {p: sources[n] for p in quantization.PARTS if (n := f"{role}_{p}") in sources}

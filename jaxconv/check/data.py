@@ -67,7 +67,7 @@ def _from_bits(pattern: str, raw: np.ndarray, dtype: str, terms: int | None) -> 
     if pattern == "dyadic":
         steps = (raw % 9).astype(np.int8) - 4
         steps *= kept(raw, _MOST_DYADIC_TERMS / (terms or 1))
-        if dtype.startswith("uint"):
+        if np.dtype(dtype).name.startswith("uint"):
             return np.abs(steps).astype(dtype)
         return _stored(steps if dtype in formats.INTEGER_DTYPES else steps / 4, dtype)
     codes = raw.astype(f"uint{8 * formats.itemsize(dtype)}")

@@ -149,9 +149,11 @@ def _add_terms(
         for total, value in zip(itertools.chain(*totals), itertools.chain(*values), strict=True):
             total.set(value)
 
-    rest = run.length % _UNROLL
-    for first in b.address.function.range(run.length - rest, step=_UNROLL):
-        unrolled(first, _UNROLL)
+    # LLVM would regroup the integer additions of unrolled steps, and run out of registers.
+    steps = 1 if tile.integers is Dot.PAIRS and run.length >= _UNROLL else _UNROLL
+    rest = run.length % steps
+    for first in b.address.function.range(run.length - rest, step=steps):
+        unrolled(first, steps)
     unrolled(run.length - rest, rest)
 
 

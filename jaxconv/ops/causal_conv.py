@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -151,13 +151,21 @@ def _run(
     return y, next_history(operands, jax.tree.leaves(y)[0], spec, implementation)
 
 
+@overload
+def initial_history(
+    x: ArrayLike, w: ArrayLike | Quantized | PackedWeights, **options: Any
+) -> jax.Array: ...
+@overload
+def initial_history(
+    x: Quantized, w: ArrayLike | Quantized | PackedWeights, **options: Any
+) -> jax.Array | Quantized: ...
 def initial_history(
     x: ArrayLike | Quantized,
     w: ArrayLike | Quantized | PackedWeights,
     *,
     op: StreamOpName = "causal_conv",
     **options: Any,
-) -> Any:
+) -> jax.Array | Quantized:
     """Returns the history that `history=None` stands for, to use as a `lax.scan`'s first carry.
 
     Args:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxconv.dispatch.request import Request
 from jaxconv.numerics import arithmetic
 from jaxconv.ops import arrays, fused_contraction
-from jaxconv.ops.options import Padding
+from jaxconv.ops.options import Padding, requantize_overloads
 from jaxconv.ops.quantized import arguments, array
 from jaxconv.ops.quantized import call as quantized
 from jaxconv.ops.quantized.arguments import Accept, Output, Requantize
@@ -23,6 +23,7 @@ from jaxconv.spec.numerics import Numerics, in_readable_type, without_recipes
 from jaxconv.spec.quantization import scales
 
 
+@requantize_overloads
 def contract(
     subscripts: str,
     a: ArrayLike | Quantized | None,
@@ -44,7 +45,7 @@ def contract(
     key: jax.Array | None = None,
     workspace_limit: int | None = None,
     requantize: Requantize = None,
-) -> Any:
+) -> jax.Array | Quantized:
     """Computes alpha * sum(a * b) + beta * c over any free, batch and summed indices.
 
     Products are summed in float32 or wider (int32 for integers), never in TF32, and the result is

@@ -25,6 +25,18 @@ class _Overloads[**P, Plain, WithPrenorm](Protocol):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Plain: ...
 
 
+class _Requantizing[**P](Protocol):
+    @overload
+    def __call__(self, *_: object, requantize: object, **__: object) -> Any: ...
+    @overload
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> jax.Array: ...
+
+
+def requantize_overloads[**P](function: Callable[P, object]) -> _Requantizing[P]:
+    """Tells type checkers that the result is an array, unless it is requantised."""
+    return cast(Any, function)
+
+
 def prenorm_overloads[**P](function: Callable[P, object]) -> _Overloads[P, jax.Array, Pair]:
     """Tells type checkers that the result is an array, or with `return_prenorm` a pair."""
     return cast(Any, function)

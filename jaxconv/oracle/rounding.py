@@ -75,7 +75,7 @@ def round_to(
         whole = to_whole(units, rounding, noise)
         size = np.ldexp(np.maximum(whole, name.endswith("fnu")), unit)
     is_fnuz = name.endswith("fnuz")
-    saturate = saturate or name.startswith(("float6", "float4"))  # They have no inf or NaN.
+    saturate = saturate or name.startswith(("float6_", "float4_"))  # They have no inf or NaN.
     clamps = np.where(
         np.isinf(values), saturate and not is_fnuz, saturate or rounding == "toward_zero"
     )
@@ -105,7 +105,7 @@ def store(values: ArrayLike, dtype: str) -> np.ndarray:
         return from_parts(*parts).astype(dtype)
     if dtype == "int32":
         return rounded.astype(dtype)
-    has_nan = not dtype.startswith(("float6", "float4", "int", "uint"))
+    has_nan = not dtype.startswith(("float6_", "float4_", "int", "uint"))
     return np.where(np.isnan(rounded), np.nan if has_nan else 0, rounded).astype(dtype)
 
 

@@ -22,7 +22,7 @@ def write(folder: pathlib.Path, problem: Problem, file_format: str, progress: Pr
     problem = problem.with_arrays(problem.make_arrays(problem.patterns[0]))
     judge = Judge(problem, np.arange(problem.rows.count), progress)
     unrounded = judge.bound()
-    bound = unrounded.astype(np.float64 if problem.needs_x64 else np.float32)
+    bound: np.ndarray = unrounded.astype(np.float64 if problem.needs_x64 else np.float32)
     bound = np.where(bound < unrounded, np.nextafter(bound, np.inf), bound)
     outputs = {
         name: problem.rows.assemble(rows).reshape(problem.output_type().shape)

@@ -39,8 +39,8 @@ def _axis_phases(axis: Axis) -> list[_AxisPhases]:
     taps = np.arange(axis.kernel)[::-1]
 
     def describe(phase: int) -> tuple[Axis, np.ndarray]:
-        offsets, remainders = np.divmod(phase + axis.low - taps * axis.dilation, axis.stride)
-        offsets = offsets[remainders == 0].tolist()
+        quotients, remainders = np.divmod(phase + axis.low - taps * axis.dilation, axis.stride)
+        offsets = quotients[remainders == 0].tolist()
         if not offsets:
             return Axis(kernel=0), taps[:0]
         low, high = -offsets[0], _blocks(axis) + offsets[-1] - axis.out

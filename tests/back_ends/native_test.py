@@ -93,7 +93,7 @@ class FieldsTest(harness.TestCase):
         self.assert_values(y, oracle.conv(**layer.arguments(arrays) | {"numerics": NATIVE}))
 
     @parameterized.parameters(
-        ({"cotangents": "int8"}, "cotangents='int8'"),
+        ({"cotangents": "int32"}, "cotangents='int32'"),
         ({"precision": "fastest"}, "precision='fastest'"),
         ({"precision": "default", "accumulate": "exact"}, "pass precision=None"),
     )

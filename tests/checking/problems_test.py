@@ -93,7 +93,7 @@ class GrammarTest(commands.TestCase):
         ("conv -_ 3 --conv_stride_d 0", "--conv_stride_d=0 is too small"),
         ("conv -n 1\nMIOpenDirver conv -n 2", "line 2.* is no MIOpenDriver command"),
         (f"--pool {SHAPE}", "the driver --pool"),
-        (f"--dt=u8:s8:u8 {SHAPE}", "--dt=u8:s8:u8"),
+        (f"--dt=s32:s8:u8 {SHAPE}", "--dt=s32:s8:u8"),
         (f"--stag=aBx16b {SHAPE}", "--stag=aBx16b"),
         (f"--attr-post-ops=sum:0.5 {SHAPE}", "--attr-post-ops=sum:0.5"),
         (f"--attr-scales=src:common:2 {SHAPE}", "--attr-scales=src:common:2"),

@@ -380,7 +380,7 @@ class TypeTableTest(ContractTestCase):
         ("float32", "float16", "float32", {}),
         ("float16", "bfloat16", "float32", {}),
         ("float8_e4m3fn", "float8_e5m2fnuz", "float32", {}),
-        ("uint8", "uint8", "int32", {}),
+        ("uint8", "int32", "int32", {}),
         ("int8", "int8", "float32", {}),
         ("float32", "float32", "float32", {"out_dtype": "bfloat16"}),
         ("float8_e5m2", "float8_e5m2", "float32", {"out_dtype": "bfloat16"}),

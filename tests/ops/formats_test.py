@@ -63,17 +63,21 @@ def by_gfloat(name, x, mode, saturate, noise):
         changes = {"bias": base.bias + 1, "has_nz": False, "num_high_nans": 0}
         return dataclasses.replace(base, domain=gfloat.Domain.Finite, **changes)
 
-    nineteen_bits = dataclasses.replace(
-        formats.format_info_binary32, k=19, precision=11, num_high_nans=2**10 - 1
-    )
+    def ieee_like(exponent, fraction):
+        changes = {"k": 1 + exponent + fraction, "precision": 1 + fraction}
+        changes |= {"bias": 2 ** (exponent - 1) - 1, "num_high_nans": 2**fraction - 1}
+        return dataclasses.replace(formats.format_info_binary32, **changes)
+
     info = {
         "float16": formats.format_info_binary16,
         "bfloat16": formats.format_info_bfloat16,
         "float8_e4m3fn": formats.format_info_ocp_e4m3,
         "float8_e5m2": formats.format_info_ocp_e5m2,
+        "float8_e4m3": ieee_like(4, 3),
+        "float8_e3m4": ieee_like(3, 4),
         "float8_e4m3fnuz": fnuz(formats.format_info_ocp_e4m3),
         "float8_e5m2fnuz": fnuz(formats.format_info_ocp_e5m2),
-    }.get(name, nineteen_bits)
+    }.get(name, ieee_like(8, 10))
     modes = gfloat.RoundMode
     nearest = modes.TowardZero if name == "xf32" else modes.TiesToEven
     rule = {

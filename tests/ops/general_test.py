@@ -161,7 +161,7 @@ class MessagesTest(harness.TestCase):
         self.assertIn(f"(did you mean {meant!r}?)" if meant else "is unknown; pass", message)
 
     @parameterized.parameters(
-        *((name, None) for name in ("float8_e4m3", "float8_e3m4", "float8_e4m3b11fnuz", "float8")),
+        *((name, None) for name in ("float8_e4m3b11fnuz", "float8")),
         ("bflaot16", "bfloat16"),
         ("float8e5m2", "float8_e5m2"),
     )

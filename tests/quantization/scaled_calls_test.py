@@ -160,6 +160,11 @@ class StreamsTest(harness.TracingTestCase):
             parts.append(y)
         np.testing.assert_allclose(jnp.concatenate(parts, 1), model(X), atol=1e-5)
 
+    def test_stream_refuses_a_scale_that_reads_every_frame(self):
+        model = functools.partial(jaxconv.conv, w=W, numerics=Numerics.preset("int8"))
+        with self.assertRaisesRegex(ValueError, "mixes values from all along the time axis"):
+            jaxconv.stream(model, X[:, :4])
+
 
 @harness.sampled(3)
 class TransformsTest(harness.TracingTestCase):

@@ -133,7 +133,8 @@ class CommandsTest(commands.InFolder):
         ),
         ("--dt=u8:s8:u8 --attr-post-ops=sum+relu ic16oc6iw5kw3", {"residual": (2, 6, 3)}),
         (
-            "--matmul --dt=u8:s8:s8 --bia-dt=f32 --attr-post-ops=relu --attr-scales=wei:per_oc 5x8:8x9",
+            "--matmul --dt=u8:s8:s8 --bia-dt=f32 --attr-post-ops=relu "
+            "--attr-scales=wei:per_oc 5x8:8x9",
             {"b_scale": (1, 9)},
         ),
         (
@@ -192,6 +193,19 @@ class CommandsTest(commands.InFolder):
         self.expect(0, "problem: ", f"generate {problem} --out problem --format {format}")
         (expected,) = pathlib.Path("problem").glob("expected.*")
         self.expect(0, "PASS", f"verify problem --y {expected}")
+
+    def test_a_swept_function_gets_each_part_by_name(self):
+        pathlib.Path("scaled_kernel.py").write_text(
+            "import numpy as np\n"
+            "def run(x, w, *, x_scale, x_zero_point, w_scale, **options):\n"
+            "    sums = (np.int32(x) - np.int32(x_zero_point)) @ np.int32(w[0])\n"
+            "    return np.float32(sums) * (x_scale * w_scale)\n"
+        )
+        self.write(
+            "version = 1\n[[case]]\nsize = [9]\nkernel = 1\nin_channels = 8\nout_channels = 4\n"
+            "quantization = 'uint8'\nweight_quantization = 'int8'\n"
+        )
+        self.expect(0, "1 pass", "sweep config.toml --implementations scaled_kernel:run")
 
     def test_files_alone_state_the_problem(self):
         arrays = {"x": X.values, "x_scale": X.scale.ravel(), "x_zero_point": np.int32(X.zero_point)}

@@ -70,6 +70,10 @@ FUNCTIONS = {
         lambda x, w, n: jaxconv.round_to(x, "tf32") * w[0, 0],
         lambda x, w: oracle.round_to(x, "tf32") * w[0, 0],
     ),
+    "quantize": (  # Its gradients of x and of w are straight-through, and these values are exact.
+        lambda x, w, n: jaxconv.conv(jaxconv.quantize(x, "int8", scale=1), w, numerics=n),
+        oracle.conv,
+    ),
     "rms_norm": (
         lambda x, w, n: jaxconv.rms_norm(jnp.full((3, 2), 2.0), x[0, 0] * w[0, 0], eps=0),
         lambda x, w: oracle.rms_norm(np.full((3, 2), 2, "float32"), x[0, 0] * w[0, 0], eps=0),

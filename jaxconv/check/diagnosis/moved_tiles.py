@@ -31,7 +31,7 @@ def find(stated: Expectation, actual: np.ndarray, wrong: np.ndarray, limits: Ran
 def _by_distance(
     values: np.ndarray, is_wrong: np.ndarray, low: np.ndarray, high: np.ndarray
 ) -> Cause | None:
-    def belongs(places: np.ndarray, distance: np.ndarray | int) -> np.ndarray:
+    def belongs(places: np.ndarray | np.integer, distance: np.ndarray | int) -> np.ndarray:
         source = (places + distance) % len(values)
         return (values[places] >= low[source]) & (values[places] <= high[source])
 

@@ -74,6 +74,8 @@ class ContractionProblem(SumProblem[ContractSpec]):
                     f"checks has 'gradients', but {key}={getattr(self, key)!r}; drop one, or state "
                     "the GEMM as a [[case]] with kernel = 1."
                 )
+        if self.bias_index is not None:
+            checks.choice("bias_index", self.bias_index, self.spec().sum.y)
         _ = self.shapes(), self.parsed_activation  # Checks them.
 
     @property

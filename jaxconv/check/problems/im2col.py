@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 import jaxconv
+from jaxconv.check.problems import quantization
 from jaxconv.check.problems.base import Arrays, Keywords
 from jaxconv.check.problems.conv import ConvProblem
 from jaxconv.check.rows import Rows
@@ -29,15 +30,8 @@ class Im2colProblem(ConvProblem):
     IS_COMPILED: ClassVar = False
     UNUSED_KEYS: ClassVar = (
         *("out_channels", "groups", "weight_dtype", "packed", "bias", "residual", "norm"),
-        *(
-            "activation",
-            "residual_shape",
-            "interpret",
-            "w_order",
-            "y_order",
-            "workspace_limit",
-            "gradients",
-        ),
+        *("activation", "residual_shape", "interpret", "w_order", "y_order", "workspace_limit"),
+        *("gradients", *quantization.KEYS),
         *("allow_tf32", "workspace_dtype", "atomic_adds", "fft", "gpu"),
     )
 
