@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy import special
 
-from jaxconv.oracle.elementary import logistic
+from jaxconv.oracle.elementary import logistic, special
 from jaxconv.oracle.rounding import round_to
 from jaxconv.oracle.sums import multiply
 from jaxconv.spec import checks
@@ -45,7 +44,7 @@ def _gated(z: np.ndarray, gate: np.ndarray) -> np.ndarray:
 
 
 def _normal_cdf(z: np.ndarray) -> np.ndarray:
-    return special.erfc(z * -math.sqrt(0.5)) / 2
+    return special("erfc")(z * -math.sqrt(0.5)) / 2
 
 
 def _cubic(z: np.ndarray) -> np.ndarray:

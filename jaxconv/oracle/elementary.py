@@ -1,10 +1,10 @@
 """The oracle's elementary functions: NumPy's and SciPy's in float64, rounded once."""
 
+import importlib
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import special
 
 from jaxconv.oracle.rounding import store, widen
 from jaxconv.spec import checks, formats
@@ -19,14 +19,19 @@ def logistic(x: np.ndarray) -> np.ndarray:
     return np.where(x < -1, 1 / (1 + np.exp(-x)), 0.5 + 0.5 * np.tanh(x / 2))
 
 
+def special(name: str) -> Callable[..., np.ndarray]:
+    """Returns a function of `scipy.special`, whose slow import waits for the first call."""
+    return lambda x: getattr(importlib.import_module("scipy.special"), name)(x)
+
+
 # By their names in `jax.lax`.
 FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "cos": np.cos,
     "cosh": np.cosh,
     "div": np.divide,
-    "erf": special.erf,
-    "erf_inv": lambda x: np.copysign(special.erfinv(x), x),
-    "erfc": special.erfc,
+    "erf": special("erf"),
+    "erf_inv": lambda x: np.copysign(special("erfinv")(x), x),
+    "erfc": special("erfc"),
     "exp": np.exp,
     "exp2": np.exp2,
     "expm1": np.expm1,
