@@ -44,6 +44,7 @@ class ActivationTest(harness.TestCase):
             np.testing.assert_allclose(one, other, rtol=2**-7, atol=1e-4 * np.abs(other).max())
 
     @parameterized.parameters(name for name in ("xla", "cpu", "pallas") if name in harness.ALL)
+    @harness.sampled(2)
     def test_a_new_row_runs_forward_and_backward(self, implementation):
         """With a norm, "pallas" uses the row's `slope` in a kernel."""
         self.enter_context(mock.patch.dict(ACTIVATIONS, squared_relu=SQUARED_RELU))

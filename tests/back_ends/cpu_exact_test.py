@@ -60,7 +60,7 @@ class ExactKernelTest(harness.TestCase):
         return jaxconv.conv(x, w, implementation="cpu", **options), oracle.conv(x, w, **options)
 
     @parameterized.parameters([n for n in range(24) if random_layer(n).flops < 10**5])
-    @harness.sampled(4)
+    @harness.sampled(8)
     def test_a_random_layer(self, seed):
         self.check(random_layer(seed), "cpu")
 

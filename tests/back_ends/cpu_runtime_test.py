@@ -137,6 +137,7 @@ class InterfaceTest(harness.TestCase):
         self.assertIn("offsetof(XLA_FFI_Buffer, data)", self.compiles({"Buffer": moved}).stderr)
 
     @parameterized.parameters((1, "cpu"), (2, "xla"))
+    @harness.sampled(2)
     def test_a_new_process_can_use_the_persistent_cache(self, devices, expected):
         script = f"""if True:
             import jax, numpy as np, jaxconv

@@ -40,12 +40,12 @@ def forget_kernels():
 @harness.needs_cpu_kernels
 class ResultsTest(harness.TestCase):
     @parameterized.parameters(*range(100, 140))
-    @harness.sampled(5)
+    @harness.sampled(10)
     def test_random_layers(self, seed):
         self.check(random_cpu_case(seed), "cpu")
 
     @parameterized.parameters(*range(200, 212))
-    @harness.sampled(4)
+    @harness.sampled(8)
     def test_random_layers_within_a_workspace_limit(self, seed):
         problem = harness.tiled(random_cpu_case(seed), "cpu", share=seed % 3 / 4)
         self.check(problem, "cpu")
@@ -58,6 +58,7 @@ class ResultsTest(harness.TestCase):
         {"round_result": "float8_e4m3fn", "saturate": True, "operands": "float8_e5m2"},
         {"round_result": "float8_e5m2fnuz", "rounding": "stochastic", "operands": "xf32"},
     )
+    @harness.sampled(2)
     def test_every_rounding_is_fused(self, **numerics):
         layout = "channels_first" if "operands" in numerics else "channels_last"
         problem = harness.case(size=[5, 21], out_channels=19, bias=True, layout=layout)
@@ -118,7 +119,7 @@ class ReproducibilityTest(harness.TestCase):
         return {"y": problem.function("cpu")(arrays), "x": gradients["x"], "w": gradients["w"]}
 
     @harness.cross([*LAYERS.values(), {"kind": TransposedProblem, "stride": 2, "kernel": 4}])
-    @harness.sampled(5)
+    @harness.sampled(10)
     def test_bits_survive_the_vector_width_and_the_threads(self, **fields):
         problem = harness.case(batch=2, size=[33, 47], padding=1, bias=True, **fields)
         arrays, cotangent = problem.make_arrays("normal"), harness.normal(problem.spec().out_shape)

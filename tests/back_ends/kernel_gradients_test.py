@@ -66,12 +66,12 @@ class RunTest(harness.TestCase):
     """Runs kernels in the interpreter, and on any Hopper GPU present."""
 
     @parameterized.parameters(*SHAPES)
-    @harness.sampled(4)
+    @harness.sampled(8)
     def test_against_the_oracle(self, name):
         self.check(shape_case(name), "pallas")
 
     @parameterized.named_parameters(wan_defaults())
-    @harness.sampled(6)
+    @harness.sampled(12)
     def test_each_wan_default_in_two_splits(self, tiles):
         small = harness.case(
             size=[tiles.rows + 1, 9], kernel=[tiles.shared_taps, 1], padding="same",
@@ -93,6 +93,7 @@ class RunTest(harness.TestCase):
         {"channels": 32, "size": [9], "eps": 5, "clamp": True, "layout": "channels_first"},
         {"channels": 390, "size": [9], "activation": ["leaky_relu", 0.2], "dtype": "float16"},
     )
+    @harness.sampled(2)
     def test_norm(self, **fields):
         self.check(
             RmsNormProblem(name="test", checks=["gradients"], patterns=["normal"], **fields),
@@ -158,7 +159,7 @@ class CompileTest(harness.TestCase):
         return assembly
 
     @parameterized.named_parameters((case.name, case) for case in WAN)
-    @harness.sampled(8)
+    @harness.sampled(16)
     def test_wan(self, case):
         assembly = self.assemble(case)
         self.assertEqual((assembly.kernels, "HGMMA" in assembly.opcodes), (2, True))

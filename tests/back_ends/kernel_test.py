@@ -114,7 +114,7 @@ class RunTest(harness.TestCase):
     """Runs kernels in the interpreter, which raises on a race, and on any Hopper GPU present."""
 
     @parameterized.parameters(*SHAPES)
-    @harness.sampled(2)
+    @harness.sampled(4)
     def test_bitwise_equal_to_the_reference(self, name):
         case = shape_case(name)
         arrays = case.make_arrays("dyadic")
@@ -148,6 +148,7 @@ class RunTest(harness.TestCase):
             self.skipTest("needs a Hopper GPU")
 
     @parameterized.parameters((32, [70]), (384, [65]), (392, [9]), (2056, [3]))
+    @harness.sampled(2)
     def test_norm_with_a_partial_last_block(self, channels, size):
         self.check(norm_case(channels, size=size, patterns=["normal"]), "pallas")
 
@@ -320,6 +321,7 @@ class LowerTest(harness.TestCase):
             self.skipTest("lowering for CUDA means this host's GPU, which is not a Hopper")
 
     @parameterized.product(dtype=["float16", "float32"], mode=["zeros", "replicate"])
+    @harness.sampled(2)
     def test_the_whole_call_is_one_kernel(self, dtype, mode):
         case = dataclasses.replace(
             OVER_BUDGET,
@@ -436,12 +438,12 @@ class CompileTest(harness.TestCase):
         + [(f"{c.name} fused", c) for c in config.load("wan_fused") if 0 < (c.flop_share or 0) < 10]
         + [("over budget", dataclasses.replace(OVER_BUDGET, layout="channels_last"))]
     )
-    @harness.sampled(7)
+    @harness.sampled(14)
     def test_no_spills(self, case):
         self.assertEqual(self.compile(case).spilled_bytes, 0)
 
     @parameterized.parameters(*SHAPES)
-    @harness.sampled(3)
+    @harness.sampled(6)
     def test_each_path_compiles(self, name):
         """The launch must have all the registers, or the consumers would wait for them for ever."""
         shared = limits.CONSUMERS * limits.CONSUMER_REGISTERS + limits.PRODUCER_REGISTERS
@@ -458,6 +460,7 @@ class CompileTest(harness.TestCase):
         self.assertEqual((assembly.spilled_bytes, assembly.temporary_bytes > 1024), (0, False))
 
     @parameterized.parameters(([6, 40],), ([300],))
+    @harness.sampled(2)
     def test_a_history_in_fewer_dimensions(self, size):
         case = harness.case(CausalProblem, size=size, dtype="float16", norm=True)
         self.assertEqual(
@@ -473,7 +476,7 @@ class CompileTest(harness.TestCase):
         *((channels, "bfloat16") for channels in (3, 32, 96, 192, 513)),
         *((channels, "float32") for channels in (384, 2048, WIDEST_NORM_ROW)),
     )
-    @harness.sampled(2)
+    @harness.sampled(4)
     def test_norm(self, channels, dtype):
         case = norm_case(channels, dtype=dtype)
         self.assertEqual(self.assemble(case.function("pallas"), case.shapes()).spilled_bytes, 0)

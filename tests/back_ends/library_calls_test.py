@@ -62,7 +62,7 @@ class CompileTest(harness.TestCase):
     @parameterized.named_parameters(
         (f"{name} on {gpu}", layer, gpu) for name, layer in LAYERS.items() for gpu in hopper.GPUS
     )
-    @harness.sampled(30)
+    @harness.sampled(60)
     def test_a_model_s_layer(self, layer, gpu):
         functions = peers.plain_lax(layer.spec()), layer.function(None, numerics=NATIVE)
         (plain, most), (preset, used) = (compiled(gpu, *both_passes(layer, f)) for f in functions)

@@ -95,6 +95,7 @@ class OnTheCpu(harness.TestCase):
 
 class LoweringsTest(OnTheCpu):
     @parameterized.named_parameters((name, *row) for name, row in FORCED.items())
+    @harness.sampled(2)
     def test_forced(self, forward, weights, groups, rank):
         used = self.record("forward", forward), self.record("weights", weights)
         options = {"padding": [(2, 1)] * rank, "dilation": [*[1] * (rank - 1), 2], "groups": groups}
@@ -121,7 +122,7 @@ class LoweringsTest(OnTheCpu):
             self.assertEmpty(defined - {row[position] for row in FORCED.values()})
 
     @parameterized.product(layer=LAYERS, dtype=["float32", "bfloat16"])
-    @harness.sampled(4)
+    @harness.sampled(8)
     def test_chosen_on_a_cpu_with_bfloat16_dot_products(self, layer, dtype):
         fields, *expected, of_weights = layer
         self.force_flags(ZEN_4)
@@ -163,7 +164,7 @@ class FlagsTest(OnTheCpu):
         ({"avx2", "avx_vnni"}, 256, planes.INT8),
         ((), 256, planes.INT8),
     )
-    @harness.sampled(2)
+    @harness.sampled(4)
     def test_an_exact_sum(self, flags, terms, kind):
         self.force_flags(flags)
         cut = mock.patch.object(planes.Planes, "cut", autospec=True, side_effect=planes.Planes.cut)

@@ -76,7 +76,7 @@ class FieldsTest(harness.TestCase):
         (harness.case, LAYER | {"kind": TransposedProblem, "stride": 2}),
         (harness.contraction, {"subscripts": "ik,kj", "a_shape": [5, 7], "b_shape": [7, 3]} | BOTH),
     )
-    @harness.sampled(3)
+    @harness.exhaustive
     def test_a_portable_mode_keeps_the_oracle_s_bits(self, make, fields):
         numerics = {"preset": "native", "accumulate": "exact", "cotangents": "float8_e5m2"}
         self.check(make(**fields, numerics=numerics, patterns=["normal"]))
@@ -104,7 +104,7 @@ class FieldsTest(harness.TestCase):
 
 class AcceleratorPathTest(harness.TracingTestCase):
     @parameterized.parameters(range(18))
-    @harness.sampled(6)
+    @harness.sampled(12)
     def test_a_random_layer(self, seed):
         layer = random_cases.random_case(seed)
         if seed % 2:  # Half-precision sums, and the split of a float32 cotangent.

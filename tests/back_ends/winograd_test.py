@@ -68,7 +68,7 @@ class KernelTest(harness.TestCase):
         ("4, 3", {"size": [301], "activation": "gelu"}),
         ("4, 3", {"size": [9, 30], "kernel": [2, 3], "stride": [2, 1]}),
     )
-    @harness.sampled(20)
+    @harness.exhaustive
     def test_every_pass_is_within_the_bound_and_as_accurate_as_stated(self, form, fields):
         problem = harness.case(
             **{"in_channels": 70, "out_channels": 36, "padding": 1, "bias": True} | fields,

@@ -114,7 +114,7 @@ class PlantedFaultTest(parameterized.TestCase):
         return result
 
     @parameterized.product(name=list(ANY_DTYPE), dtype=["float32", "float16"])
-    @harness.sampled(2)
+    @harness.sampled(4)
     def test_in_any_dtype(self, name, dtype):
         self.expect([name], ANY_DTYPE[name], dtype=dtype)
 
@@ -190,7 +190,7 @@ class PlantedFaultTest(parameterized.TestCase):
 
 class NoFalseDiagnosisTest(parameterized.TestCase):
     @parameterized.parameters("float32", "float16", "bfloat16")
-    @harness.sampled(3)
+    @harness.exhaustive
     def test_right_outputs_pass_and_noise_has_no_cause(self, dtype):
         rng = np.random.default_rng(0)
         shapes = [{}, {"size": [1, 2], "batch": 1, "out_channels": 2}, {"in_channels": 1}]
@@ -211,12 +211,14 @@ class NoFalseDiagnosisTest(parameterized.TestCase):
         (np.s_[:, 1::2], r"only in channels that leave 1 when divided by 2\."),
         (np.s_[:], r"in no one part of the output\."),
     )
+    @harness.sampled(2)
     def test_otherwise_it_says_where(self, where, phrase):
         case, arrays, (x, w, b) = layer()
         y = kernel(x, w) + b
         y[where] += 1 + np.random.default_rng(0).random(y[where].shape)
         self.assertRegex(str(judged(case, y, arrays)), f"explains it.\nThe errors lie {phrase}")
 
+    @harness.exhaustive
     def test_a_narrow_output_is_no_sign_of_a_narrow_accumulator(self):
         case, _, (x, w, _) = layer(dtype="bfloat16", numerics={"rounding": "stochastic"})
         y = kernel(x, w) + 1e-3 * np.random.default_rng(0).standard_normal(case.spec().out_shape)
@@ -235,6 +237,7 @@ class ExpectedTest(harness.TestCase):
         (harness.contraction("ik,kj->ij", [6, 9], [9, 7], alpha=0.3, every=2),),
         (harness.case(TransposedProblem, size=[9], stride=2, bias=True),),
     )
+    @harness.sampled(2)
     def test_large_problems_get_the_oracles_exact_bits(self, case):
         problem, chosen = case.with_arrays(case.make_arrays("cancelling")), case.rows.sample(5)
         by_oracle = problem.exact_result(chosen)

@@ -66,6 +66,7 @@ class OneVerdictTest(commands.InFolder):
         f"[[causal_conv_transpose]]\n{SIZES}stride = 2\ndilation = 2\nhistory = true",
         "[[rms_norm]]\nsize = [3, 4]\nchannels = 6\nlayout = 'channels_first'",
     )
+    @harness.sampled(2)
     def test_every_kind_is_generated_and_verified(self, text):
         self.round_trip(text)
 

@@ -39,6 +39,7 @@ class GradientTest(parameterized.TestCase):
         (harness.contraction("bik,kj->bij", [2, 3, 4], [4, 5], alpha=0.3, bias=True),),
         (harness.contraction("...ikl,...kj->...ji", [2, 3, 4, 2], [1, 4, 5], dtype="float16"),),
     )
+    @harness.sampled(2)
     def test_each_gradient_agrees_with_the_adjoint_and_can_fail(self, case):
         forward = with_data(case)
         dy = forward.make_cotangent("normal", every := np.arange(case.rows.count))

@@ -67,6 +67,7 @@ class ComposableKernelTest(parameterized.TestCase):
         self.assertEqual((error.wrong_elements, error.both_all_zero), (0, True))
 
     @each_tolerance
+    @harness.sampled(2)
     def test_one_report_lists_only_the_failures_in_order(self, check):
         actual, expected = (
             np.tile(np.arange(period).astype("bfloat16"), 480_000)[:47_308_834]

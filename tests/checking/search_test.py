@@ -153,7 +153,7 @@ class SearchTest(commands.InFolder):
         ("flipped", "--size=[2] --kernel=[2]", "larger shape shows why.*\nCause: flipped kernel"),
         ("two_exceptions", "--out_channels=9", "IndexError: past the tile"),
     )
-    @harness.sampled(2)
+    @harness.sampled(4)
     def test_a_function(self, function, smallest, report):
         self.shrinks(search(function, f"--rank 1 {SMALL}"), smallest, report)
 

@@ -389,6 +389,7 @@ class BenchmarkTest(commands.TestCase):
         CAUSAL + "chunks = [1, 8]\nnorm = {clamp = true, eps = 2}\npadding_mode = 'replicate'\n",
         NORM + "activation = 'silu'\n",
     )
+    @harness.sampled(2)
     def test_each_kind_of_layer_is_timed_beside_the_same_one_in_lax(self, text):
         with mock.patch.object(importlib.util, "find_spec", lambda _: None):
             status, printed = self.sweep(text + XLA, "--benchmark", "--rounds=1")

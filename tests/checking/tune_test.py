@@ -239,6 +239,7 @@ class DispatchTest(commands.TestCase):
         self.assertEqual(self.kernels(lambda a: norm.function("xla")(a), norm.shapes()), 0)
         self.assertEqual(self.kernels(lambda a: jaxconv.rms_norm(**a), norm.shapes()), 1)
 
+    @harness.exhaustive
     def test_a_default_call_s_gradient_uses_the_fused_kernels(self):
         layer = dataclasses.replace(
             self.case, bias=True, residual=True, norm=True, activation="silu"

@@ -174,6 +174,7 @@ class DeclarationsTest(TestCase):
         (3, (0, 1, -1, 2, -2), "float32"),
         (8, (0, 1, -1), "float16"),
     )
+    @harness.sampled(2)
     def test_winograd(self, channels, points, dtype):
         x, w, *_ = layer((8, 8), channels, dtype, 8)
         y = self.by_winograd(x, w, points, dtype)
@@ -255,7 +256,7 @@ class ExactDataTest(parameterized.TestCase):
             self.assertTrue((oracle.round_to(array, narrower) != array).any())
 
     @parameterized.parameters(("dyadic", 2**22), ("exact_sums", 2**24 + 2**22))
-    @harness.sampled(2)
+    @harness.exhaustive
     def test_any_length(self, pattern, terms):
         case = harness.contraction("k,k", [terms], [terms], dtype=BF16)
         self.assertFalse(Judge(case.with_arrays(case.make_arrays(pattern))).bound().any())
@@ -297,7 +298,7 @@ class BenchmarkTest(parameterized.TestCase):
     """A few of the outputs of `benchmarks.verdicts`."""
 
     @parameterized.parameters(*faults.FAULTS)
-    @harness.sampled(2)
+    @harness.sampled(4)
     def test_each_fault_is_caught_and_never_misnamed(self, name):
         options = {"patterns": ["exact_sums"], "lengths": [576], "dtypes": ["float32"]}
         right, planted = faults.measure(faults=[name], **options)

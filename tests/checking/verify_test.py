@@ -171,6 +171,7 @@ class FormatsTest(InFolder):
         self.assertEqual(outcomes, {True, "refused"})
         self.assertLess(tracemalloc.get_traced_memory()[1], 2**23)
 
+    @harness.exhaustive
     def test_mangled_flags_give_a_verdict_or_an_error(self):
         self.save()
         keys = "stride padding groups size dtype layout w_order numerics operands activation seed"

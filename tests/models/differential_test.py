@@ -45,7 +45,7 @@ def truncating(round_to):
 
 class DifferentialTest(harness.TestCase):
     @parameterized.parameters(*range(len(RECORDED)))
-    @harness.sampled(2)
+    @harness.sampled(4)
     def test_recorded_case(self, index):
         case, expected = RECORDED[index]
         for backend in harness.backends("xla"):

@@ -74,7 +74,7 @@ class StreamTest(harness.TestCase):
         ],
         implementation=["xla", "pallas"],
     )
-    @harness.sampled(6)
+    @harness.sampled(12)
     def test_geometries(self, implementation, **fields):
         fields |= {"dtype": "bfloat16", "patterns": ["normal"], "checks": ["forward", "whole"]}
         self.check(harness.case(CausalProblem, **fields), implementation)

@@ -53,7 +53,7 @@ class HalfConv3dTest(harness.TestCase):
         implementation=harness.ALL,
         group=list(range(len(SMALL_HALF) // 12)),  # One geometry and input dtype.
     )
-    @harness.sampled(24)
+    @harness.sampled(48)
     def test_small_cases(self, implementation, group):
         def key(case):
             return (str(case.size), case.in_channels, str(case.padding), case.dtype)
@@ -131,7 +131,7 @@ class HalfConv3dTest(harness.TestCase):
 class Im2colConfigTest(harness.TestCase):
     # The longest case takes minutes to interpret. CI runs it with `jaxconv sweep im2col`.
     @supported(config.load("im2col"), but=("long sums dtype=float16", "pallas"))
-    @harness.sampled(8)
+    @harness.sampled(16)
     def test_exact_on_dyadic_data(self, case, implementation):
         checks = case.checks if implementation == "im2col" else ["forward"]
         self.check(dataclasses.replace(case, patterns=["dyadic"], checks=checks), implementation)
@@ -173,7 +173,7 @@ class Im2colConfigTest(harness.TestCase):
 @harness.sampled(2)
 class BatchedConv1dTest(harness.TestCase):
     @supported(config.load("batched_conv1d"))
-    @harness.sampled(6)
+    @harness.sampled(12)
     def test_each_item_equals_its_own_convolution(self, case, implementation):
         self.check(dataclasses.replace(case, patterns=["normal"]), implementation)
 

@@ -26,7 +26,7 @@ GEOMETRIES = {
 }
 
 
-@harness.sampled(2)
+@harness.sampled(4)
 class ConvTest(harness.TestCase):
     @harness.jitted_and_not
     @parameterized.product(implementation=harness.ALL, geometry=list(GEOMETRIES))
@@ -40,7 +40,7 @@ class ConvTest(harness.TestCase):
         implementation=harness.ALL,
         activation=["relu", "silu", "gelu", "leaky_relu", ("leaky_relu", 0.1)],
     )
-    @harness.sampled(6)
+    @harness.sampled(12)
     def test_activation(self, implementation, activation):
         problem = harness.case(
             size=[19],
@@ -67,7 +67,7 @@ class ConvTest(harness.TestCase):
         ],
         implementation=harness.PURE_JAX,
     )
-    @harness.sampled(6)
+    @harness.sampled(12)
     def test_types_and_groups(self, implementation, **fields):
         defaults = {"size": [6, 7], "padding": "same", "checks": ["forward", "gradients"]}
         self.check(harness.case(**defaults | fields, patterns=["normal"]), implementation)

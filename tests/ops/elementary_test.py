@@ -94,6 +94,7 @@ class Float64Test(harness.TestCase):
 
         return np.asarray(jax.jit(lambda x: function(x).to("float64"))(x))
 
+    @harness.exhaustive
     def test_the_hardware_has_their_bits_before_any_rounding_to_float32(self):
         x = harness.normal((4096,))
         for device in harness.devices():

@@ -55,7 +55,7 @@ class ActivationTest(harness.TestCase):
         self.assert_values(slope, oracle.store(slopes, "float32"))
 
     @parameterized.product(name=("elu", "tanh", "sigmoid", "snake"), implementation=harness.ALL[2:])
-    @harness.sampled(4)
+    @harness.sampled(8)
     def test_a_fast_one_is_within_the_bound(self, name, implementation):
         fields = {"dtype": "bfloat16", "numerics": {"out_dtype": "float32"}, "norm": name == "elu"}
         self.check(harness.case(size=[12], activation=name, **fields, **BOTH), implementation)
@@ -95,7 +95,7 @@ class ActivationTest(harness.TestCase):
 
 class LayersTest(harness.TestCase):
     @harness.cross(LAYERS, implementation=FAST)
-    @harness.sampled(3)
+    @harness.sampled(6)
     def test_fast(self, implementation, kind=ConvProblem, **fields):
         problem = harness.case(kind, residual=True, **fields, **BOTH)
         self.check(problem, implementation)

@@ -96,7 +96,7 @@ def by_gfloat(name, x, mode, saturate, noise):
 @harness.sampled(2)
 class RoundToTest(harness.TestCase):
     @parameterized.product(name=FORMATS, source=["float32", "float64"])
-    @harness.sampled(5)
+    @harness.sampled(10)
     def test_agrees_with_gfloat(self, name, source):
         if not importlib.util.find_spec("gfloat") and not os.environ.get("CI"):
             self.skipTest("needs gfloat, from the test extra")

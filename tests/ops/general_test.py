@@ -36,7 +36,7 @@ class AgainstTheOracle(harness.TestCase):
 
 class PlainPathTest(AgainstTheOracle):
     @parameterized.product(op=["conv", "conv_transpose"], numerics=[Numerics(), SEQUENTIAL])
-    @harness.sampled(2)
+    @harness.sampled(4)
     def test_complex(self, op, numerics):
         make = harness.normal if numerics.is_portable else harness.dyadic
         shapes = {"x": (2, 5, 4), "w": (3, 2, 2), "bias": (2,)}
@@ -84,7 +84,7 @@ class TransposedEdgesTest(AgainstTheOracle):
         ],
         way=["xla", None, "sequential"],
     )
-    @harness.sampled(3)
+    @harness.sampled(6)
     def test_circular(self, way, **options):
         is_ordered = way == "sequential"
         options |= {"numerics": SEQUENTIAL} if is_ordered else {"implementation": way}

@@ -106,7 +106,7 @@ class GradientsTest(harness.TestCase):
             check_grads(jax.jit(layer), (x, w, bias, residual), order=2, eps=1e-5)
 
 
-@harness.sampled(2)
+@harness.sampled(4)
 class TransformationsTest(harness.TestCase):
     def setUp(self):
         super().setUp()

@@ -51,6 +51,7 @@ class GroupNormTest(harness.TestCase):
         (lambda **_: nnx.InstanceNorm(6, **_), {"groups": 6}),
         (lambda **_: nnx.LayerNorm(6, **_), {"groups": 1, "axes": ()}),
     )
+    @harness.sampled(2)
     def test_it_and_its_oracle_are_flax_s_layers(self, make, options):
         layer = make(epsilon=1e-5, rngs=nnx.Rngs(0))
         layer.scale[...], layer.bias[...] = GAMMA, BETA
@@ -67,7 +68,7 @@ class GroupNormTest(harness.TestCase):
         {"size": [70001], "groups": 2, "activation": "elu", **FIRST},
     )
     @harness.needs_cpu_kernels
-    @harness.sampled(2)
+    @harness.sampled(4)
     def test_the_cpu_kernel(self, **fields):
         case = problem(**fields, checks=["forward", "gradients", "repeat"], out_dtype="float32")
         arrays = case.make_arrays("normal")
@@ -177,7 +178,7 @@ class ShardedTest(harness.TracingTestCase):
     @parameterized.product(
         kind=("Auto", "Explicit"), axis=(0, 1, 2), numerics=(jaxconv.Numerics(), EXACT)
     )
-    @harness.sampled(12)
+    @harness.exhaustive
     def test_any_axis_may_be_split(self, kind, axis, numerics):
         x = harness.normal((2, 16, 6))
         norm = functools.partial(jaxconv.group_norm, groups=3, numerics=numerics)

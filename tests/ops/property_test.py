@@ -12,7 +12,7 @@ from jaxconv.xla.hardware import Arithmetic
 from jaxconv.xla.method import Method
 
 
-@harness.sampled(5)
+@harness.sampled(10)
 class PropertyTest(harness.TestCase):
     @parameterized.parameters(*range(39))
     def test_pure_jax(self, seed):

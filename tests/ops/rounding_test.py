@@ -73,7 +73,7 @@ def taps(values, dtype):
     return np.array(values, dtype).reshape(-1, 1, 1)
 
 
-@harness.sampled(2)
+@harness.sampled(4)
 class JitTrapsTest(harness.TestCase):
     """Each function is jitted whole, with the caller's operations on either side of the conv."""
 
@@ -191,7 +191,7 @@ class JitTrapsTest(harness.TestCase):
             for dtype in ("float32", "bfloat16")
         ]
     )
-    @harness.sampled(6)
+    @harness.sampled(12)
     def test_zero_padding_times_inf_is_nan(self, implementation, shape, dtype):
         channels = shape[-1]
         x, w = np.ones(shape, dtype), np.ones((3,) * (len(shape) - 2) + (channels, channels), dtype)

@@ -60,7 +60,7 @@ def dots(a, b, numerics, implementation):
 
 class ArithmeticTest(harness.TestCase):
     @parameterized.parameters(ROWS)
-    @harness.sampled(10)
+    @harness.sampled(20)
     def test_all_four_versions_agree_on_long_sums(self, gpu, dtype, accumulator):
         a, b = hard_rows(dtype)
         c = np.zeros((), accumulator)
@@ -210,7 +210,7 @@ class CallsTest(harness.TestCase):
     """Results and gradients are compared with the oracle's, bitwise."""
 
     @parameterized.product(name=list(LAYERS), implementation=IMPLEMENTATIONS)
-    @harness.sampled(10)
+    @harness.sampled(20)
     def test_convolutions(self, name, implementation):
         self.check(LAYERS[name], implementation)
 

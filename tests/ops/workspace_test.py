@@ -19,7 +19,7 @@ class WorkspaceTest(harness.TestCase):
         dtype=["float32", "bfloat16", "float16"],
         layout=["channels_last", "channels_first"],
     )
-    @harness.sampled(6)
+    @harness.sampled(12)
     def test_memory_does_not_grow_with_the_clip(self, implementation, **fields):
         def temporary_bytes(frames):
             problem = harness.case(

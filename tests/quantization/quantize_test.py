@@ -55,7 +55,7 @@ class TestCase(harness.TestCase):
             self.assert_values(own, other)
 
 
-@harness.sampled(3)
+@harness.sampled(6)
 class FormatsTest(TestCase):
     @parameterized.parameters(*NARROW)
     def test_rounding_agrees_with_ml_dtypes(self, name):
@@ -134,7 +134,7 @@ class FormatsTest(TestCase):
 class QuantizeTest(TestCase):
     @parameterized.parameters("mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp6_e3m2", "mxfp4")
     @needs_gfloat
-    @harness.sampled(2)
+    @harness.sampled(4)
     def test_mx_agrees_with_gfloat(self, name):
         """Every scale, and under one scale every bfloat16 of the top 20 binades."""
         import gfloat
@@ -168,7 +168,7 @@ class QuantizeTest(TestCase):
         (Recipe("int8", 32, scale_format=E8M0), {}),
         (Recipe("uint8", 8, scale_format="float8_e4m3fn"), {}),
     )
-    @harness.sampled(4)
+    @harness.sampled(8)
     def test_agrees_with_the_oracle(self, format, options):
         rows = awkward_rows()
         for x in (rows, np.resize(rows[12], rows.shape), rows.astype("bfloat16")):

@@ -207,6 +207,7 @@ class TransformsTest(harness.TracingTestCase):
         self.assertLess(np.linalg.norm(actual - expected), 0.1 * np.linalg.norm(expected))
 
     @parameterized.product(kind=["Auto", "Explicit"], recipe=["int8", "mxfp4"])
+    @harness.exhaustive
     def test_a_sharded_batch(self, kind, recipe):
         def loss(x, w):
             numerics = Numerics(operands=recipe, cotangents=recipe)
@@ -237,9 +238,9 @@ def unchanged_model(x, w, head):
 @harness.sampled(3)
 class SimulationTest(harness.TracingTestCase):
     @parameterized.parameters(
-        Numerics.preset("fp8"),
-        Numerics.preset("int8", cotangents="int8"),
         Numerics(operands="mxfp4", cotangents="mxfp8_e5m2", accumulate="exact"),
+        Numerics.preset("int8", cotangents="int8"),
+        Numerics.preset("fp8"),
     )
     def test_with_numerics_quantises_every_pass(self, numerics):
         def by_hand(x, w, head):

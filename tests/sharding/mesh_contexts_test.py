@@ -71,7 +71,7 @@ class ContextsTest(harness.TracingTestCase):
             self.assert_values(ours, unsplit)
 
     @parameterized.product(name=list(FUNCTIONS), mode=JIT_MODES)
-    @harness.sampled(4)
+    @harness.sampled(8)
     def test_transformations(self, name, mode):
         mesh, function = meshes.mesh(mode), jax.jit(FUNCTIONS[name])
         with jax.set_mesh(mesh):

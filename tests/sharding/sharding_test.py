@@ -59,7 +59,7 @@ class HalosTest(meshes.TestCase):
     @parameterized.product(
         implementation=harness.ALL_BUT_PALLAS, mode=MODES, is_tiled=[False, True]
     )
-    @harness.sampled(6)
+    @harness.sampled(12)
     def test_implementations_and_tiles(self, implementation, mode, is_tiled):
         problem = layer(size=[32, 6, 5], batch=1, dtype="bfloat16", activation="silu")
         if is_tiled:
@@ -126,7 +126,7 @@ class BatchAndChannelsTest(meshes.TestCase):
         ],
         mode=MODES,
     )
-    @harness.sampled(6)
+    @harness.sampled(12)
     def test_nothing_is_gathered(self, mode, implementation, **fields):
         problem = layer(size=[5, 4], **fields)
         specs = conv_specs(problem, ["a"], channels="b")
@@ -178,7 +178,7 @@ class OtherOpsTest(meshes.TestCase):
         mode=MODES[:2],
         numerics=[{}, EXACT],
     )
-    @harness.sampled(4)
+    @harness.sampled(8)
     def test_contract(self, mode, numerics, **specs):
         problem = harness.contraction(
             "ik,kj->ij", [6, 16], [16, 8], numerics=numerics, **WITH_GRADIENTS

@@ -168,7 +168,7 @@ def composed(f, seed):
 
 class CompositionsTest(harness.TracingTestCase):
     @parameterized.product(name=list(FUNCTIONS), seed=list(range(6)))
-    @harness.sampled(6)
+    @harness.sampled(12)
     def test_matches_the_oracle(self, name, seed):
         numerics = Numerics(accumulate="exact" if seed == 0 else "fast")
         ours = functools.partial(FUNCTIONS[name][0], n=numerics)

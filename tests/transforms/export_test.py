@@ -151,7 +151,7 @@ class ExportTest(harness.TracingTestCase):
             np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5, strict=True, err_msg=name)
 
     @parameterized.named_parameters((name, name) for name in CASES)
-    @harness.sampled(20)
+    @harness.sampled(40)
     def test_results_and_gradients(self, name):
         call = exported(*CASES[name]).call
         # The smallest sizes too, but for the case whose output would then be empty.

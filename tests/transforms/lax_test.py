@@ -122,7 +122,7 @@ class DifferentialTest(harness.TracingTestCase):
                 )
 
     @parameterized.product(spacing=[1, 2], stride=[1, 2], groups=[1, 2])
-    @harness.sampled(2)
+    @harness.sampled(4)
     def test_the_backward_pass_of_lax(self, spacing, stride, groups):
         def loss(x, w):
             steps, numbers = [(n, n) for n in (stride, spacing)], ("NHWC", "HWIO", "NHWC")

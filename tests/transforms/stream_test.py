@@ -101,7 +101,7 @@ FUNCTIONS = {
 
 class EqualsWholeTest(harness.TracingTestCase):
     @parameterized.parameters(*FUNCTIONS)
-    @harness.sampled(3)
+    @harness.sampled(6)
     def test_function(self, name):
         f, delay, field = FUNCTIONS[name]
         stream = jaxconv.stream(f, X[:, :4])
@@ -112,7 +112,7 @@ class EqualsWholeTest(harness.TracingTestCase):
         self.assert_values(y, pad(jax.jit(f)(X), delay, 0))
 
     @parameterized.product(mode=list(random_streams.MODES), seed=[0, 1, 2, 3])
-    @harness.sampled(8)
+    @harness.exhaustive
     def test_random_networks_are_bitwise(self, mode, seed):
         if mode == "cpu" and not harness.HAS_CPU_KERNELS:
             self.skipTest("needs the CPU kernels")

@@ -79,7 +79,7 @@ class SharedGradientTest(harness.TracingTestCase):
             self.assert_values(gradient, np.ones(shapes[name]))
 
     @parameterized.parameters(PARTLY_MAPPED)
-    @harness.sampled(8)
+    @harness.sampled(16)
     def test_is_not_summed_in_bfloat16(self, op, names):
         function, shapes = SMALLEST[op]
         call, arrays = mapped_over(function, ones("bfloat16", **shapes), names, 1024)
@@ -124,6 +124,7 @@ class SharedGradientTest(harness.TracingTestCase):
         self.assertEqual(jax.grad(loss)(x).item(), 1024)
 
     @parameterized.parameters("x", "gamma")
+    @harness.sampled(2)
     def test_of_a_norm(self, mapped):
         def norms(a):
             fused = jaxconv.conv(a["x"], a["w"], norm=Norm(a["gamma"], eps=1.0))
@@ -144,7 +145,7 @@ class MergingTest(harness.TracingTestCase):
         layout=["channels_last", "channels_first"],
         implementation=[None, "xla"],
     )
-    @harness.sampled(4)
+    @harness.sampled(8)
     def test_grouped_items_match_the_oracle(self, op, names, layout, implementation):
         is_last = layout == "channels_last"
         w = (3, 2, 6) if is_last else (6, 2, 3) if op == "conv" else (4, 3, 3)

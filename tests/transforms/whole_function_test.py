@@ -93,7 +93,7 @@ def total(results):
 
 class PrimitivesTest(harness.TestCase):
     @parameterized.product(name=list(SCALING), dtype=("float32", "bfloat16"))
-    @harness.sampled(3)
+    @harness.sampled(6)
     def test_subnormals_behave_as_any_other_values(self, name, dtype):
         x, exponent = whole_numbers(dtype), {"float32": -145, "bfloat16": -133}[dtype]
         expected = jax.tree.map(lambda a: scaled(a, exponent), jax.jit(SCALING[name])(x))
@@ -217,6 +217,7 @@ class TransformationsTest(harness.TracingTestCase):
         self.assertEqual(jax.linear_transpose(spread, 1.0)(jnp.array([1e30, 1, -1e30]))[0], 1)
 
     @parameterized.parameters("vmap", "around shard_map", "inside shard_map", "Explicit", "Auto")
+    @harness.sampled(2)
     def test_sums_over_named_and_split_axes(self, how):
         x = np.float32([1e30, 1, -1e30, 2**-23])
         add = functools.partial(lax.psum, axis_name="d")
@@ -258,6 +259,7 @@ class TransformationsTest(harness.TracingTestCase):
 
 
 class CompileTest(harness.TestCase):
+    @harness.exhaustive
     def test_everything_lowers_for_a_gpu_and_for_a_tpu_with_no_float64(self):
         def everything(x):
             return total([each(x) for each in SCALING.values()]) + jnp.tanh(jnp.sqrt(x)).sum()

@@ -73,7 +73,7 @@ WRAPPERS = {
 
 class RewritingTest(harness.TracingTestCase):
     @parameterized.product(wrapper=list(WRAPPERS), layer=[conv, dot, own])
-    @harness.sampled(3)
+    @harness.sampled(6)
     def test_inside(self, wrapper, layer):
         f = WRAPPERS[wrapper](layer)
         self.assert_values(with_numerics(f)(X, W), X)
@@ -87,7 +87,7 @@ class RewritingTest(harness.TracingTestCase):
             self.assertEqual(dw.item(), factor * X.size)
 
     @parameterized.product(wrapper=list(WRAPPERS))
-    @harness.sampled(3)
+    @harness.sampled(6)
     def test_keys_reach_inside(self, wrapper):
         def run(seed):
             f = WRAPPERS[wrapper](lambda x, w: conv(x, w) + 16 * dot(x, w))
