@@ -183,7 +183,7 @@ class RoundToTest(harness.TestCase):
         ),
         ({"rounding": "up"}, ValueError, "rounding='up'"),
         ({"saturate": 1}, TypeError, "saturate=1"),
-        ({"format": "float8_e4m3"}, ValueError, "format='float8_e4m3' is unknown; pass"),
+        ({"format": "float8_e4m4"}, ValueError, "format='float8_e4m4' is unknown"),
         ({"format": None}, TypeError, "format=None"),
         ({"x": np.ones(2, "int32")}, TypeError, "x has dtype int32"),
         ({"x": np.ones(2, "float16")}, ValueError, r"cannot hold; pass x.astype\('float32'\)"),
