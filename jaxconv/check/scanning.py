@@ -10,16 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxconv.check import elements
+from jaxconv.spec import formats
 from jaxconv.xla.tiles import Box
 
 _HOST_BLOCK, _DEVICE_BLOCK = 2**16, 2**22
 
 
 def as_array(name: str, value: object) -> Any:
-    """Returns a NumPy array, or a JAX array if that is not on a single CPU device."""
+    """Returns a NumPy array, or a JAX array if that is best compared on its devices."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} is being traced; compare arrays outside jit, grad and vmap.")
-    if isinstance(value, jax.Array) and _stays_in_jax(value):
+    # XLA cannot compute with the narrowest types, or show their bits as bytes.
+    is_readable = isinstance(value, jax.Array) and value.dtype.name not in formats.READ_AS
+    if is_readable and _stays_in_jax(value):
         return value
     array = np.asarray(value)
     if not (elements.is_float(array.dtype) or array.dtype.name.startswith(("int", "uint", "bool"))):
@@ -27,7 +30,7 @@ def as_array(name: str, value: object) -> Any:
     return array
 
 
-def _stays_in_jax(array: jax.Array) -> bool:
+def _stays_in_jax(array: Any) -> bool:
     devices = array.devices()
     return len(devices) > 1 or next(iter(devices)).platform != "cpu"
 

@@ -173,8 +173,10 @@ class ChecksTest(harness.TestCase):
     def test_neighbours_differ_in_every_dtype(self, put):
         """The smallest subnormal against zero, or two integers beyond 2**53."""
         names = [*formats.DTYPES, "int64", "uint64", "bool"]
-        for dtype in map(np.dtype, names + ["int4", "float4_e2m1fn"] * (put is np.asarray)):
-            if elements.is_float(dtype):
+        for dtype in map(np.dtype, names):
+            if dtype.name == formats.E8M0:  # It has no zero.
+                low, high = 2.0**-127, 2.0**-126
+            elif elements.is_float(dtype):
                 low, high = 0, ml_dtypes.finfo(dtype).smallest_subnormal
             else:
                 high = 1 if dtype.kind == "b" else ml_dtypes.iinfo(dtype).max
