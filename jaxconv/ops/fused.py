@@ -187,12 +187,16 @@ def _batch(
     return batching.mapped_first(mapped.bind(_RULES, arrays, dims, spec=spec, request=request))
 
 
-def _check_linear(positions: Collection[int], *, spec: ConvSpec, **_: object) -> None:
+def check_linear(linear: Collection[str], spec: ConvSpec) -> None:
+    """Raises unless the convolution is linear in the operands with these names."""
     if spec.activation or spec.norm:
         transposition.refuse("This convolution", "it has a norm or an activation")
-    linear = [spec.operand_names[position] for position in positions]
     for data in ("x", "history"):
         transposition.check_factors("This convolution", linear, {data: data, "w": "w"})
+
+
+def _check_linear(positions: Collection[int], *, spec: ConvSpec, **_: object) -> None:
+    check_linear([spec.operand_names[position] for position in positions], spec)
 
 
 conv_p = primitive.define(

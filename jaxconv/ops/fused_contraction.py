@@ -169,10 +169,14 @@ def _batch(
     return bind(named, spec.replace(sum=problem)), 0
 
 
-def _check_linear(positions: Collection[int], *, names: tuple[str, ...], **_: object) -> None:
-    linear = [names[position] for position in positions]
+def check_linear(linear: Collection[str]) -> None:
+    """Raises unless the contraction is linear in the operands with these names."""
     for factors in ({"alpha": "alpha", "x": "a", "w": "b"}, {"beta": "beta", "c": "c"}):
         transposition.check_factors("This contraction", linear, factors)
+
+
+def _check_linear(positions: Collection[int], *, names: tuple[str, ...], **_: object) -> None:
+    check_linear([names[position] for position in positions])
 
 
 contract_p = primitive.define("jaxconv_contract", _compute, _sharded, _abstract_eval, _jvp, _batch)

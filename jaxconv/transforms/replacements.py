@@ -158,7 +158,7 @@ def _derivative(
     numerics, produce, given = without_recipes(options.numerics), params["produce"], []
     for each, name, to in zip(operands, OPERANDS[produce], options.numerics.operands, strict=True):
         if recipe := recipe_of(to):
-            narrow = factors.simulated(each, recipe, axes_of(spec, name, produce))
+            narrow = factors.simulated(each, recipe=recipe, own=axes_of(spec, name, produce))
         else:
             narrow = rounded(each, to)
         given.append(stored_as(narrow, each.dtype))

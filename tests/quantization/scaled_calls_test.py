@@ -206,6 +206,31 @@ class TransformsTest(harness.TracingTestCase):
         actual, expected = (jax.jvp(g, (W,), (W,))[1] for g in (jax.grad(loss), plain))
         self.assertLess(np.linalg.norm(actual - expected), 0.1 * np.linalg.norm(expected))
 
+    @parameterized.parameters(
+        lambda x, w: jaxconv.conv(x, w),
+        lambda x, w: jaxconv.conv(x, W, numerics=Numerics.preset("fp8")),
+        lambda x, w: jaxconv.conv(X, Quantized(w.values, x[0, 0, :6])),
+        lambda x, w: jaxconv.causal_conv(quantize(x, "uint8"), w)[0],
+        lambda x, w: jaxconv.conv(quantize(x, "uint8"), w, requantize=("int4", 2, 1)).dequantize(),
+        lambda x, w: jaxconv.contract("ntc,co->nto", quantize(x, "mxfp8"), W[0]),
+        lambda x, w: quantize(x, "nvfp4").dequantize(),
+    )
+    def test_linear_transpose_is_straight_through(self, function):
+        f = functools.partial(function, w=in_int8()[1])
+        y, pull_back = jax.vjp(f, X)
+        self.assertTrue(pull_back(y)[0].any())
+        self.assert_values(jax.linear_transpose(f, X)(y)[0], pull_back(y)[0])
+
+    @parameterized.parameters(
+        (lambda x: jaxconv.conv(quantize(x, "int8"), W, activation="relu"), "an activation"),
+        (lambda x: jaxconv.contract("ntc,ntc->n", quantize(x, "int8"), x), "multiplies a by b"),
+        (lambda x: jax.jit(lambda x: quantize(x, "int8"))(x).dequantize(), "no straight-through"),
+        (lambda x: quantize(x, "int8", scale=x[0, 0, 0]).dequantize(), "its scale or zero point"),
+    )
+    def test_linear_transpose_refuses_what_is_not_linear(self, f, message):
+        with self.assertRaisesRegex(TypeError, message):
+            jax.linear_transpose(f, X)(np.ones(jax.eval_shape(f, X).shape, np.float32))
+
     @parameterized.product(kind=["Auto", "Explicit"], recipe=["int8", "mxfp4"])
     @harness.exhaustive
     def test_a_sharded_batch(self, kind, recipe):

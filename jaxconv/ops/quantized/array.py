@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxconv.numerics import bits, quantization
 from jaxconv.ops import arrays, primitive
 from jaxconv.ops.quantized import carriers
+from jaxconv.ops.rules import mapped, transposition
 from jaxconv.spec import checks, formats
 from jaxconv.spec.formats import Shaped
 from jaxconv.spec.quantization import scales
@@ -62,7 +63,7 @@ class Quantized:
         """
         name = formats.dtype_name("dtype", dtype, formats.FLOAT_DTYPES)
         arrays.require_x64_for(dtype=name)
-        return _dequantize(*apart(accepted("q", self)), dtype=name)
+        return dequantized(*apart(accepted("q", self)), dtype=name)
 
 
 def _unchecked(block_size: int | None, leaves: Any, carrier: jax.Array | None = None) -> Quantized:
@@ -163,10 +164,13 @@ def with_carrier(q: Quantized, carrier: jax.Array) -> Quantized:
     return changed(q, carrier, scale=carriers.guarded(q.scale, carrier))
 
 
+_without_gradient = mapped.transposable(lax.stop_gradient)
+
+
 def apart(q: Quantized) -> tuple[Quantized, jax.Array | None]:
     """Returns a plain pytree, and any carrier. With a carrier, the leaves are constants."""
     carrier = carrier_of(q)
-    return q if carrier is None else jax.tree.map(lax.stop_gradient, q), carrier
+    return q if carrier is None else _without_gradient(q), carrier
 
 
 def zero_points(q: Quantized) -> jax.Array | None:
@@ -188,7 +192,18 @@ def real_values(q: Quantized, carrier: jax.Array | None, wide: str) -> jax.Array
     return real if carrier is None else carriers.with_tangent_of(real, carrier)
 
 
-@functools.partial(jax.jit, static_argnames="dtype")
+def check_linear(q: Quantized, carrier: bool | None, **_: object) -> None:
+    """Raises unless the real values are linear in the leaves, or the carrier, that are True."""
+    if carrier:
+        return
+    if q.values or q.zero_point:
+        reason = "it has no straight-through gradient, as after jit, yet the input sets its values"
+        transposition.refuse("This Quantized", reason)
+    linear = [name for name in LEAVES if getattr(q, name)]
+    transposition.check_factors("This Quantized", linear, {n: n for n in ("scale", "tensor_scale")})
+
+
+@functools.partial(mapped.transposable, check_linear=check_linear)
 @primitive.with_standard_promotion
-def _dequantize(q: Quantized, carrier: jax.Array | None, dtype: str) -> jax.Array:
+def dequantized(q: Quantized, carrier: jax.Array | None, *, dtype: str) -> jax.Array:
     return jnp.asarray(arrays.stored(real_values(q, carrier, formats.widened(dtype)), dtype))

@@ -19,8 +19,6 @@ from jaxconv.ops.quantized.product import Inputs
 from jaxconv.spec import formats
 from jaxconv.spec.quantization.axes import Spec
 
-_results = jax.jit(product.results, static_argnums=0)
-
 
 def _sums_integers(inputs: Inputs, spec: Spec) -> bool:
     return all(map(formats.is_integer, summed_formats(inputs, spec)))
@@ -72,14 +70,14 @@ def run(inputs: Inputs, spec: Spec, request: Request, output: Output | None = No
             inputs[name], carrier = array.apart(inputs[name])
             inputs |= {} if carrier is None else {f"{name}_carrier": carrier}
     if output is None:
-        return _results(Call(spec, request), inputs)
+        return product.results(inputs, call=Call(spec, request))
     if _is_requantized_at_once(inputs, spec, output):
         return [_requantized(inputs, spec, request, output)]
     key, rounding = inputs.pop("key", None), spec.numerics.rounding
     wide = spec.replace(numerics=spec.numerics.unrounded(spec.epilogue_dtype))
     return [
         quantize.run(y, output.given, key, output.recipe, output.axes, rounding)
-        for y in _results(Call(wide, request), inputs)
+        for y in product.results(inputs, call=Call(wide, request))
     ]
 
 
@@ -96,7 +94,7 @@ def _with_given_scales(call: Call, inputs: Inputs, q: Quantized) -> tuple[jax.Ar
     inputs["y_scale"] = quantization.widened(q.scale, call.spec.epilogue_dtype)
     if q.zero_point is not None:
         inputs["y_zero_point"] = q.zero_point.astype(formats.read_as(call.out.format))
-    values, carrier = product.results(call, inputs)
+    values, carrier = product.results(inputs, call=call)
     return values.astype(call.out.dtype), carrier
 
 

@@ -11,6 +11,7 @@ from jaxconv.numerics import placement, quantization
 from jaxconv.ops.quantized import array, carriers, quantize
 from jaxconv.ops.quantized.arguments import is_outside
 from jaxconv.ops.quantized.array import Quantized
+from jaxconv.ops.rules import mapped
 from jaxconv.spec import formats
 from jaxconv.spec.layout import inverse
 from jaxconv.spec.quantization import scales
@@ -83,10 +84,10 @@ def _quantized_for_sums(x: jax.Array, recipe: Recipe, own: Axes) -> Quantized:
     """Returns x quantised. It is split, and with blocks its summed axes are last, as one."""
     x = x.reshape(own.split_shape(x.shape))
     if recipe.block_size is None:
-        return quantize.run(x, None, None, recipe, own.kept if recipe.per_channel else ())
+        return quantize.constant(x, recipe, own.kept if recipe.per_channel else ())
     x, others = x.transpose(own.summed_last), x.ndim - len(own.summed)
     rows = x.reshape(*x.shape[:others], math.prod(x.shape[others:]))
-    return quantize.run(rows, None, None, recipe, (others,))
+    return quantize.constant(rows, recipe, (others,))
 
 
 def _in_place(part: jax.Array, q: Quantized, like: jax.Array, own: Axes) -> jax.Array:
@@ -102,9 +103,7 @@ def _in_place(part: jax.Array, q: Quantized, like: jax.Array, own: Axes) -> jax.
 
 def of_recipe(x: jax.Array, recipe: Recipe, name: str, spec: Spec) -> Factor:
     own = axes_of(spec, name)
-    q = array.apart(
-        _quantized_for_sums(quantization.widened(x, formats.widened(x.dtype.name)), recipe, own)
-    )[0]
+    q = _quantized_for_sums(quantization.widened(x, formats.widened(x.dtype.name)), recipe, own)
     factor = Factor(_in_place(q.values, q, x, own))
     if (points := array.zero_points(q)) is not None:
         factor = factor._replace(zero_point=_in_place(points, q, x, own))
@@ -115,14 +114,15 @@ def of_recipe(x: jax.Array, recipe: Recipe, name: str, spec: Spec) -> Factor:
     return _with_tensor_scale(factor, q, spec)
 
 
-def simulated(x: jax.Array, recipe: Recipe, own: Axes) -> jax.Array:
+@mapped.straight_through
+def simulated(x: jax.Array, *, recipe: Recipe, own: Axes) -> jax.Array:
     """Returns x quantised for one pass and then dequantised, with a straight-through gradient."""
     wide = formats.widened(x.dtype.name)
     x = quantization.widened(x, wide)
 
     def rounded(x: jax.Array) -> jax.Array:
         q = _quantized_for_sums(x, recipe, own)
-        return _in_place(array.real_values(array.apart(q)[0], None, wide), q, x, own)
+        return _in_place(array.real_values(q, None, wide), q, x, own)
 
     real = placement.left_to_xla(rounded, placement.entries(jax.typeof(x)), lax.stop_gradient(x))
     return carriers.with_tangent_of(real, x)

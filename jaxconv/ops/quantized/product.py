@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxconv.numerics import arithmetic, bits, placement
-from jaxconv.ops import primitive
+from jaxconv.ops import fused, fused_contraction, primitive
 from jaxconv.ops.quantized import array, cotangents, factors, forward, kernel, ordinary
 from jaxconv.ops.quantized.array import Quantized
 from jaxconv.ops.quantized.factors import Factor
 from jaxconv.ops.quantized.forward import Call
 from jaxconv.ops.quantized.ordinary import Named
+from jaxconv.ops.rules import mapped, transposition
 from jaxconv.spec import formats
 from jaxconv.spec.conv import ConvSpec
 from jaxconv.spec.quantization.axes import Spec, axes_of
@@ -43,8 +44,7 @@ def summed(inputs: Inputs, spec: Spec) -> tuple[Named, Spec]:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 @primitive.with_standard_promotion
-def results(call: Call, inputs: Inputs) -> list[jax.Array]:
-    """Returns the results. Requantised integers are followed by their carrier."""
+def _results(call: Call, inputs: Inputs) -> list[jax.Array]:
     inputs = bits.unfolded(inputs)
     named, spec = summed(inputs, call.spec)
     named |= {name: each for name, each in inputs.items() if name[:2] not in ("x", "w", "x_", "w_")}
@@ -57,10 +57,10 @@ def _real(inputs: Inputs, name: str, produce: str, spec: Spec) -> jax.Array:
     """Returns an operand as the pass that produces the other's gradient reads it."""
     operand, wide = inputs[name], formats.widened(spec.numerics.accumulator)
     if isinstance(operand, Quantized):
-        return array.real_values(operand, inputs.get(f"{name}_carrier"), wide)
+        return array.dequantized(operand, inputs.get(f"{name}_carrier"), dtype=wide)
     if (recipe := _recipe(name, spec)) is None:
         return operand
-    return factors.simulated(operand, recipe, axes_of(spec, name, produce))
+    return factors.simulated(operand, recipe=recipe, own=axes_of(spec, name, produce))
 
 
 def _tangent(function: Any, inputs: Inputs, tangents: Inputs, *names: str) -> jax.Array | None:
@@ -107,7 +107,7 @@ def _jvp(call: Call, primals: tuple[Inputs], given: tuple[Inputs]) -> tuple[Any,
     if isinstance(first, ConvSpec):
         first = first.without_norm_and_activation()
     later = ("gamma", "frequency", "key", "y_scale", "y_zero_point")
-    (z,) = results(Call(first, call.request), {k: v for k, v in inputs.items() if k not in later})
+    (z,) = _results(Call(first, call.request), {k: v for k, v in inputs.items() if k not in later})
     vectors = [inputs.get(name) for name in later[:2]]
     slopes = [None if isinstance(t := tangents.get(n), SymbolicZero) else t for n in later[:2]]
     dz = None if dz is None else placement.like(dz, jax.typeof(z))
@@ -115,8 +115,28 @@ def _jvp(call: Call, primals: tuple[Inputs], given: tuple[Inputs]) -> tuple[Any,
     ys, dys = primitive.jvp_of(finish, (z, *vectors), (dz, *slopes))
     if call.out is None:
         return ys, dys
-    values, carrier = results(call, inputs)
+    values, carrier = _results(call, inputs)
     return [values, carrier], [zero_from_primal(values), *dys]
 
 
-results.defjvp(_jvp, symbolic_zeros=True)
+_results.defjvp(_jvp, symbolic_zeros=True)
+
+
+def _check_linear(flags: Inputs, call: Call) -> None:
+    linear = {name.removesuffix("_carrier") for name in flags if any(jax.tree.leaves(flags[name]))}
+    for name in "xw":
+        if isinstance(flags[name], Quantized):
+            array.check_linear(flags[name], flags.get(f"{name}_carrier"))
+    if linear & {"integer_bias", "y_scale", "y_zero_point"}:
+        reason = "its integer bias or its result's scale depends on the input"
+        transposition.refuse("This quantised call", reason)
+    if isinstance(call.spec, ConvSpec):
+        fused.check_linear(linear, call.spec)
+    else:
+        fused_contraction.check_linear(linear)
+
+
+@functools.partial(mapped.transposable, check_linear=_check_linear)
+def results(inputs: Inputs, *, call: Call) -> list[jax.Array]:
+    """Returns the results. Requantised integers are followed by their carrier."""
+    return _results(call, inputs)

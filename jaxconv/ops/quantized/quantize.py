@@ -15,6 +15,7 @@ from jaxconv.numerics import bits, noise, placement, quantization
 from jaxconv.ops import arrays, primitive
 from jaxconv.ops.quantized import array, carriers
 from jaxconv.ops.quantized.array import Quantized
+from jaxconv.ops.rules import mapped, transposition
 from jaxconv.spec import checks, formats
 from jaxconv.spec.numerics import ROUNDING_MODES, RoundingName
 from jaxconv.spec.quantization import scales
@@ -138,13 +139,30 @@ def run(
 ) -> Quantized:
     """Returns the result of a checked call."""
     static = recipe, axes, rounding, saturate, zero_clipped_gradient
-    q, is_clipped = _quantize(*lax.stop_gradient((x, given)), key, *static)
     if not isinstance(x, jax.core.Tracer):
-        return q
+        return _quantize(*lax.stop_gradient((x, given)), key, *static)[0]
+    return array.with_carrier(*_with_carrier(x, given, key, static=static))
+
+
+def constant(x: jax.Array, recipe: Recipe, axes: tuple[int, ...]) -> Quantized:
+    """Returns x quantised in the default way, with no gradient."""
+    return _quantize(lax.stop_gradient(x), None, None, recipe, axes, "nearest", True, False)[0]
+
+
+def _check_linear(_: bool, given: Quantized | None, key: object, static: object) -> None:
+    if any(jax.tree.leaves(given)):
+        transposition.refuse("quantize", "its scale or zero point depends on the input")
+
+
+@functools.partial(mapped.transposable, check_linear=_check_linear)
+def _with_carrier(
+    x: jax.Array, given: Quantized | None, key: jax.Array | None, static: tuple[Any, ...]
+) -> tuple[Quantized, jax.Array]:
+    q, is_clipped = _quantize(*lax.stop_gradient((x, given)), key, *static)
     carrier = carriers.carrying(quantization.widened(x, formats.widened(x.dtype.name)))
     if is_clipped is not None:
         carrier = lax.select(is_clipped, jnp.zeros_like(carrier), carrier)
-    return array.with_carrier(q, carrier)
+    return q, carrier
 
 
 @functools.partial(jax.jit, static_argnums=range(3, 8))

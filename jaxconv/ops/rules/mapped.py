@@ -123,6 +123,46 @@ def straight_through(function: Callable[..., jax.Array]) -> Callable[..., jax.Ar
     return lambda *arrays, **params: jitted(arrays, tuple(params.items()))
 
 
+def transposable(
+    function: Callable[..., Any], check_linear: Callable[..., None] = lambda *_, **__: None
+) -> Callable[..., Any]:
+    """Returns a jitted function of pytrees, whose transpose is that of its JVP.
+
+    The keywords are static. `check_linear` takes the function's arguments with a flag in place of
+    each array, and raises unless the function is linear in those that are flagged.
+    """
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def inner(trees: Any, params: tuple[tuple[str, Any], ...]) -> Any:
+        return function(*trees, **dict(params))
+
+    def run(*leaves: jax.Array, tree: Any, static: Any, dtypes: Sequence[Any]) -> Arrays:
+        # A transpose knows an integer that depends on its input only as a float0.
+        typed = [
+            jnp.zeros(each.shape, dtype) if each.dtype == jax.float0 else each
+            for each, dtype in zip(leaves, dtypes, strict=True)
+        ]
+        return jax.tree.leaves(inner(tree.unflatten(typed), static))
+
+    def jvp(primals: Arrays, tangents: Arrays, items: Items, **params: Any) -> Any:
+        return primitive.jvp_of(functools.partial(run, **params), primals, tangents)
+
+    def check(positions: Collection[int], tree: Any, static: Any, **_: object) -> None:
+        flags = [position in positions for position in range(tree.num_leaves)]
+        check_linear(*tree.unflatten(flags), **dict(static))
+
+    rules = Rules(run, jvp, check_linear=check)
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def outer(trees: Any, params: tuple[tuple[str, Any], ...]) -> Any:
+        leaves, tree = jax.tree.flatten(trees)
+        dtypes = tuple(each.dtype for each in leaves)
+        results = bind(rules, leaves, tree=tree, static=params, dtypes=dtypes)
+        return inner.trace(trees, params).out_tree.unflatten(results)
+
+    return lambda *trees, **params: outer(trees, tuple(params.items()))
+
+
 def _abstract_eval(*types: ShapedArray, call: Call) -> primitive.Typed:
     traced = jax.make_jaxpr(primitive.with_standard_promotion(call.run))(*types)
     return traced.out_avals, frozenset(traced.effects)

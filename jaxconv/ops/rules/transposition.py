@@ -37,6 +37,7 @@ def by_jvp(
 
     given = cotangents if primitive.multiple_results else [cotangents]
     (found,) = jax.vjp(of_linear, zeros)[1](list(map(ad.instantiate_zeros, given)))
+    found = {position: each for position, each in found.items() if each.dtype != jax.float0}
     return [found.get(position) for position in range(len(operands))]
 
 
