@@ -164,10 +164,32 @@ def temporary_bytes(problem, implementation):
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
 
+def _has_maps_to_spare():
+    """Whether more may be compiled. Each function holds memory maps, and Linux allows 65,530."""
+    maps = pathlib.Path("/proc/self/maps")
+    return maps.exists() and maps.read_bytes().count(b"\n") < 10_000
+
+
 class TestCase(chex.TestCase):
-    def tearDown(self):
-        super().tearDown()
-        jax.clear_caches()  # Each compiled function holds memory maps, which run out.
+    """Each test starts with empty JAX caches, which its parameterized cases then share.
+
+    A cached function would ignore a patch, so cases share nothing in a file that imports `mock`.
+    """
+
+    _previous_test = None
+
+    def setUp(self):
+        super().setUp()
+        test = inspect.unwrap(getattr(type(self), self._testMethodName))
+        may_patch = hasattr(inspect.getmodule(type(self)), "mock")
+        if may_patch or test is not TestCase._previous_test or not _has_maps_to_spare():
+            jax.clear_caches()
+        TestCase._previous_test = test
+
+    @classmethod
+    def tearDownClass(cls):
+        super().tearDownClass()
+        jax.clear_caches()
 
     def assert_bitwise(self, actual, expected):
         report = ValidationReport()
